@@ -1,0 +1,32 @@
+# uv is installed into .tools/ when the machine has none.
+UV := $(shell command -v uv || echo .tools/uv/bin/uv)
+BIN := .venv/bin
+
+.PHONY: install demo test test-live lint format build bench chaos
+
+.tools/uv/bin/uv:
+	python3 -m venv .tools/uv
+	.tools/uv/bin/pip install --quiet uv
+
+install: $(UV)
+	$(UV) sync --quiet
+
+demo: install
+	$(BIN)/python examples/support_desk.py
+
+test: install
+	$(BIN)/pytest -n 2 -ra
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	for package in packages/*/; do (cd $$package && ../../$(BIN)/deptry src) || exit 1; done
+
+format: install
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+build: $(UV)
+	$(UV) build --quiet --all-packages --out-dir dist

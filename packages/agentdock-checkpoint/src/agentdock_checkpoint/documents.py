@@ -1,0 +1,85 @@
+"""The data that passes between the store and an adapter.
+
+Everything stored is a document: a small body under a collection and a key, found again by key or by tag.
+A document may also have a log of records, which only the holder of its lease can extend.
+"""
+
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import NamedTuple
+from urllib.parse import quote
+
+MAX_BYTES = 4 * 1024 * 1024
+"""The largest body or record that an adapter must take. Larger values are split above the adapter."""
+
+MAX_NAME = 256
+"""The longest collection, key, tag or sort key. Each is printable ASCII with no space and no brace."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Content:
+    """The part of a document that its writer sets."""
+
+    body: bytes = b""
+    tags: tuple[str, ...] = ()
+    """Each lists the document in one index. Join several conditions into one tag with `make_key`."""
+    sort: str = ""
+    """Orders the document in each of those indexes, byte by byte, with its key breaking ties."""
+    ttl: float | None = None
+    """Seconds until the document and its log expire. It never expires while its lease is live."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Document:
+    """A document as it was read."""
+
+    collection: str
+    key: str
+    body: bytes
+    sort: str
+    version: str
+    """Given by the last write of its content."""
+    incarnation: str
+    """Fixed when the document is made, so a key that was deleted and used again is told apart."""
+    length: int
+    """Records in its log."""
+    leased: bool
+    """Whether a lease is live, by the database's clock."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Lease:
+    """The right to extend one document's log. It holds until it is released or someone takes it over."""
+
+    collection: str
+    key: str
+    token: str
+    """Random for each acquisition, so it fences both an earlier holder and an earlier incarnation."""
+
+
+class Acquisition(NamedTuple):
+    """The outcome of asking for a lease."""
+
+    granted: bool
+    document: Document
+    now: float
+    """The database's clock, in seconds since the epoch."""
+
+
+class Cursor(NamedTuple):
+    """A place in an index."""
+
+    sort: str
+    key: str
+
+
+def make_key(*parts: str) -> str:
+    """A key or tag that differs whenever its parts do, however they are spelled."""
+    key = "/".join([quote(part, safe="", errors="surrogatepass") for part in parts])
+    # Quoting never leaves a "#", so a digest can't equal another key.
+    return key if len(key) <= 160 else "#" + sha256(key.encode()).hexdigest()
+
+
+def time_key(seconds: float) -> str:
+    """A sort key that orders as the time does, to the microsecond."""
+    return f"{round(seconds * 1_000_000):014x}"

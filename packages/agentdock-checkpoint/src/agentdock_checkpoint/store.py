@@ -1,0 +1,179 @@
+"""What every caller of an adapter needs, written once: lazy start, limits, retries and errors."""
+
+import asyncio
+import random
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from secrets import token_urlsafe
+from typing import TYPE_CHECKING, TypeVar
+
+from .documents import MAX_BYTES, Acquisition, Content, Cursor, Document, Lease
+from .errors import CheckpointError, CheckpointUnavailableError
+
+if TYPE_CHECKING:
+    from .adapter import CheckpointAdapter
+
+_T = TypeVar("_T")
+
+
+class Store:
+    """An adapter's primitives, made safe to call. See `CheckpointAdapter` for what each does.
+
+    An operation is tried again until `outage_timeout` has passed, and a write is never doubled by that.
+    """
+
+    def __init__(self, adapter: "CheckpointAdapter", *, outage_timeout: float) -> None:
+        self._adapter = adapter
+        self._outage_timeout = outage_timeout
+        self._connected = False
+        self._connecting = asyncio.Lock()
+
+    async def open(self) -> None:
+        await self.now()
+
+    async def close(self) -> None:
+        async with self._connecting:
+            if self._connected:
+                self._connected = False
+                await self._adapter.disconnect()
+
+    async def now(self) -> float:
+        return (await self._call(self._adapter.now))[0]
+
+    async def get(self, collection: str, key: str) -> Document | None:
+        return (await self.get_many(collection, [key])).get(key)
+
+    async def get_many(self, collection: str, keys: Sequence[str]) -> dict[str, Document]:
+        """The documents that exist, by key."""
+        if not keys:
+            return {}
+        documents, _ = await self._call(lambda: self._adapter.get(collection, keys))
+        return {document.key: document for document in documents}
+
+    async def query(
+        self, collection: str, tag: str, *, after: Cursor | None = None, limit: int, descending: bool = False
+    ) -> list[Document]:
+        documents, _ = await self._call(
+            lambda: self._adapter.query(collection, tag, after=after, limit=limit, descending=descending)
+        )
+        return documents
+
+    async def scan(
+        self, collection: str, tag: str, *, after: Cursor | None = None, descending: bool = False
+    ) -> AsyncIterator[Document]:
+        """Every document with `tag`, read a page at a time."""
+        size = 100
+        while True:
+            page = await self.query(collection, tag, after=after, limit=size, descending=descending)
+            for document in page:
+                yield document
+            if len(page) < size:
+                return
+            after = Cursor(page[-1].sort, page[-1].key)
+
+    async def put(self, collection: str, key: str, content: Content, *, expected: str | None) -> str | None:
+        """Compare and set. Returns the new version, or `None` if the current one isn't `expected`."""
+        _check_size(content.body)
+        version = token_urlsafe(12)
+        written, retried = await self._call(
+            lambda: self._adapter.put(collection, key, content, version=version, expected=expected)
+        )
+        if not written and retried:
+            current = await self.get(collection, key)
+            written = current is not None and version in (current.version, current.incarnation)
+        return version if written else None
+
+    async def delete(
+        self, collection: str, key: str, *, expected: str | None = None, lease: Lease | None = None
+    ) -> bool:
+        token = lease.token if lease else None
+        deleted, retried = await self._call(
+            lambda: self._adapter.delete(collection, key, expected=expected, token=token)
+        )
+        return deleted or (retried and await self.get(collection, key) is None)
+
+    async def acquire(self, collection: str, key: str, ttl: float) -> tuple[Lease, Acquisition]:
+        """Ask for a lease, which is of use only if the acquisition says that it was granted."""
+        lease = Lease(collection=collection, key=key, token=token_urlsafe(12))
+        return lease, (await self._call(lambda: self._adapter.acquire(lease, ttl)))[0]
+
+    async def renew(self, leases: Sequence[Lease], ttl: float) -> list[Lease]:
+        return (await self._call(lambda: self._adapter.renew(leases, ttl)))[0]
+
+    async def release(self, lease: Lease) -> None:
+        await self._call(lambda: self._adapter.release(lease))
+
+    async def append(
+        self,
+        lease: Lease,
+        position: int,
+        records: Sequence[bytes],
+        *,
+        content: Content | None = None,
+        release: bool = False,
+    ) -> bool:
+        """Returns `False` if the write was fenced off.
+
+        Records must be unique to their writer: after a lost reply, finding them in the log counts as success.
+        """
+        _check_size(*records, content.body if content else b"")
+        version = token_urlsafe(12) if content else ""
+        written, retried = await self._call(
+            lambda: self._adapter.append(
+                lease, position, records, content=content, version=version, release=release
+            )
+        )
+        if written or not retried:
+            return written
+        current, stop = await self.get(lease.collection, lease.key), position + len(records)
+        if current is None or current.length < stop:
+            return False
+        return await self.read(current, position, stop) == list(records)
+
+    async def read(self, document: Document, start: int, stop: int) -> list[bytes]:
+        if start >= stop:
+            return []
+        return (await self._call(lambda: self._adapter.read(document, start, stop)))[0]
+
+    async def purge(self) -> None:
+        await self._call(self._adapter.purge)
+
+    async def _call(self, operation: Callable[[], Awaitable[_T]]) -> tuple[_T, bool]:
+        """The operation's result, and whether an earlier try may already have taken effect."""
+        name = type(self._adapter).__name__
+        failure: Exception | None = None
+        pause = 0.02
+        try:
+            async with asyncio.timeout(self._outage_timeout):
+                while True:
+                    try:
+                        if not self._connected:
+                            await self._connect()
+                        return await operation(), failure is not None
+                    except CheckpointError:
+                        raise
+                    except Exception as error:
+                        if not self._adapter.is_transient(error):
+                            raise CheckpointError(f"{name} failed: {_describe(error)}") from error
+                        failure = error
+                    await asyncio.sleep(pause * random.uniform(0.5, 1.5))
+                    pause = min(pause * 2, 0.5)
+        except TimeoutError:
+            cause = _describe(failure) if failure else "it didn't answer"
+            raise CheckpointUnavailableError(
+                f"{name} couldn't reach its database for {self._outage_timeout:g} s: {cause}"
+            ) from failure
+
+    async def _connect(self) -> None:
+        async with self._connecting:
+            if not self._connected:
+                await self._adapter.connect()
+                self._connected = True
+
+
+def _check_size(*values: bytes) -> None:
+    if (size := max(map(len, values))) > MAX_BYTES:
+        raise CheckpointError(f"A body or record has {size:,} bytes; the limit is {MAX_BYTES:,}.")
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"

@@ -1,0 +1,23 @@
+"""Messages."""
+
+from typing import Literal, TypeAlias
+
+from .base import Contract
+from .parts import Part, text_of
+
+Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
+
+
+class Message(Contract):
+    """One message of a conversation."""
+
+    message_id: str = ""
+    role: Role
+    content: list[Part]
+    status: Literal["streaming", "complete", "incomplete"] = "complete"
+    """`incomplete` marks text that a stop or a fault cut short. Only the reducer shows `streaming`."""
+
+    @property
+    def text(self) -> str:
+        """The text parts, joined."""
+        return text_of(self.content)

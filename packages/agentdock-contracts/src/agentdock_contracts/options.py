@@ -1,0 +1,45 @@
+"""The options of a run, declared once for every method that takes them and for `defaults`."""
+
+import asyncio
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any, Literal, TypeAlias, TypedDict
+
+from .usage import UsageLimits
+
+Duration: TypeAlias = float | timedelta
+"""Seconds, or a `timedelta`."""
+
+
+class ResumeOptions(TypedDict, total=False):
+    """Options of `resume` and `recover`. Each overrides what the run stored at its start."""
+
+    session_namespace: str | None
+    system_prompt: str | None
+    max_steps: int
+    """Model calls for the whole run, across resumes. 25 by default."""
+    tool_timeout: Duration | None
+    """600 seconds by default; `None` for no limit."""
+    authorization_timeout: Duration
+    """30 seconds by default."""
+    approval_timeout: Duration | None
+    """A request that is older when it is answered counts as rejected. No limit by default."""
+    max_concurrent_tools: int | None
+    """Calls of one turn that run at once; 1 runs them in the model's order. No limit by default."""
+    max_tool_result_chars: int | None
+    """How much of a result the model sees. 100,000 by default; the session keeps all of it."""
+    abort_signal: asyncio.Event | None
+    usage_limits: UsageLimits | Mapping[str, float] | None
+    output_type: Any
+    """Any type that pydantic validates, or a JSON Schema."""
+    on_busy: Literal["reject", "wait"]
+
+
+class RunOptions(ResumeOptions, total=False):
+    """Options of `run` and `stream`."""
+
+    run_id: str | None
+    """Unique in its namespace. Repeating it with the same session and prompt joins that run."""
+    principal: str | None
+    """A non-secret id of whom the run acts for. It is stored; the context never is."""
+    on_pending_approval: Literal["refuse", "supersede"]

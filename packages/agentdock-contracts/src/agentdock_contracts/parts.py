@@ -1,0 +1,150 @@
+"""The parts that a message is made of."""
+
+from base64 import b64encode
+from collections.abc import Iterable
+from typing import Annotated, Literal, Self, TypeAlias
+
+from pydantic import Field, field_validator, model_validator
+
+from .base import Contract, Json
+
+ToolErrorCode: TypeAlias = Literal[
+    "tool_input_invalid",
+    "tool_unknown",
+    "tool_execution_failed",
+    "tool_timeout",
+    "tool_output_invalid",
+    "tool_rejected",
+    "tool_cancelled",
+    "tool_outcome_unknown",
+    "authorization_denied",
+    "authorization_failed",
+    "authorization_timeout",
+]
+
+
+class TextPart(Contract):
+    """Text for the reader."""
+
+    type: Literal["text"] = "text"
+    text: str
+
+
+class ReasoningPart(Contract):
+    """What the model thought before it answered."""
+
+    type: Literal["reasoning"] = "reasoning"
+    text: str
+    provider_data: dict[str, Json] | None = None
+    """Signatures and encrypted blocks, which go back to their provider unchanged."""
+
+
+class Media(Contract):
+    """Content given by `url`, or inline as `data` (bytes or base64 text) with its `media_type`."""
+
+    url: str | None = None
+    data: str | None = None
+    media_type: str | None = None
+
+    @field_validator("data", mode="before")
+    @classmethod
+    def _encode(cls, data: object) -> object:
+        return b64encode(data).decode() if isinstance(data, bytes) else data
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.url is None) == (self.data is None):
+            raise ValueError("give either url or data")
+        if self.data is not None and not self.media_type:
+            raise ValueError("data needs a media_type, such as 'image/png'")
+        return self
+
+
+class ImagePart(Media):
+    """An image."""
+
+    type: Literal["image"] = "image"
+
+
+class AudioPart(Media):
+    """A sound recording."""
+
+    type: Literal["audio"] = "audio"
+
+
+class VideoPart(Media):
+    """A video."""
+
+    type: Literal["video"] = "video"
+
+
+class FilePart(Media):
+    """A document, such as a PDF."""
+
+    type: Literal["file"] = "file"
+    filename: str | None = None
+
+
+MediaPart: TypeAlias = Annotated[ImagePart | AudioPart | VideoPart | FilePart, Field(discriminator="type")]
+
+
+class CitationPart(Contract):
+    """A source for the text of the same message."""
+
+    type: Literal["citation"] = "citation"
+    url: str | None = None
+    title: str | None = None
+    cited_text: str | None = None
+    start_index: int | None = None
+    end_index: int | None = None
+
+
+class ToolCall(Contract):
+    """The model's request to run a tool."""
+
+    type: Literal["tool-call"] = "tool-call"
+    tool_call_id: str
+    name: str
+    input: dict[str, Json]
+    malformed_input: str | None = None
+    """The arguments as they came, if they were no JSON object. Such a call never runs; `input` is empty."""
+    provider_data: dict[str, Json] | None = None
+
+
+class ToolResult(Contract):
+    """The answer to a call. If the call failed, `error_code` is set and `output` says why."""
+
+    type: Literal["tool-result"] = "tool-result"
+    tool_call_id: str
+    name: str
+    output: Json = None
+    media: list[MediaPart] = Field(default_factory=list)
+    error_code: ToolErrorCode | None = None
+
+
+class CustomPart(Contract):
+    """Named JSON that no other kind of part describes."""
+
+    type: Literal["custom"] = "custom"
+    name: str
+    data: Json = None
+
+
+Part: TypeAlias = Annotated[
+    TextPart
+    | ReasoningPart
+    | ImagePart
+    | AudioPart
+    | VideoPart
+    | FilePart
+    | CitationPart
+    | ToolCall
+    | ToolResult
+    | CustomPart,
+    Field(discriminator="type"),
+]
+
+
+def text_of(parts: Iterable[Part]) -> str:
+    """Join the text parts."""
+    return "".join([part.text for part in parts if part.type == "text"])

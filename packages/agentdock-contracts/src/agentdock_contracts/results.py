@@ -1,0 +1,123 @@
+"""What runs and session reads return."""
+
+from datetime import datetime
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
+
+from pydantic import ConfigDict, Field
+from pydantic.json_schema import SkipJsonSchema
+
+from .approvals import ApprovalRequest, RecordedDecision
+from .base import Contract
+from .messages import Message
+from .parts import Part, ToolCall, ToolErrorCode, ToolResult, text_of
+from .usage import Usage
+
+ResultStatus: TypeAlias = Literal["completed", "waiting_for_approval", "failed", "cancelled"]
+RunStatus: TypeAlias = Literal[ResultStatus, "running", "orphaned"]
+FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "content_filter", "other"]
+
+_Item = TypeVar("_Item")
+
+
+class ToolFailure(Contract):
+    """A call that failed, with what the model was told."""
+
+    tool_call_id: str
+    name: str
+    code: ToolErrorCode
+    message: str
+
+
+class RunResult(Contract):
+    """A run at its end, or at a pause."""
+
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    run_id: str
+    session_id: str
+    status: ResultStatus
+    content: list[Part] = Field(default_factory=list)
+    """The parts of the run's last assistant message."""
+    output: Any = None
+    """The validated answer of a run with an `output_type`."""
+    messages: list[Message] = Field(default_factory=list)
+    """The messages of this run, starting with its prompt."""
+    tool_calls: list[ToolCall] = Field(default_factory=list)
+    """Each call with the input that counted: a reviewer's edit replaces the model's."""
+    tool_results: list[ToolResult] = Field(default_factory=list)
+    tool_errors: list[ToolFailure] = Field(default_factory=list)
+    approval_requests: list[ApprovalRequest] = Field(default_factory=list)
+    decisions: list[RecordedDecision] = Field(default_factory=list)
+    steps_completed: int = 0
+    usage: Usage = Usage()
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+    error_code: str | None = None
+    exception: SkipJsonSchema[BaseException | None] = Field(default=None, exclude=True, repr=False)
+    """What failed the run, in the process that ran it. It is never stored or serialized."""
+
+    @property
+    def text(self) -> str:
+        """The text of `content`."""
+        return text_of(self.content)
+
+
+class Session(Contract):
+    """A conversation's whole transcript."""
+
+    session_id: str
+    messages: list[Message]
+    pending_approvals: list[ApprovalRequest]
+    open_run_id: str | None = None
+    """The run that has not ended, if there is one."""
+
+
+class SessionCheckpoint(Contract):
+    """A conversation as it stood when a run paused or ended."""
+
+    checkpoint_id: str
+    timestamp: datetime
+    run_id: str
+    status: ResultStatus
+    messages: list[Message]
+
+
+class SessionHistory(Contract):
+    """A page of checkpoints, newest first."""
+
+    session_id: str
+    checkpoints: list[SessionCheckpoint]
+    next_cursor: str | None = None
+
+
+class SessionInfo(Contract):
+    """A session in a list."""
+
+    session_id: str
+    session_namespace: str | None
+    status: Literal["idle", "running", "waiting_for_approval", "orphaned"]
+    created_at: datetime
+    updated_at: datetime
+
+
+class RunInfo(Contract):
+    """A run in a list."""
+
+    run_id: str
+    session_id: str
+    session_namespace: str | None
+    status: RunStatus
+    principal: str | None = None
+    created_at: datetime
+    updated_at: datetime
+    usage: Usage = Usage()
+    """As of the run's last pause or its end."""
+    error_code: str | None = None
+    approval_requests: list[ApprovalRequest] = Field(default_factory=list)
+
+
+class Page(Contract, Generic[_Item]):
+    """Part of a list. Pass `next_cursor` as `cursor` for the rest; it is `None` on the last page."""
+
+    items: list[_Item]
+    next_cursor: str | None = None

@@ -1,0 +1,8 @@
+"""Settings and fixtures for every test in the workspace."""
+
+from hypothesis import settings
+
+pytest_plugins = ["support.databases", "support.provider"]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")

@@ -1,0 +1,1 @@
+"""A strict local HTTP provider for tests."""
