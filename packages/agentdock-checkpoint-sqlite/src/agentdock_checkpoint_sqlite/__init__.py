@@ -1,0 +1,5 @@
+"""SQLite storage for Agentdock."""
+
+from .adapter import SqliteCheckpoint
+
+__all__ = ["SqliteCheckpoint"]

@@ -2,9 +2,10 @@
 
 from .adapter import CheckpointAdapter
 from .documents import MAX_BYTES, Acquisition, Content, Cursor, Document, Lease, make_key, time_key
-from .errors import CheckpointError, CheckpointUnavailableError
+from .errors import CheckpointError, CheckpointUnavailableError, check_schema_version
 from .memory import MemoryCheckpoint
 from .store import Store
+from .urls import open_checkpoint
 
 __all__ = [
     "MAX_BYTES",
@@ -18,6 +19,8 @@ __all__ = [
     "Lease",
     "MemoryCheckpoint",
     "Store",
+    "check_schema_version",
     "make_key",
+    "open_checkpoint",
     "time_key",
 ]

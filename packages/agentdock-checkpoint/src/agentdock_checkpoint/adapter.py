@@ -20,6 +20,9 @@ class CheckpointAdapter(ABC):
     retries nor checks its arguments: callers go through `store`, which does both for every database.
     """
 
+    bound_to_loop = True
+    """Whether what `connect` opens works only on the event loop that opened it."""
+
     def __init__(
         self, *, ttl: float | timedelta | None = None, outage_timeout: float | timedelta = 30
     ) -> None:

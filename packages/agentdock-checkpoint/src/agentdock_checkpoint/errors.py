@@ -7,3 +7,12 @@ class CheckpointError(Exception):
 
 class CheckpointUnavailableError(CheckpointError):
     """The database stayed out of reach. A write that raises this may or may not have taken effect."""
+
+
+def check_schema_version(found: int, *, supported: int) -> None:
+    """Refuse a database that a later release has migrated. An adapter calls this as it connects."""
+    if found > supported:
+        raise CheckpointError(
+            f"The database has schema version {found}, and this release of Agentdock knows only up to "
+            f"{supported}. Upgrade Agentdock's packages."
+        )

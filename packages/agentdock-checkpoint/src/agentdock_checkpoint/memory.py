@@ -27,6 +27,8 @@ class _Row:
 class MemoryCheckpoint(CheckpointAdapter):
     """Storage for development and tests. It is lost when the process ends."""
 
+    bound_to_loop = False
+
     def __init__(self) -> None:
         super().__init__()
         self._rows: dict[tuple[str, str], _Row] = {}

@@ -1,0 +1,210 @@
+"""The storage contract in SQLite's SQL."""
+
+import json
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Self, TypeVar
+from urllib.parse import unquote
+
+from agentdock_checkpoint import Acquisition, CheckpointAdapter, Content, Cursor, Document, Lease
+
+from .connection import Connection, Mode
+from .schema import LOG_SPAN, migrate
+
+_T = TypeVar("_T")
+
+# In every statement ?1 is the time, ?2 the collection, and ?3 the key or tag.
+_LIVE = "(expires_at IS NULL OR max(expires_at, leased_until) > ?1)"
+_NAMED = f"collection = ?2 AND key = ?3 AND {_LIVE}"
+_HELD = f"{_NAMED} AND token = ?4"
+_COLUMNS = "key, body, sort, version, incarnation, length, leased_until > ?1"
+_CONTENT = "version = ?5, body = ?6, tags = ?7, sort = ?8, expires_at = ?1 + ?9"
+_RELEASED = "token = NULL, leased_until = 0"
+_CLEAR = f"DELETE FROM agentdock_documents WHERE collection = ?2 AND key = ?3 AND NOT {_LIVE}"
+
+_PURGE_BATCH = 500
+
+
+class SqliteCheckpoint(CheckpointAdapter):
+    """Storage in one file, which any number of processes on one machine may share."""
+
+    bound_to_loop = False
+
+    def __init__(self, path: str | os.PathLike[str], *, outage_timeout: float | timedelta = 30) -> None:
+        super().__init__(outage_timeout=outage_timeout)
+        if path in ("", ":memory:"):
+            raise ValueError("path must name a file. To keep data in memory, use MemoryCheckpoint.")
+        self.path = Path(path).expanduser().absolute()
+        self._connection: Connection
+
+    @classmethod
+    def from_url(cls, url: str, **options: Any) -> Self:
+        """Open `sqlite:///relative/path` or `sqlite:////absolute/path`."""
+        _, separator, path = url.partition(":///")
+        if not separator or "?" in path:
+            raise ValueError("A SQLite URL is sqlite:///relative/path or sqlite:////absolute/path.")
+        return cls(unquote(path), **options)
+
+    async def connect(self) -> None:
+        connection = await Connection(self._open)
+        try:
+            await connection.run(Mode.BARE, migrate)
+        except BaseException:
+            await connection.close()
+            raise
+        self._connection = connection
+
+    async def disconnect(self) -> None:
+        await self._connection.close()
+
+    def is_transient(self, error: Exception) -> bool:
+        return getattr(error, "sqlite_errorname", "").startswith(("SQLITE_BUSY", "SQLITE_PROTOCOL"))
+
+    async def now(self) -> float:
+        return time.time()
+
+    async def get(self, collection: str, keys: Sequence[str]) -> list[Document]:
+        sql = f"""SELECT {_COLUMNS} FROM agentdock_documents
+            WHERE collection = ?2 AND key IN (SELECT value FROM json_each(?3)) AND {_LIVE}"""
+        return [_document(collection, row) for row in await self._select(sql, collection, json.dumps(keys))]
+
+    async def query(
+        self, collection: str, tag: str, *, after: Cursor | None, limit: int, descending: bool
+    ) -> list[Document]:
+        past, order = ("<", "DESC") if descending else (">", "ASC")
+        sql = f"""SELECT {_COLUMNS}
+            FROM agentdock_tags t CROSS JOIN agentdock_documents USING (collection, sort, key)
+            WHERE t.collection = ?2 AND tag = ?3 AND {_LIVE}
+            {f"AND (t.sort, t.key) {past} (?5, ?6)" if after else ""}
+            ORDER BY t.sort {order}, t.key {order} LIMIT ?4"""
+        rows = await self._select(sql, collection, tag, limit, *(after or ()))
+        return [_document(collection, row) for row in rows]
+
+    async def put(
+        self, collection: str, key: str, content: Content, *, version: str, expected: str | None
+    ) -> bool:
+        values = (collection, key, expected, *_content(content, version))
+        if expected is not None:
+            sql = f"UPDATE agentdock_documents SET {_CONTENT} WHERE {_NAMED} AND version = ?4"
+            return await self._change(Mode.FLUSHED, sql, *values) == 1
+
+        def create(db: sqlite3.Connection, now: float) -> bool:
+            db.execute(_CLEAR, (now, collection, key))
+            sql = """INSERT INTO agentdock_documents
+                (collection, key, incarnation, version, body, tags, sort, expires_at)
+                VALUES (?2, ?3, ?5, ?5, ?6, ?7, ?8, ?1 + ?9) ON CONFLICT DO NOTHING"""
+            return db.execute(sql, (now, *values)).rowcount == 1
+
+        return await self._run(Mode.FLUSHED, create)
+
+    async def delete(self, collection: str, key: str, *, expected: str | None, token: str | None) -> bool:
+        sql = f"""DELETE FROM agentdock_documents
+            WHERE {_NAMED} AND (?4 IS NULL OR version = ?4) AND (?5 IS NULL OR token = ?5)"""
+        return await self._change(Mode.FLUSHED, sql, collection, key, expected, token) == 1
+
+    # Leases aren't flushed: a power cut that undoes one also ends every process that could hold it.
+
+    async def acquire(self, lease: Lease, ttl: float) -> Acquisition:
+        def take(db: sqlite3.Connection, now: float) -> Acquisition:
+            name = (now, lease.collection, lease.key)
+            db.execute(_CLEAR, name)
+            sql = f"""INSERT INTO agentdock_documents
+                (collection, key, incarnation, version, token, leased_until, expires_at)
+                VALUES (?2, ?3, ?4, ?4, ?4, ?1 + ?5, ?1)
+                ON CONFLICT DO UPDATE SET token = ?4, leased_until = ?1 + ?5
+                WHERE leased_until <= ?1 OR token = ?4 RETURNING {_COLUMNS}"""
+            taken = db.execute(sql, (*name, lease.token, ttl)).fetchall()
+            rows = taken or db.execute(f"SELECT {_COLUMNS} FROM agentdock_documents WHERE {_NAMED}", name)
+            (row,) = rows
+            return Acquisition(bool(taken), _document(lease.collection, row), now)
+
+        return await self._run(Mode.UNFLUSHED, take)
+
+    async def renew(self, leases: Sequence[Lease], ttl: float) -> list[Lease]:
+        def extend(db: sqlite3.Connection, now: float) -> list[Lease]:
+            sql = f"UPDATE agentdock_documents SET leased_until = ?1 + ?5 WHERE {_HELD}"
+            return [lease for lease in leases if db.execute(sql, (now, *_lease(lease), ttl)).rowcount]
+
+        return await self._run(Mode.UNFLUSHED, extend)
+
+    async def release(self, lease: Lease) -> None:
+        sql = f"UPDATE agentdock_documents SET {_RELEASED} WHERE {_HELD}"
+        await self._change(Mode.UNFLUSHED, sql, *_lease(lease))
+
+    async def append(
+        self,
+        lease: Lease,
+        position: int,
+        records: Sequence[bytes],
+        *,
+        content: Content | None,
+        version: str,
+        release: bool,
+    ) -> bool:
+        sql = f"""UPDATE agentdock_documents
+            SET length = ?11 {f", {_CONTENT}" if content else ""} {f", {_RELEASED}" if release else ""}
+            WHERE {_HELD} AND length = ?10 RETURNING id * {LOG_SPAN}"""
+        values = (*_lease(lease), *(_content(content, version) if content else [None] * 5))
+
+        def extend(db: sqlite3.Connection, now: float) -> bool:
+            logs = db.execute(sql, (now, *values, position, position + len(records))).fetchall()
+            for (log,) in logs:
+                db.executemany(
+                    "INSERT INTO agentdock_records VALUES (?, ?)", enumerate(records, log + position)
+                )
+            return bool(logs)
+
+        return await self._run(Mode.FLUSHED, extend)
+
+    async def read(self, document: Document, start: int, stop: int) -> list[bytes]:
+        sql = f"""SELECT r.body FROM agentdock_documents d CROSS JOIN agentdock_records r
+            WHERE {_NAMED} AND incarnation = ?4
+            AND r.id >= d.id * {LOG_SPAN} + ?5 AND r.id < d.id * {LOG_SPAN} + ?6 ORDER BY r.id"""
+        rows = await self._select(sql, document.collection, document.key, document.incarnation, start, stop)
+        return [body for (body,) in rows]
+
+    async def purge(self) -> None:
+        sql = """DELETE FROM agentdock_documents WHERE id IN
+            (SELECT id FROM agentdock_documents WHERE expires_at <= ?1 AND leased_until <= ?1 LIMIT ?2)"""
+        while await self._change(Mode.FLUSHED, sql, _PURGE_BATCH) == _PURGE_BATCH:
+            pass
+
+    def _open(self) -> sqlite3.Connection:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        # The wait for another process's lock is short, as reads queue behind it. The store tries again.
+        return sqlite3.connect(self.path, timeout=0.25, isolation_level=None)
+
+    async def _run(self, mode: Mode, operation: Callable[[sqlite3.Connection, float], _T]) -> _T:
+        return await self._connection.run(mode, lambda db: operation(db, time.time()))
+
+    async def _select(self, sql: str, *values: object) -> list[Any]:
+        return await self._run(Mode.BARE, lambda db, now: db.execute(sql, (now, *values)).fetchall())
+
+    async def _change(self, mode: Mode, sql: str, *values: object) -> int:
+        return await self._run(mode, lambda db, now: db.execute(sql, (now, *values)).rowcount)
+
+
+def _lease(lease: Lease) -> tuple[str, str, str]:
+    return lease.collection, lease.key, lease.token
+
+
+def _content(content: Content, version: str) -> tuple[object, ...]:
+    return version, content.body, json.dumps(content.tags), content.sort, content.ttl
+
+
+def _document(collection: str, row: Sequence[Any]) -> Document:
+    key, body, sort, version, incarnation, length, leased = row
+    return Document(
+        collection=collection,
+        key=key,
+        body=body,
+        sort=sort,
+        version=version,
+        incarnation=incarnation,
+        length=length,
+        leased=bool(leased),
+    )

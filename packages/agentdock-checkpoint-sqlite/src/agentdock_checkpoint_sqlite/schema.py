@@ -1,0 +1,68 @@
+"""The tables, and how a file is brought up to date with them."""
+
+import sqlite3
+
+from agentdock_checkpoint import check_schema_version
+
+LOG_SPAN = 2**28
+"""A record's row id is its document's id times this, plus its position: a log lies together, with no index."""
+
+_INDEX = """
+    INSERT INTO agentdock_tags SELECT DISTINCT new.collection, value, new.sort, new.key FROM json_each(new.tags)
+"""
+_UNINDEX = """
+    DELETE FROM agentdock_tags WHERE collection = old.collection AND sort = old.sort AND key = old.key
+    AND tag IN (SELECT value FROM json_each(old.tags))
+"""
+
+_MIGRATIONS = [
+    [
+        f"""CREATE TABLE agentdock_documents (
+            id INTEGER PRIMARY KEY,
+            collection TEXT NOT NULL,
+            key TEXT NOT NULL,
+            incarnation TEXT NOT NULL,
+            version TEXT NOT NULL,
+            length INTEGER NOT NULL DEFAULT 0 CHECK (length <= {LOG_SPAN}),
+            token TEXT,
+            leased_until REAL NOT NULL DEFAULT 0,
+            expires_at REAL,
+            tags TEXT NOT NULL DEFAULT '[]',
+            sort TEXT NOT NULL DEFAULT '',
+            body BLOB NOT NULL DEFAULT x'',
+            UNIQUE (collection, key)
+        )""",
+        "CREATE INDEX agentdock_expiry ON agentdock_documents (expires_at) WHERE expires_at IS NOT NULL",
+        """CREATE TABLE agentdock_tags (
+            collection TEXT, tag TEXT, sort TEXT, key TEXT, PRIMARY KEY (collection, tag, sort, key)
+        ) WITHOUT ROWID""",
+        "CREATE TABLE agentdock_records (id INTEGER PRIMARY KEY, body BLOB NOT NULL)",
+        f"CREATE TRIGGER agentdock_inserted AFTER INSERT ON agentdock_documents BEGIN {_INDEX}; END",
+        f"""CREATE TRIGGER agentdock_updated AFTER UPDATE OF tags, sort ON agentdock_documents
+            WHEN new.tags != old.tags OR new.sort != old.sort BEGIN {_UNINDEX}; {_INDEX}; END""",
+        f"""CREATE TRIGGER agentdock_deleted AFTER DELETE ON agentdock_documents BEGIN
+            {_UNINDEX};
+            DELETE FROM agentdock_records WHERE id >= old.id * {LOG_SPAN} AND id < (old.id + 1) * {LOG_SPAN};
+        END""",
+    ],
+]
+
+
+def migrate(db: sqlite3.Connection) -> None:
+    """Create or update the tables. The write lock is taken only if there is something to do."""
+    db.execute("PRAGMA journal_mode = WAL")
+    db.execute("CREATE TABLE IF NOT EXISTS agentdock_schema (version INTEGER PRIMARY KEY)")
+    if _version(db) == len(_MIGRATIONS):
+        return
+    with db:
+        db.execute("BEGIN IMMEDIATE")
+        for version in range(_version(db), len(_MIGRATIONS)):
+            for statement in _MIGRATIONS[version]:
+                db.execute(statement)
+            db.execute("INSERT INTO agentdock_schema VALUES (?)", [version + 1])
+
+
+def _version(db: sqlite3.Connection) -> int:
+    version: int = db.execute("SELECT coalesce(max(version), 0) FROM agentdock_schema").fetchone()[0]
+    check_schema_version(version, supported=len(_MIGRATIONS))
+    return version
