@@ -5,10 +5,11 @@ import sqlite3
 from agentdock_checkpoint import check_schema_version
 
 LOG_SPAN = 2**28
-"""A record's row id is its document's id times this, plus its position: a log lies together, with no index."""
+"""A record's row id is its document's id times this, plus its position, so logs need no index."""
 
 _INDEX = """
-    INSERT INTO agentdock_tags SELECT DISTINCT new.collection, value, new.sort, new.key FROM json_each(new.tags)
+    INSERT INTO agentdock_tags
+    SELECT DISTINCT new.collection, value, new.sort, new.key FROM json_each(new.tags)
 """
 _UNINDEX = """
     DELETE FROM agentdock_tags WHERE collection = old.collection AND sort = old.sort AND key = old.key

@@ -1,1 +1,0 @@
-"""Real database servers for tests."""

@@ -1,0 +1,41 @@
+"""Real databases for tests: servers on loopback, an empty place in each, and fixtures for both."""
+
+from .fixtures import checkpoint, database, mongodb, pgbouncer, places, postgres, redis, sqlite
+from .locations import Database, MongoDBDatabase, PostgresDatabase, RedisDatabase, SqliteDatabase
+from .provision import DURABLE, Places
+from .servers import (
+    MissingServerError,
+    MongoDBReplicaSet,
+    MongoDBServer,
+    PgBouncer,
+    PostgresServer,
+    RedisCluster,
+    RedisServer,
+    Server,
+)
+
+__all__ = [
+    "DURABLE",
+    "Database",
+    "MissingServerError",
+    "MongoDBDatabase",
+    "MongoDBReplicaSet",
+    "MongoDBServer",
+    "PgBouncer",
+    "Places",
+    "PostgresDatabase",
+    "PostgresServer",
+    "RedisCluster",
+    "RedisDatabase",
+    "RedisServer",
+    "Server",
+    "SqliteDatabase",
+    "checkpoint",
+    "database",
+    "mongodb",
+    "pgbouncer",
+    "places",
+    "postgres",
+    "redis",
+    "sqlite",
+]
