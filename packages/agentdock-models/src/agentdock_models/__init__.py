@@ -1,5 +1,23 @@
 """Model providers for Agentdock."""
 
+from .driver import CallOptions
 from .exchange import Conversation, DeltaKind, ModelError, ModelReply, ModelRequest, OnDelta, ToolSchema
+from .model import AgentDockModel, ModelOptions
+from .scripted import RecordedRequest, ScriptedCall, ScriptedModel, ScriptedReply
 
-__all__ = ["Conversation", "DeltaKind", "ModelError", "ModelReply", "ModelRequest", "OnDelta", "ToolSchema"]
+__all__ = [
+    "AgentDockModel",
+    "CallOptions",
+    "Conversation",
+    "DeltaKind",
+    "ModelError",
+    "ModelOptions",
+    "ModelReply",
+    "ModelRequest",
+    "OnDelta",
+    "RecordedRequest",
+    "ScriptedCall",
+    "ScriptedModel",
+    "ScriptedReply",
+    "ToolSchema",
+]

@@ -1,0 +1,230 @@
+"""Turns the fragments of a stream into one reply, whichever driver read them."""
+
+import json
+import secrets
+import string
+from collections.abc import Container, Hashable
+from dataclasses import dataclass, field
+
+from agentdock_contracts import FinishReason, Json, Part, ReasoningPart, TextPart, ToolCall
+
+from .exchange import DeltaKind, ModelError, OnDelta
+from .history import is_portable_id
+from .values import clean, parse_arguments, plain
+
+MAX_REPLY_CHARS = 32_000_000
+# Each part counts towards the limit, so an endless stream of empty ones ends too.
+PART_CHARS = 1_000
+
+_FINISH_REASONS: dict[str, FinishReason] = {
+    "stop": "stop",
+    "end_turn": "stop",
+    "stop_sequence": "stop",
+    "completed": "stop",
+    "tool_calls": "stop",
+    "tool_use": "stop",
+    "length": "length",
+    "max_tokens": "length",
+    "max_output_tokens": "length",
+    "model_length": "length",
+    "model_context_window_exceeded": "length",
+    "content_filter": "content_filter",
+    "content_filtered": "content_filter",
+    "refusal": "content_filter",
+    "safety": "content_filter",
+}
+_FAILURES = {"error", "failed", "abort", "cancelled", "network_error", "insufficient_system_resource"}
+
+
+@dataclass(slots=True, kw_only=True)
+class Draft:
+    """A part that is still arriving: text, reasoning, or the arguments of a call."""
+
+    kind: str
+    pieces: list[str] = field(default_factory=list)
+    id: str = ""
+    name: str = ""
+    native: dict[str, Json] = field(default_factory=dict)
+    """What the provider needs back with this part. A driver fills it in."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Tokens:
+    """What a provider reported for one call, in the terms of `Usage`."""
+
+    input: int | None = None
+    output: int | None = None
+    cached: int | None = None
+    cache_write: int | None = None
+    reasoning: int | None = None
+    cost: float | None = None
+
+
+class Assembler:
+    """Collects one reply. A driver calls its methods in the order of the stream."""
+
+    def __init__(self, on_delta: OnDelta, *, origin: str) -> None:
+        self.size = 0
+        """Characters so far. A stream in which this doesn't grow has stalled."""
+        self.emitted = False
+        """Whether the caller has seen a delta, after which the call can't be tried again."""
+        self.tokens = Tokens()
+        self.finish_reason: FinishReason | None = None
+        self.refused = False
+        """Whether the text is a refusal, which providers finish like any other answer."""
+        self.open = Draft(kind="")
+        """The text or reasoning that the next delta of its kind extends."""
+        self._on_delta = on_delta
+        self._origin = origin
+        self._parts: list[Draft | Part] = []
+        self._half = ""
+        self._call: Draft | None = None
+        self._calls_by_index: dict[Hashable, Draft] = {}
+        self._calls_by_id: dict[tuple[str, Hashable], Draft] = {}
+
+    def delta(self, kind: DeltaKind, text: str) -> None:
+        """Add text or reasoning, which must not be empty, and pass it on."""
+        if self.open.kind != kind:
+            self.begin(kind)
+        self.count(len(text))
+        if self._half or not text.isascii():
+            text, self._half = self._half + text, ""
+            if "\ud800" <= text[-1] <= "\udbff":
+                text, self._half = text[:-1], text[-1]
+            if not (text := clean(text)):
+                return
+        self.open.pieces.append(text)
+        self.emitted = True
+        self._on_delta(kind, text)
+
+    def begin(self, kind: DeltaKind) -> Draft:
+        """Start a new part, even if the one before is of the same kind."""
+        self._flush()
+        self.open = Draft(kind=kind)
+        self.add(self.open)
+        return self.open
+
+    def call(
+        self,
+        *,
+        index: Hashable = None,
+        id: str | None = None,
+        name: str | None = None,
+        arguments: Json = None,
+        whole: bool = False,
+    ) -> Draft:
+        """Add a fragment of a tool call, or a `whole` one. `arguments` is JSON text or a decoded value."""
+        text = arguments if isinstance(arguments, str) else "" if arguments is None else json.dumps(arguments)
+        id, name = str(id or ""), str(name or "")
+        call = None if whole else self._continued(index, id, name)
+        if call is None or (name and call.name and _starts_over(call, name, text)):
+            call = Draft(kind="call")
+            self.add(call)
+        call.id, call.name = call.id or id, call.name or name
+        if text:
+            self.count(len(text))
+            call.pieces.append(text)
+        self._call = self._calls_by_index[index] = call
+        if id:
+            self._calls_by_id[id, index] = self._calls_by_id[id, None] = call
+        return call
+
+    def _continued(self, index: Hashable, id: str, name: str) -> Draft | None:
+        """The call that a fragment belongs to: by its id, otherwise its index, then the call in progress."""
+        if known := self._calls_by_id.get((id, index)):
+            return known
+        call = self._call if index is None else self._calls_by_index.get(index)
+        if call is None:
+            return None if id or name else self._call
+        # Some servers put a fresh id on every fragment, but only a call's first fragment has its name.
+        return None if id and call.id and (name or index is None or _is_closed(call)) else call
+
+    def add(self, part: Draft | Part) -> None:
+        """Add a part that arrived whole, such as a citation or an image."""
+        self.count(PART_CHARS if isinstance(part, Draft) else PART_CHARS + len(part.model_dump_json()))
+        self._parts.append(part)
+
+    def count(self, chars: int) -> None:
+        """Note output that is being kept."""
+        self.size += chars
+        if self.size > MAX_REPLY_CHARS:
+            raise too_large()
+
+    def finish(self, reason: str) -> None:
+        """Take the provider's finish signal. A later `stop` doesn't hide an earlier `length`."""
+        if reason.lower() in _FAILURES:
+            raise ModelError(f"The provider ended its reply with {reason!r}.", code="model_stream_cut")
+        if self.finish_reason in (None, "stop", "other"):
+            self.finish_reason = _FINISH_REASONS.get(reason.lower(), "other")
+
+    def result(self, used_ids: Container[str]) -> tuple[list[Part], FinishReason]:
+        """The finished parts, with call ids that aren't in `used_ids`, and why the reply ended."""
+        if self.finish_reason is None:
+            raise ModelError("The stream ended before the reply was finished.", code="model_stream_cut")
+        self._flush()
+        content: list[Part] = []
+        ids: set[str] = set()
+        for part in self._parts:
+            if not isinstance(part, Draft):
+                content.append(part)
+            elif part.kind == "call":
+                part.id = clean(part.id)
+                while not part.id or part.id in ids or part.id in used_ids:
+                    part.id = _new_id()
+                ids.add(part.id)
+                content.append(self._tool_call(part))
+            elif part.kind == "reasoning" and (part.pieces or part.native):
+                data = self._provider_data(part) if part.native else None
+                content.append(ReasoningPart(text="".join(part.pieces), provider_data=data))
+            elif part.pieces:
+                content.append(TextPart(text="".join(part.pieces)))
+        if self.finish_reason != "stop":
+            return content, self.finish_reason
+        return content, "tool_calls" if ids else "content_filter" if self.refused else "stop"
+
+    def _tool_call(self, call: Draft) -> ToolCall:
+        text = clean("".join(call.pieces))
+        # A reply that was cut right after a call's name has no arguments yet, which isn't the same as none.
+        cut = call is self._call and not text.strip() and self.finish_reason in ("length", "content_filter")
+        arguments = None if cut else parse_arguments(text)
+        return ToolCall(
+            tool_call_id=call.id,
+            name=clean(call.name),
+            input=arguments or {},
+            malformed_input=text if arguments is None else None,
+            provider_data=self._provider_data(call) if call.native or not is_portable_id(call.id) else None,
+        )
+
+    def _provider_data(self, part: Draft) -> dict[str, Json]:
+        return {**plain(part.native), "origin": self._origin}
+
+    def _flush(self) -> None:
+        """Give up on the other half of a surrogate pair."""
+        if self._half:
+            self._half = ""
+            self.delta("text" if self.open.kind == "text" else "reasoning", "\ufffd")
+
+
+def too_large() -> ModelError:
+    """The error for a reply past `MAX_REPLY_CHARS`."""
+    return ModelError(f"The reply is over {MAX_REPLY_CHARS:,} characters long.", code="model_reply_too_large")
+
+
+def _is_closed(call: Draft) -> bool:
+    return bool(call.pieces) and call.pieces[-1].rstrip().endswith("}")
+
+
+def _starts_over(call: Draft, name: str, text: str) -> bool:
+    """Whether a named fragment is a second call under the same id and index, not a repeat of the name."""
+    if name != call.name:
+        return True
+    return text.lstrip().startswith("{") and _is_closed(call) and _is_whole(call)
+
+
+def _is_whole(call: Draft) -> bool:
+    return parse_arguments("".join(call.pieces)) is not None
+
+
+def _new_id() -> str:
+    # Nine letters or digits are the one form that every provider takes, Mistral included.
+    return "".join([secrets.choice(string.ascii_letters + string.digits) for _ in range(9)])

@@ -1,0 +1,222 @@
+"""The direct driver: OpenAI's Chat Completions protocol, which most providers and local servers speak."""
+
+import math
+from collections.abc import Mapping
+
+from pydantic_core import to_json
+
+from agentdock_contracts import CitationPart, ImagePart, Json, MediaPart, Part, Role, ToolCall
+
+from .assembler import PART_CHARS, Assembler, Draft, Tokens
+from .driver import CallOptions
+from .exchange import ModelRequest
+from .failures import provider_error
+from .http import Endpoint
+from .values import plain
+from .wire import WireDriver, as_url, count, filename, joined_text, response_format
+
+_AUDIO_FORMATS = {"mpeg": "mp3", "x-wav": "wav", "wave": "wav", "mp4": "m4a"}
+
+
+class ChatCompletionsDriver(WireDriver):
+    """Speaks to OpenAI, OpenRouter and compatible servers."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        *,
+        provider: str,
+        name: str,
+        params: Mapping[str, Json],
+        options: CallOptions,
+    ) -> None:
+        params = {"stream_options": {"include_usage": True}, **params}
+        super().__init__(endpoint, provider=provider, name=name, params=params, options=options)
+
+    def extra(self, request: ModelRequest) -> dict[str, Json]:
+        if request.output_schema and self.provider == "openai":
+            return response_format(request.output_schema)
+        return {}
+
+    def takes(self, part: MediaPart) -> bool:
+        if self.provider == "openai":
+            audio = part.type == "audio" and _audio_format(part) in ("wav", "mp3")
+            return part.type == "image" or (part.data is not None and (audio or part.type == "file"))
+        return part.type != "audio" or part.data is not None
+
+    def messages(self, role: Role, parts: list[Part]) -> list[dict[str, Json]]:
+        if role == "tool":
+            results = [part for part in parts if part.type == "tool-result"]
+            return [{"role": role, "tool_call_id": r.tool_call_id, "content": r.output} for r in results]
+        if role == "assistant":
+            return [_assistant(parts)]
+        if all(part.type == "text" for part in parts):
+            return [{"role": role, "content": joined_text(parts)}]
+        return [{"role": role, "content": [_content(part) for part in parts]}]
+
+    async def stream(self, request: ModelRequest, reply: Assembler) -> None:
+        reader = _Reader(reply, priced=self.provider == "openrouter")
+        await self.post(request, reply, reader.read)
+        reader.end()
+
+
+def _assistant(parts: list[Part]) -> dict[str, Json]:
+    message: dict[str, Json] = {"role": "assistant", "content": joined_text(parts, "") or None}
+    for part in parts:
+        if part.type == "tool-call":
+            message.setdefault("tool_calls", []).append(_call(part))
+        elif part.type == "reasoning" and (data := part.provider_data):
+            if "details" in data:
+                message.setdefault("reasoning_details", []).extend(data["details"])
+            elif field := data.get("field"):
+                message[field] = message.get(field, "") + part.text
+    if "reasoning_details" in message:
+        message.pop("reasoning", None)
+    return message
+
+
+def _call(call: ToolCall) -> dict[str, Json]:
+    function = {"name": call.name, "arguments": to_json(call.input).decode()}
+    wire = {"id": call.tool_call_id, "type": "function", "function": function}
+    if call.provider_data and "extra_content" in call.provider_data:
+        wire["extra_content"] = call.provider_data["extra_content"]
+    return wire
+
+
+def _content(part: Part) -> dict[str, Json]:
+    match part.type:
+        case "image" | "video":
+            return {"type": f"{part.type}_url", f"{part.type}_url": {"url": as_url(part)}}
+        case "audio":
+            return {"type": "input_audio", "input_audio": {"data": part.data, "format": _audio_format(part)}}
+        case "file":
+            return {"type": "file", "file": {"filename": filename(part), "file_data": as_url(part)}}
+    return {"type": "text", "text": joined_text([part])}
+
+
+def _audio_format(part: MediaPart) -> str:
+    subtype = (part.media_type or "").partition("/")[2]
+    return _AUDIO_FORMATS.get(subtype, subtype)
+
+
+class _Reader:
+    """Reads the chunks of one reply."""
+
+    def __init__(self, reply: Assembler, *, priced: bool) -> None:
+        self._reply = reply
+        self._priced = priced
+        self._reasoning: Draft | None = None
+        self._details: list[tuple[dict[str, Json], list[str]]] = []
+
+    def read(self, chunk: Json) -> None:
+        if usage := chunk.get("usage"):
+            self._reply.tokens = self._tokens(usage)
+        if chunk.get("error") or chunk.get("object") == "error":
+            raise provider_error(chunk)
+        for choice in chunk.get("choices") or ():
+            if choice.get("index"):
+                continue
+            if delta := choice.get("delta") or choice.get("message"):
+                text = delta.get("content")
+                if len(delta) > 1 or not isinstance(text, str):
+                    self._read_all(delta)
+                elif text:
+                    self._reply.delta("text", text)
+            if reason := choice.get("finish_reason"):
+                if choice.get("error"):
+                    raise provider_error(choice)
+                self._reply.finish(reason)
+
+    def _read_all(self, delta: dict[str, Json]) -> None:
+        reply = self._reply
+        field = "reasoning_content" if delta.get("reasoning_content") else "reasoning"
+        thought = delta.get(field)
+        if thought and isinstance(thought, str):
+            self._think(thought).native["field"] = field
+        for detail in delta.get("reasoning_details") or ():
+            self._detail(detail, shown=bool(thought))
+        if content := delta.get("content"):
+            self._content(content)
+        if refusal := delta.get("refusal"):
+            reply.delta("text", refusal)
+            reply.refused = True
+        for call in delta.get("tool_calls") or ():
+            function = call.get("function") or {}
+            draft = reply.call(
+                index=call.get("index"),
+                id=call.get("id"),
+                name=function.get("name"),
+                arguments=function.get("arguments"),
+            )
+            if extra := call.get("extra_content"):  # Gemini's thought signature.
+                draft.native["extra_content"] = extra
+        for note in delta.get("annotations") or ():
+            if source := plain(note.get("url_citation")):
+                reply.add(
+                    CitationPart.model_validate(
+                        {**source, "type": "citation", "cited_text": source.get("content")}
+                    )
+                )
+        for image in delta.get("images") or ():
+            reply.add(ImagePart(url=plain(image["image_url"]["url"])))
+
+    def _content(self, content: str | list[Json], *, thinking: bool = False) -> None:
+        """Read text, or Mistral's list of text and thinking blocks."""
+        if not isinstance(content, str):
+            for block in content:
+                if inner := block.get("thinking") or block.get("text"):
+                    self._content(inner, thinking=thinking or "thinking" in block)
+        elif thinking:
+            self._think(content)
+        else:
+            self._reply.delta("text", content)
+
+    def _think(self, text: str) -> Draft:
+        self._reply.delta("reasoning", text)
+        self._reasoning = self._reasoning or self._reply.open
+        return self._reply.open
+
+    def _detail(self, fragment: dict[str, Json], *, shown: bool) -> None:
+        """Join OpenRouter's `reasoning_details` by block. The signature comes after the text that it signs."""
+        text = fragment.get("text") or fragment.get("summary") or ""
+        if text and not shown:
+            self._think(text)
+        self._reply.count(len(text) + len(fragment.get("data") or "") + len(fragment.get("signature") or ""))
+        block = next(
+            (block for block in reversed(self._details[-8:]) if _continues(block[0], fragment)), None
+        )
+        if block is None:
+            self._reply.count(PART_CHARS)
+            self._details.append(block := (dict(fragment), []))
+        block[0].update({key: value for key, value in fragment.items() if value})
+        block[1].append(text)
+
+    def end(self) -> None:
+        for block, pieces in self._details:
+            if text := "".join(pieces):
+                block["summary" if block.get("summary") else "text"] = text
+        if self._details:
+            draft = self._reasoning or self._reply.begin("reasoning")
+            draft.native["details"] = [block for block, _ in self._details]
+
+    def _tokens(self, usage: dict[str, Json]) -> Tokens:
+        read = usage.get("prompt_tokens_details") or {}
+        written = usage.get("completion_tokens_details") or {}
+        cost = usage.get("cost") if self._priced else None
+        return Tokens(
+            input=count(usage.get("prompt_tokens")),
+            output=count(usage.get("completion_tokens")),
+            cached=count(read.get("cached_tokens", usage.get("prompt_cache_hit_tokens"))),
+            cache_write=count(read.get("cache_write_tokens")),
+            reasoning=count(written.get("reasoning_tokens")),
+            cost=cost if isinstance(cost, int | float) and 0 <= cost < math.inf else None,
+        )
+
+
+def _continues(block: dict[str, Json], fragment: dict[str, Json]) -> bool:
+    if "data" in fragment or any(block.get(key) != fragment.get(key) for key in ("type", "index")):
+        return False
+    if block.get("id") and fragment.get("id") and block["id"] != fragment["id"]:
+        return False
+    # A signed block is complete, so more text starts the next one.
+    return not (block.get("signature") and fragment.get("text"))

@@ -1,0 +1,173 @@
+"""What every driver shares: retries, the stall timeout, usage, and errors that hold no secret."""
+
+import asyncio
+import logging
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import replace
+from datetime import timedelta
+from typing import TypedDict
+
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_after_attempt
+
+from agentdock_contracts import Duration, InvalidArgumentError, Usage
+
+from . import catalog
+from .assembler import Assembler, Tokens
+from .exchange import ModelError, ModelReply, ModelRequest, OnDelta
+from .failures import ProviderError, redacted
+from .history import simplified
+
+logger = logging.getLogger("agentdock.models")
+
+TRANSIENT = ("model_rate_limited", "model_unavailable", "model_stream_cut")
+_MAX_RETRY_AFTER = 60
+_STALL_CHECKS = 4
+
+
+class CallOptions(TypedDict, total=False):
+    """Options of every model."""
+
+    context_window: int | None
+    """In tokens. Looked up by the model's name if it isn't given."""
+    max_retries: int
+    """Further tries after a rate limit, an outage or a lost connection, before any output. 2 by default."""
+    stall_timeout: Duration
+    """How long the model may go without output; keep-alives don't count. 300 seconds by default."""
+
+
+class Driver(ABC):
+    """Calls one model of one provider. A subclass sends the request and reads the stream."""
+
+    def __init__(
+        self, *, provider: str, name: str, options: CallOptions, secrets: Collection[str] = (), host: str = ""
+    ) -> None:
+        if not isinstance(name, str) or not name.strip():
+            raise InvalidArgumentError(f"A model's name must be text, such as 'gpt-5.4-mini', not {name!r}.")
+        self.provider = provider
+        self.name = name
+        self.origin = f"{provider}:{name}{host}"
+        """Marks `provider_data`, so that it goes back to the model that made it and to no other."""
+        self._secrets = secrets
+        self._window = options.get("context_window")
+        self._max_retries = options.get("max_retries", 2)
+        stall = options.get("stall_timeout", 300)
+        self._stall_timeout = stall.total_seconds() if isinstance(stall, timedelta) else stall
+        if self._window is not None and not (isinstance(self._window, int) and self._window > 0):
+            raise InvalidArgumentError(f"context_window must be a positive integer, not {self._window!r}.")
+        if not (isinstance(self._max_retries, int) and self._max_retries >= 0):
+            raise InvalidArgumentError(f"max_retries must be 0 or more, not {self._max_retries!r}.")
+        if not (isinstance(self._stall_timeout, int | float) and self._stall_timeout > 0):
+            raise InvalidArgumentError(f"stall_timeout must be a positive duration, not {stall!r}.")
+
+    @abstractmethod
+    async def stream(self, request: ModelRequest, reply: Assembler) -> None:
+        """Send the request once, and feed what comes back to `reply`."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Release connections once the calls in flight have ended."""
+
+    def context_window(self) -> int | None:
+        return self._window or self.known_window()
+
+    def known_window(self) -> int | None:
+        return catalog.context_window(self.provider, self.name)
+
+    async def generate(self, request: ModelRequest, on_delta: OnDelta) -> ModelReply:
+        deltas = Deltas(on_delta)
+        try:
+            return await self._retried(request, deltas)
+        except ModelError as error:
+            refused = error.code == "model_request_invalid" and not deltas.sent
+            if not (refused and (simple := simplified(request.conversation))):
+                raise
+            logger.warning("Asking %s again without earlier media and reasoning. %s", self.name, error)
+            try:
+                return await self._retried(replace(request, conversation=simple), deltas)
+            except ModelError as again:
+                raise (error if again.code == error.code else again) from None
+
+    async def _retried(self, request: ModelRequest, deltas: "Deltas") -> ModelReply:
+        retrying = AsyncRetrying(
+            retry=retry_if_exception(lambda error: not deltas.sent and _is_worth_retrying(error)),
+            stop=stop_after_attempt(self._max_retries + 1),
+            wait=_backoff,
+            reraise=True,
+        )
+        return await retrying(self._once, request, deltas)
+
+    async def _once(self, request: ModelRequest, deltas: "Deltas") -> ModelReply:
+        reply = Assembler(deltas.send, origin=self.origin)
+        try:
+            await self._watched(request, reply)
+            content, finish_reason = reply.result(request.conversation.call_ids)
+            usage = self._usage(reply.tokens)
+            return ModelReply(content=content, finish_reason=finish_reason, usage=usage, model=self.name)
+        except Exception as error:
+            failure = redacted(error, self._secrets)
+        finally:
+            deltas.sent |= reply.emitted
+        raise failure
+
+    async def _watched(self, request: ModelRequest, reply: Assembler) -> None:
+        """Stream under the stall timeout. One slow timer watches the reply grow, so a chunk costs nothing."""
+        loop = asyncio.get_running_loop()
+        interval = self._stall_timeout / _STALL_CHECKS
+
+        def check(size: int, idle: int) -> None:
+            nonlocal timer
+            idle = idle + 1 if reply.size == size else 0
+            if idle == _STALL_CHECKS:
+                deadline.reschedule(loop.time())
+            else:
+                timer = loop.call_later(interval, check, reply.size, idle)
+
+        timer = loop.call_later(interval, check, 0, 0)
+        try:
+            async with asyncio.timeout(None) as deadline:
+                await self.stream(request, reply)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            if reply.finish_reason is None:
+                message = f"The model sent nothing for {self._stall_timeout:g} seconds (stall_timeout)."
+                raise ModelError(message, code="model_stream_stalled") from None
+        finally:
+            timer.cancel()
+
+    def _usage(self, tokens: Tokens) -> Usage:
+        if tokens.input is None and tokens.output is None:
+            return Usage(requests=1, unreported_requests=1, cost=tokens.cost)
+        return Usage(
+            requests=1,
+            input_tokens=tokens.input,
+            output_tokens=tokens.output,
+            total_tokens=(tokens.input or 0) + (tokens.output or 0),
+            cached_input_tokens=tokens.cached,
+            cache_write_tokens=tokens.cache_write,
+            reasoning_tokens=tokens.reasoning,
+            cost=catalog.cost(self.provider, self.name, tokens) if tokens.cost is None else tokens.cost,
+        )
+
+
+class Deltas:
+    """Where a call's deltas go, and whether any has gone there."""
+
+    def __init__(self, send: OnDelta) -> None:
+        self.send = send
+        self.sent = False
+
+
+def _is_worth_retrying(error: BaseException) -> bool:
+    if not isinstance(error, ProviderError):
+        return False
+    return error.code in TRANSIENT and (error.retry_after or 0) <= _MAX_RETRY_AFTER
+
+
+def _backoff(state: RetryCallState) -> float:
+    error = state.outcome.exception() if state.outcome else None
+    if isinstance(error, ProviderError) and error.retry_after is not None:
+        return error.retry_after
+    return min(0.5 * 2.0 ** (state.attempt_number - 1), 8) * random.uniform(0.5, 1)

@@ -1,0 +1,109 @@
+"""Sorts providers' failures into the codes that callers act on."""
+
+import json
+import math
+import re
+import time
+from collections.abc import Iterable, Mapping
+from email.utils import mktime_tz, parsedate_tz
+
+from agentdock_contracts import Json
+
+from .exchange import ModelError
+from .values import clean
+
+_MAX_MESSAGE_CHARS = 2_000
+_SECRET_NAME = re.compile("auth|key|token|secret|cookie|sig|pass", re.IGNORECASE)
+
+# No status tells an overflow from any other bad request, so it is known by each server's words.
+_OVERFLOW = re.compile(
+    r"context[ _](length|window|size|limit)|maximum context|(prompt|input) (is )?too long|prompt_too_long"
+    r"|maximum (prompt|model) length|input token count.{0,40}exceeds|exceeded model token limit"
+    r"|reduce the length of the messages|tokens exceed the configured limit",
+    re.IGNORECASE,
+)
+# An error inside a stream has no status of its own, only a type or a code.
+_STATUS_OF_TYPE = {
+    "invalid_request_error": 400,
+    "invalid_prompt": 400,
+    "authentication_error": 401,
+    "invalid_api_key": 401,
+    "permission_error": 403,
+    "insufficient_quota": 402,
+    "rate_limit_error": 429,
+    "rate_limit_exceeded": 429,
+    "api_error": 500,
+    "server_error": 500,
+    "server_is_overloaded": 503,
+    "overloaded_error": 503,
+}
+
+
+class ProviderError(ModelError):
+    """A failure that says when to try again: after `retry_after` seconds, which is infinite for never."""
+
+    retry_after: float | None = None
+
+
+def provider_error(body: Json, status: int | None = None, headers: Mapping[str, str] = {}) -> ModelError:
+    """The error for a response with this status, or for an error object inside a stream."""
+    detail = body[0] if isinstance(body, list) and body else body
+    detail = detail.get("error") or detail if isinstance(detail, dict) else detail
+    fields = detail if isinstance(detail, dict) else {"message": detail}
+    message = str(fields.get("message") or fields.get("detail") or json.dumps(body, default=str))
+    if isinstance(metadata := fields.get("metadata"), dict) and metadata.get("raw"):
+        message += f" ({metadata['raw']})"  # OpenRouter keeps the upstream provider's words here.
+    kinds = [str(fields.get("code")), str(fields.get("type"))]
+    stated = [int(kind) if kind.isdecimal() else _STATUS_OF_TYPE.get(kind) for kind in kinds]
+    meant = 402 if 402 in stated else status or stated[0] or stated[1]
+    code, cause = _cause(meant, " ".join([*kinds, message]))
+    error = ProviderError(f"{cause}{f' (HTTP {status})' if status else ''}: {message}", code=code)
+    error.retry_after = math.inf if meant == 402 else _retry_after(headers)
+    return error
+
+
+def _cause(status: int | None, text: str) -> tuple[str, str]:
+    if status == 429:
+        return "model_rate_limited", "The provider's rate limit was reached"
+    if status == 402:
+        return "model_rate_limited", "The account's quota or credit is used up"
+    if status in (401, 403):
+        return "model_credentials", "The provider refused the API key or its permissions"
+    if _OVERFLOW.search(text):
+        return "agent_context_capacity", "The request is larger than the model's context window"
+    if status is None or not 300 <= status < 600:
+        return "model_failed", "The provider reported an error"
+    if status >= 500 or status in (408, 409):
+        return "model_unavailable", "The provider is unavailable"
+    return "model_request_invalid", "The provider refused the request"
+
+
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    value = headers.get("retry-after", "")
+    try:
+        seconds = float(value)
+    except ValueError:
+        date = parsedate_tz(value)
+        return max(0, mktime_tz(date) - time.time()) if date else None
+    return seconds if seconds >= 0 else None
+
+
+def secrets_in(settings: Mapping[str, object]) -> set[str]:
+    """The credentials among headers or other settings, without a scheme such as `Bearer`."""
+    values = [
+        value for name, value in settings.items() if _SECRET_NAME.search(name) and isinstance(value, str)
+    ]
+    # Local servers take any word as a key, and hiding "x" would garble every message.
+    return {secret for value in values if len(secret := value.strip().rpartition(" ")[2]) > 3}
+
+
+def redacted(error: Exception, secrets: Iterable[str]) -> ProviderError:
+    """A new error that holds no secret, and no link to the exceptions behind it, whose text might."""
+    known = isinstance(error, ModelError)
+    message = str(error) if known else f"The model call failed with {type(error).__name__}: {error}"
+    for secret in sorted(secrets, key=len, reverse=True):
+        message = message.replace(secret, "[redacted]")
+    code = error.code if isinstance(error, ModelError) else None
+    safe = ProviderError(clean(message[:_MAX_MESSAGE_CHARS]), code=code)
+    safe.retry_after = error.retry_after if isinstance(error, ProviderError) else None
+    return safe

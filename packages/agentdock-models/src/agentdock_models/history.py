@@ -1,0 +1,191 @@
+"""Makes a conversation legal for a provider, whatever happened in it."""
+
+import hashlib
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
+from typing import Generic, TypeVar
+
+from agentdock_contracts import MediaPart, Message, Part, Role, TextPart, ToolCall, ToolResult
+
+from .exchange import Conversation
+
+_Wire = TypeVar("_Wire")
+
+_PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
+_ILLEGAL_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
+
+
+@dataclass(slots=True)
+class _Turn(Generic[_Wire]):
+    role: Role
+    parts: list[Part]
+    wire: list[_Wire] | None = None
+    """This turn together with the turns of the same role just before it."""
+
+
+class History(Generic[_Wire]):
+    """Gives a driver's `encode` each message once, after these repairs:
+
+    - no message or text is empty, no two neighbours have the same role, and the assistant isn't last;
+    - tool names and call ids are legal;
+    - `provider_data`, reasoning and custom parts are there only if they came from `origin`;
+    - media that `takes` refuses has become a line of text;
+    - without `media_in_results`, a tool's media has moved to a user message after the results.
+    """
+
+    def __init__(
+        self,
+        encode: Callable[[Role, list[Part]], list[_Wire]],
+        *,
+        origin: str,
+        takes: Callable[[MediaPart], bool],
+        media_in_results: bool = False,
+    ) -> None:
+        self._encode = encode
+        self._origin = origin
+        self._takes = takes
+        self._media_in_results = media_in_results
+
+    def encode(self, conversation: Conversation) -> list[_Wire]:
+        """The conversation in the provider's form."""
+        turns = [turn for turns in conversation.converted(self._turns) for turn in turns]
+        if turns and turns[-1].role == "assistant":
+            turns.append(_Turn("user", [TextPart(text="Continue.")]))
+        wire: list[_Wire] = []
+        before: list[Part] = []
+        for role, group in groupby(turns, attrgetter("role")):
+            run = list(group)
+            last = run[-1]
+            if last.wire is None:
+                parts = [part for turn in run for part in turn.parts]
+                last.wire = self._encode(role, _paired(parts, before) if role == "tool" else parts)
+            wire += last.wire
+            before = last.parts
+        return wire
+
+    def _turns(self, message: Message) -> list[_Turn[_Wire]]:
+        if message.role == "tool":
+            return self._results([part for part in message.content if part.type == "tool-result"])
+        if message.role != "assistant":
+            parts = [self._shown(part) for part in message.content if not _is_blank(part)]
+            return [_Turn("user", parts or [TextPart(text="[An empty message]")])]
+        parts = [said for part in message.content if (said := self._said(part))]
+        has_answer = any(part.type in ("text", "tool-call") for part in parts)
+        return [_Turn("assistant", parts)] if has_answer else []
+
+    def _results(self, results: list[ToolResult]) -> list[_Turn[_Wire]]:
+        answers: list[Part] = []
+        moved: list[Part] = []
+        for result in results:
+            kept = [part for part in result.media if self._takes(part)]
+            if result.media:
+                notes = [placeholder(part).text for part in result.media if not self._takes(part)]
+                output = "\n".join([result.output, *notes])
+                media = kept if self._media_in_results else []
+                result = result.model_copy(update={"output": output, "media": media})
+            if kept and not self._media_in_results:
+                moved += [TextPart(text=f"[From the result of the tool {result.name}:]"), *kept]
+            answers.append(result)
+        return [_Turn("tool", answers), _Turn("user", moved)] if moved else [_Turn("tool", answers)]
+
+    def _shown(self, part: Part) -> Part:
+        """A part of a user's message, as text or as media that the provider takes."""
+        match part.type:
+            case "text":
+                return part
+            case "image" | "audio" | "video" | "file":
+                return part if self._takes(part) else placeholder(part)
+        return TextPart(text=part.model_dump_json(exclude_none=True))
+
+    def _said(self, part: Part) -> Part | None:
+        match part.type:
+            case "text":
+                return None if _is_blank(part) else part
+            case "tool-call":
+                return self._legal(part)
+            case "reasoning":
+                return part if self._is_own(part.provider_data) else None
+            case "custom":
+                return part if self._is_own(part.data) else None
+            case "image" | "audio" | "video" | "file":
+                return placeholder(part)
+        return None
+
+    def _legal(self, call: ToolCall) -> ToolCall:
+        changes: dict[str, object] = {}
+        if (name := _legal_name(call.name)) != call.name:
+            changes["name"] = name
+        if not self._is_own(call.provider_data):
+            if call.provider_data:
+                changes["provider_data"] = None
+            if not is_portable_id(call.tool_call_id):
+                changes["tool_call_id"] = hashlib.sha256(call.tool_call_id.encode()).hexdigest()[:24]
+        return call.model_copy(update=changes) if changes else call
+
+    def _is_own(self, data: object) -> bool:
+        return isinstance(data, dict) and data.get("origin") == self._origin
+
+
+def is_portable_id(call_id: str) -> bool:
+    """Whether other providers take this id. If not, only the one that made it sees it again."""
+    return _PORTABLE_ID.fullmatch(call_id) is not None
+
+
+def placeholder(part: MediaPart) -> TextPart:
+    """Tells the model of media that it doesn't get."""
+    label = (part.filename if part.type == "file" else None) or part.media_type
+    about = f"{part.type} ({label})" if label else part.type
+    return TextPart(text=f"[Attached {about} left out: it can't be sent to this model]")
+
+
+def simplified(conversation: Conversation) -> Conversation | None:
+    """The conversation without `provider_data`, and without media outside the newest prompt.
+
+    A provider that refuses an old image or signature would refuse every later turn. `None` if there is none.
+    """
+    messages = conversation.messages
+    prompt = next((message for message in reversed(messages) if message.role == "user"), None)
+    simple = [
+        message if message is prompt else message.model_copy(update={"content": _simple(message.content)})
+        for message in messages
+    ]
+    return None if simple == messages else Conversation(simple)
+
+
+def _simple(parts: list[Part]) -> list[Part]:
+    simple: list[Part] = []
+    for part in parts:
+        match part.type:
+            case "image" | "audio" | "video" | "file":
+                simple.append(placeholder(part))
+            case "tool-result":
+                output = "\n".join([part.output, *[placeholder(media).text for media in part.media]])
+                simple.append(part.model_copy(update={"output": output, "media": []}))
+            case "tool-call" | "reasoning":
+                simple.append(part.model_copy(update={"provider_data": None}))
+            case "text" | "citation":
+                simple.append(part)
+    return simple
+
+
+def _paired(results: list[Part], asked: list[Part]) -> list[Part]:
+    """Results under the ids and names that their calls were sent with."""
+    calls = [part for part in asked if part.type == "tool-call"]
+    return [
+        result.model_copy(update={"tool_call_id": call.tool_call_id, "name": call.name})
+        if isinstance(result, ToolResult)
+        and (result.tool_call_id, result.name) != (call.tool_call_id, call.name)
+        else result
+        for call, result in zip(calls, results, strict=True)
+    ]
+
+
+def _legal_name(name: str) -> str:
+    return _ILLEGAL_IN_NAME.sub("_", name[:64]) or "unnamed"
+
+
+def _is_blank(part: Part) -> bool:
+    return part.type == "text" and (not part.text or part.text.isspace())

@@ -1,0 +1,211 @@
+"""Posts JSON to a provider and reads its stream, over connections that are reused."""
+
+import asyncio
+import json
+import os
+import re
+import ssl
+from collections.abc import AsyncGenerator, Callable, Mapping
+from dataclasses import dataclass
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+import certifi
+from pydantic_core import from_json
+from yarl import URL
+
+from agentdock_contracts import InvalidArgumentError, Json
+
+from .assembler import MAX_REPLY_CHARS, too_large
+from .exchange import ModelError
+from .failures import provider_error, secrets_in
+
+_MAX_LINE_BYTES = 6 * MAX_REPLY_CHARS  # A character takes up to six bytes as a JSON escape.
+_MAX_ERROR_BYTES = 65_536
+_LEGAL_HEADER = re.compile(r"[ -~]*")
+
+
+@dataclass(slots=True, kw_only=True)
+class _Pool:
+    session: aiohttp.ClientSession
+    owner: AsyncGenerator[None, None]
+    calls: int = 0
+
+
+class Endpoint:
+    """One URL of a provider. Each event loop that calls it gets its own connections."""
+
+    def __init__(self, base_url: str, path: str, *, api_key: str | None, headers: Mapping[str, str]) -> None:
+        base = parse_url(base_url)
+        self.url = base.with_user(None).with_path(base.path.rstrip("/") + path, keep_query=True)
+        self._headers = {"content-type": "application/json"}
+        if base.user is not None:
+            self._headers["authorization"] = aiohttp.encode_basic_auth(base.user, base.password or "")
+        if api_key:
+            self._headers["authorization"] = f"Bearer {api_key}"
+        for name, value in headers.items():
+            self._headers[name.lower()] = value
+        for name, value in self._headers.items():
+            if not (isinstance(value, str) and _LEGAL_HEADER.fullmatch(name + value)):
+                raise InvalidArgumentError(
+                    f"The header {name!r} (or the API key in it) must be printable ASCII."
+                )
+        # aiohttp's own `trust_env` would look this up again, in a thread, for every request.
+        proxies = {} if proxy_bypass(self.url.host_port_subcomponent or "") else getproxies()
+        proxy = proxies.get(self.url.scheme) or proxies.get("all")
+        self._proxy = URL(proxy if "://" in proxy else f"http://{proxy}") if proxy else None
+        passwords = {"password": base.password, "proxy-password": self._proxy and self._proxy.password}
+        self.secrets = secrets_in({**self._headers, **base.query, **passwords, "key": api_key})
+        self._tls: ssl.SSLContext | None = None
+        self._pools: dict[asyncio.AbstractEventLoop, _Pool] = {}
+
+    async def post(self, body: bytes, on_chunk: Callable[[Json], None]) -> None:
+        """Give `on_chunk` each JSON value of the response: server-sent events, JSON lines or one document."""
+        loop = asyncio.get_running_loop()
+        pool = self._pools.get(loop) or await self._open(loop)
+        pool.calls += 1
+        response = None
+        try:
+            response = await pool.session.post(self.url, data=body, allow_redirects=False)
+            async with response:
+                if response.status >= 300:
+                    raise provider_error(await _error_body(response), response.status, response.headers)
+                await _read(response, on_chunk)
+        except (aiohttp.ClientError, OSError) as error:
+            raise self._lost(error, answered=response is not None) from None
+        finally:
+            pool.calls -= 1
+            if not pool.calls and self._pools.get(loop) is not pool:
+                await pool.owner.aclose()
+
+    async def close(self) -> None:
+        """Close this loop's connections. If calls are in flight, the last of them does it."""
+        pool = self._pools.pop(asyncio.get_running_loop(), None)
+        if pool and not pool.calls:
+            await pool.owner.aclose()
+
+    async def _open(self, loop: asyncio.AbstractEventLoop) -> _Pool:
+        if self._tls is None and self.url.scheme == "https":
+            self._tls = await asyncio.to_thread(_tls_context)
+        if loop not in self._pools:
+            session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0, ssl=self._tls or True),
+                timeout=aiohttp.ClientTimeout(total=None, sock_connect=15),
+                cookie_jar=aiohttp.DummyCookieJar(),
+                headers=self._headers,
+                proxy=self._proxy,
+            )
+            self._pools[loop] = _Pool(session=session, owner=_own(session))
+            await anext(self._pools[loop].owner)
+            for ended in [other for other in list(self._pools) if other.is_closed()]:
+                self._pools.pop(ended, None)
+        return self._pools[loop]
+
+    def _lost(self, error: Exception, *, answered: bool) -> ModelError:
+        reason = str(error) or type(error).__name__
+        if answered:
+            return ModelError(f"The connection was lost during the reply: {reason}", code="model_stream_cut")
+        if isinstance(error, aiohttp.ClientConnectorCertificateError):
+            return ModelError(f"{reason}. To trust a private CA, set SSL_CERT_FILE.")
+        return ModelError(f"Couldn't reach {self.url.origin()}: {reason}", code="model_unavailable")
+
+
+async def _own(session: aiohttp.ClientSession) -> AsyncGenerator[None, None]:
+    """asyncio closes a started generator when its loop ends or it is collected, and so the session too."""
+    async with session:
+        yield
+
+
+def _tls_context() -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    if not (os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR")):
+        context.load_verify_locations(os.environ.get("REQUESTS_CA_BUNDLE") or certifi.where())
+    return context
+
+
+def parse_url(url: str) -> URL:
+    """A base URL. The error leaves the URL out, since it may hold a password."""
+    try:
+        parsed = URL(url)
+    except (TypeError, ValueError):
+        parsed = URL()
+    if parsed.scheme not in ("http", "https") or not parsed.host:
+        raise InvalidArgumentError(
+            "base_url must be an http or https URL, such as 'http://localhost:8000/v1'."
+        )
+    return parsed
+
+
+def decode(data: bytes) -> Json:
+    """Parse JSON from a provider."""
+    try:
+        return from_json(data)
+    except ValueError:
+        # The fast parser refuses lone surrogates and broken UTF-8.
+        return json.loads(data.decode("utf-8-sig", "replace"), strict=False)
+
+
+async def _read(response: aiohttp.ClientResponse, on_chunk: Callable[[Json], None]) -> None:
+    whole = response.content_type == "application/json"
+    pending = bytearray()
+    while data := await response.content.readany():
+        end = 0 if whole else data.rfind(b"\n") + 1
+        if end:
+            lines = (bytes(pending) + data[:end] if pending else data[:end]).splitlines()
+            pending.clear()
+            if _feed(lines, on_chunk):
+                return await _drain(response)
+        pending += data[end:]
+        if len(pending) > _MAX_LINE_BYTES:
+            raise too_large()
+    try:
+        last = decode(bytes(pending))
+    except ValueError:
+        _feed(bytes(pending).splitlines(), on_chunk, cut=True)
+    else:
+        on_chunk(last)
+
+
+def _feed(lines: list[bytes], on_chunk: Callable[[Json], None], *, cut: bool = False) -> bool:
+    """Pass on the JSON in these lines, and say whether the stream has ended."""
+    for line in lines:
+        if line.startswith((b"data:", b"\xef\xbb\xbfdata:")):
+            line = line.partition(b":")[2].strip()
+        elif not line.startswith(b"{"):
+            continue
+        if line == b"[DONE]":
+            return True
+        try:
+            chunk = decode(line) if line else None
+        except ValueError:
+            if cut:
+                return True
+            raise ModelError(
+                f"The provider sent a line that isn't JSON: {line.decode(errors='replace')}"
+            ) from None
+        if chunk:
+            on_chunk(chunk)
+    return False
+
+
+async def _drain(response: aiohttp.ClientResponse) -> None:
+    """Wait a moment for the end of the body, without which the connection can't be used again."""
+    if not response.content.is_eof():
+        try:
+            async with asyncio.timeout(0.25):
+                await response.content.wait_eof()
+        except (aiohttp.ClientError, OSError):
+            pass
+
+
+async def _error_body(response: aiohttp.ClientResponse) -> Json:
+    try:
+        body = await response.content.readexactly(_MAX_ERROR_BYTES)
+    except asyncio.IncompleteReadError as short:
+        body = short.partial
+    except aiohttp.ClientError:
+        body = b""
+    try:
+        return decode(body)
+    except (ValueError, RecursionError):
+        return body.decode(errors="replace").strip() or response.reason

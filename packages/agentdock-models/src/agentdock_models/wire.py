@@ -1,0 +1,133 @@
+"""What the drivers that write their own JSON share."""
+
+import mimetypes
+import zlib
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+from pydantic_core import to_json
+
+from agentdock_contracts import FilePart, InvalidArgumentError, Json, MediaPart, Part, Role
+
+from .assembler import Assembler
+from .driver import CallOptions, Driver
+from .exchange import ModelError, ModelRequest, ToolSchema
+from .history import History
+from .values import clean, plain
+
+if TYPE_CHECKING:
+    from .http import Endpoint
+
+_RESERVED = ("model", "messages", "stream")
+_NEED_TOOLS = ("tool_choice", "parallel_tool_calls")
+
+
+class WireDriver(Driver):
+    """Builds each request by joining JSON that was written once for each message and tool."""
+
+    def __init__(
+        self,
+        endpoint: "Endpoint",
+        *,
+        provider: str,
+        name: str,
+        params: Mapping[str, Json],
+        options: CallOptions,
+    ) -> None:
+        # Compatible servers share a provider name, but not what they take back. The address itself stays private.
+        host = (
+            f"@{zlib.crc32(str(endpoint.url.host).encode()):08x}" if provider == "openai-compatible" else ""
+        )
+        super().__init__(provider=provider, name=name, options=options, secrets=endpoint.secrets, host=host)
+        if reserved := [key for key in _RESERVED if key in params]:
+            raise InvalidArgumentError(f"params can't set {reserved[0]!r}, which Agentdock writes itself.")
+        try:
+            self.params = {key: value for key, value in plain(dict(params)).items() if value is not None}
+        except ValueError as error:
+            raise InvalidArgumentError(f"The model's parameters must be JSON, but {error}.") from None
+        self._own_tools = [to_json(tool) for tool in self.params.pop("tools", ())]
+        self._endpoint = endpoint
+        self._history = History(self._encode, origin=self.origin, takes=self.takes)
+        self._tools: WeakKeyDictionary[ToolSchema, bytes] = WeakKeyDictionary()
+
+    @abstractmethod
+    def takes(self, part: MediaPart) -> bool:
+        """Whether the protocol has a place for this media."""
+
+    @abstractmethod
+    def messages(self, role: Role, parts: list[Part]) -> list[dict[str, Json]]:
+        """One turn in the protocol's form."""
+
+    @abstractmethod
+    def extra(self, request: ModelRequest) -> dict[str, Json]:
+        """Fields of the body that depend on the request."""
+
+    async def post(self, request: ModelRequest, reply: Assembler, read: Callable[[Json], None]) -> None:
+        try:
+            await self._endpoint.post(self._body(request), read)
+        except ModelError as error:
+            # A connection that drops after the finish signal takes only the usage with it.
+            if error.code != "model_stream_cut" or reply.finish_reason is None:
+                raise
+
+    async def close(self) -> None:
+        await self._endpoint.close()
+
+    def _encode(self, role: Role, parts: list[Part]) -> list[bytes]:
+        return [to_json(message) for message in self.messages(role, parts)]
+
+    def _body(self, request: ModelRequest) -> bytes:
+        messages = self._history.encode(request.conversation)
+        if request.system_prompt:
+            messages.insert(0, to_json({"role": "system", "content": clean(request.system_prompt)}))
+        tools = [self._tools.get(tool) or self._tool(tool) for tool in request.tools] + self._own_tools
+        fields = {"model": self.name, "stream": True, **self.params, **self.extra(request)}
+        head = to_json(fields if tools else without_tool_settings(fields))[:-1]
+        tail = b',"tools":[%b]' % b",".join(tools) if tools else b""
+        return b'%b,"messages":[%b]%b}' % (head, b",".join(messages), tail)
+
+    def _tool(self, tool: ToolSchema) -> bytes:
+        self._tools[tool] = to_json(function_schema(tool))
+        return self._tools[tool]
+
+
+def function_schema(tool: ToolSchema) -> dict[str, Json]:
+    """A tool in OpenAI's form, which the others have adopted."""
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {"type": "function", "function": function}
+
+
+def without_tool_settings(fields: Mapping[str, Json]) -> dict[str, Json]:
+    """OpenAI refuses these settings in a request with no tools, such as one for a summary."""
+    return {key: value for key, value in fields.items() if key not in _NEED_TOOLS}
+
+
+def response_format(schema: dict[str, Json]) -> dict[str, Json]:
+    """Asks OpenAI for an answer in this schema, which it takes only with an object at the root."""
+    if schema.get("type") != "object":
+        return {}
+    # Strict mode refuses most schemas as people write them: optional fields, open objects, defaults.
+    wanted = {"name": "answer", "schema": schema, "strict": False}
+    return {"response_format": {"type": "json_schema", "json_schema": wanted}}
+
+
+def joined_text(parts: list[Part], separator: str = "\n\n") -> str:
+    """The text parts as one string."""
+    return separator.join([part.text for part in parts if part.type == "text"])
+
+
+def as_url(part: MediaPart) -> str:
+    """The media's URL, or its data as one."""
+    return part.url or f"data:{part.media_type};base64,{part.data}"
+
+
+def filename(part: FilePart) -> str:
+    """The file's name. OpenAI needs one, and tells the format by it."""
+    return part.filename or "file" + (mimetypes.guess_extension(part.media_type or "") or "")
+
+
+def count(value: object) -> int | None:
+    """A number of tokens, if that is what the provider sent."""
+    return int(value) if isinstance(value, int | float) and 0 <= value < 2**53 else None

@@ -1,1 +1,0 @@
-"""A strict local HTTP provider for tests."""
