@@ -61,7 +61,7 @@ class Home:
                     "A blocking call to the saver would freeze the event loop that has to answer it. "
                     "Use the async methods here, such as `await graph.ainvoke(...)`, or call from a thread."
                 )
-            if self._loop is None and self._store._connected:
+            if self._loop is None and self._store._connected and self._store._adapter.bound_to_loop:
                 raise CheckpointError(
                     "The adapter was opened on an event loop that the saver hasn't met. "
                     "Call `await adapter.saver.setup()` on that loop first."

@@ -8,13 +8,13 @@ import dataclasses
 import ipaddress
 import re
 from collections import Counter, OrderedDict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from enum import Enum
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
@@ -28,11 +28,11 @@ from ..errors import CheckpointError
 Name = tuple[str, ...]
 """A class's module and name."""
 
+_T = TypeVar("_T")
 _FORMAT = "agentdock"
 _LEAF, _COLLECTION, _INTEGER, _INSTANCE = range(4)
 _OPTIONS = (
-    ormsgpack.OPT_NON_STR_KEYS
-    | ormsgpack.OPT_REPLACE_SURROGATES
+    ormsgpack.OPT_REPLACE_SURROGATES
     | ormsgpack.OPT_PASSTHROUGH_BIG_INT
     | ormsgpack.OPT_PASSTHROUGH_DATACLASS
     | ormsgpack.OPT_PASSTHROUGH_DATETIME
@@ -47,7 +47,7 @@ _LEAVES = {
     *(ipaddress.IPv6Address, ipaddress.IPv6Interface, ipaddress.IPv6Network),
 }
 _COLLECTIONS: dict[str, type] = {
-    kind.__name__: kind for kind in (tuple, set, frozenset, deque, OrderedDict, Counter)
+    kind.__name__: kind for kind in (dict, tuple, set, frozenset, deque, OrderedDict, Counter)
 }
 _SEND = ("langgraph.types", "Send")
 _BUILT_IN: list[Name] = [
@@ -75,62 +75,47 @@ class Serializer:
         return Serializer([*self._allowed.values(), *classes])
 
     def dumps_typed(self, obj: Any) -> tuple[str, bytes]:
-        return _FORMAT, self._pack(obj)
+        try:
+            return _FORMAT, self._pack(obj, walk=False)
+        except CheckpointError:
+            # A key that isn't text is rare, and finding one takes a walk in Python. Other faults recur.
+            return _FORMAT, self._pack(obj, walk=True)
 
     def loads_typed(self, data: tuple[str, bytes]) -> Any:
         if data[0] != _FORMAT:
             raise CheckpointError(f"A value was stored by another serializer, as {data[0]!r}.")
         return self._unpack(data[1])
 
-    def _pack(self, value: Any) -> bytes:
-        # ormsgpack replaces an error from its hook with its own, which doesn't say what to do.
-        failures: list[Exception] = []
-
-        def extend(item: Any) -> Any:
-            try:
-                return self._extend(item)
-            except Exception as error:
-                failures.append(error)
-                raise
-
-        try:
-            return ormsgpack.packb(value, default=extend, option=_OPTIONS)
-        except ormsgpack.MsgpackEncodeError as error:
-            cause = failures[0] if failures else error
-            if isinstance(cause, CheckpointError):
-                raise cause from None
-            raise CheckpointError(f"A value can't be stored: {cause}") from cause
+    def _pack(self, value: Any, *, walk: bool) -> bytes:
+        return _convert(
+            lambda hook: ormsgpack.packb(_pair_up(value) if walk else value, default=hook, option=_OPTIONS),
+            lambda item: self._extend(item, walk=walk),
+            failure="A value can't be stored",
+        )
 
     def _unpack(self, data: bytes) -> Any:
-        failures: list[Exception] = []
+        return _convert(
+            lambda hook: ormsgpack.unpackb(data, ext_hook=hook),
+            lambda code, inner: self._revive(code, self._unpack(inner)),
+            failure="A stored value can't be read",
+        )
 
-        def revive(code: int, data: bytes) -> Any:
-            try:
-                return self._revive(code, self._unpack(data))
-            except Exception as error:
-                failures.append(error)
-                raise
+    def _extend(self, value: Any, *, walk: bool) -> Any:
+        def tagged(code: int, state: Any) -> ormsgpack.Ext:
+            return ormsgpack.Ext(code, self._pack(state, walk=walk))
 
-        try:
-            return ormsgpack.unpackb(data, ext_hook=revive, option=ormsgpack.OPT_NON_STR_KEYS)
-        except ormsgpack.MsgpackDecodeError as error:
-            cause = failures[0] if failures else error
-            if isinstance(cause, CheckpointError):
-                raise cause from None
-            raise CheckpointError(f"A stored value can't be read: {cause}") from cause
-
-    def _extend(self, value: Any) -> Any:
         kind, name = type(value), _name(type(value))
         if name in self._allowed and self._find(name) is kind:
-            return ormsgpack.Ext(_INSTANCE, self._pack([*name, _take_apart(value)]))
+            return tagged(_INSTANCE, [*name, _take_apart(value)])
+        if kind is _Pairs:
+            return tagged(_COLLECTION, ["dict", list(value)])
         if _COLLECTIONS.get(kind.__name__) is kind:
             items = dict(value) if isinstance(value, dict) else list(value)
-            extra = [value.maxlen] if kind is deque else []
-            return ormsgpack.Ext(_COLLECTION, self._pack([kind.__name__, items, *extra]))
+            return tagged(_COLLECTION, [kind.__name__, items, *([value.maxlen] if kind is deque else [])])
         if kind in _LEAVES or name == ("numpy", "ndarray"):
-            return ormsgpack.Ext(_LEAF, self._pack(self._leaves.dumps_typed(value)[1]))
+            return tagged(_LEAF, self._leaves.dumps_typed(value)[1])
         if kind is int:
-            return ormsgpack.Ext(_INTEGER, self._pack(hex(value)))
+            return tagged(_INTEGER, hex(value))
         if isinstance(value, BaseException):
             return repr(value)  # LangGraph records a failed task this way, and expects text back.
         if name[0].startswith(("langchain_core.", "langgraph.")):
@@ -138,7 +123,7 @@ class Serializer:
             if isinstance(value, str):
                 return "".join([value, ""])
             if isinstance(value, dict):
-                return dict(value)
+                return _pair_up(dict(value)) if walk else dict(value)
             if name[1].startswith("_Transcript"):
                 raise CheckpointError("This saver doesn't store a TranscriptChannel. Use a DeltaChannel.")
         raise _refusal(name)
@@ -159,6 +144,40 @@ class Serializer:
         if entry is None:
             raise _refusal(name)
         return entry if isinstance(entry, type) else getattr(import_module(name[0]), name[1])
+
+
+class _Pairs(list[list[Any]]):
+    """A dict with a key that isn't text. ormsgpack would turn a UUID, date or enum there into a string."""
+
+
+def _pair_up(value: Any) -> Any:
+    if type(value) is list:
+        return [_pair_up(item) for item in value]
+    if type(value) is not dict:
+        return value
+    if all(type(key) is str for key in value):
+        return {key: _pair_up(item) for key, item in value.items()}
+    return _Pairs(map(list, value.items()))
+
+
+def _convert(run: Callable[[Callable[..., Any]], _T], hook: Callable[..., Any], *, failure: str) -> _T:
+    """Call ormsgpack with a hook, and raise the hook's own error, which ormsgpack would replace."""
+    errors: list[Exception] = []
+
+    def watched(*arguments: Any) -> Any:
+        try:
+            return hook(*arguments)
+        except Exception as error:
+            errors.append(error)
+            raise
+
+    try:
+        return run(watched)
+    except (ormsgpack.MsgpackEncodeError, ormsgpack.MsgpackDecodeError, RecursionError) as error:
+        cause = errors[0] if errors else error
+        if isinstance(cause, CheckpointError):
+            raise cause from None
+        raise CheckpointError(f"{failure}: {cause}") from cause
 
 
 def _name(kind: type) -> Name:
