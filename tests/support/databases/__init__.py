@@ -2,7 +2,7 @@
 
 from .fixtures import checkpoint, database, mongodb, pgbouncer, places, postgres, redis, sqlite
 from .locations import Database, MongoDBDatabase, PostgresDatabase, RedisDatabase, SqliteDatabase
-from .provision import DURABLE, Places
+from .provision import ALL_KINDS, DURABLE, Places
 from .servers import (
     MissingServerError,
     MongoDBReplicaSet,
@@ -15,6 +15,7 @@ from .servers import (
 )
 
 __all__ = [
+    "ALL_KINDS",
     "DURABLE",
     "Database",
     "MissingServerError",

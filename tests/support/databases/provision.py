@@ -18,6 +18,7 @@ _KINDS = {
     "redis": (RedisServer, RedisDatabase),
     "redis_cluster": (RedisCluster, RedisDatabase),
 }
+ALL_KINDS = ["sqlite", *_KINDS]
 
 
 class Places(ExitStack):

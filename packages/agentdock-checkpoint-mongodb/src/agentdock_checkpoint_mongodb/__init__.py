@@ -1,0 +1,5 @@
+"""MongoDB storage for Agentdock."""
+
+from .adapter import MongoDBCheckpoint
+
+__all__ = ["MongoDBCheckpoint"]

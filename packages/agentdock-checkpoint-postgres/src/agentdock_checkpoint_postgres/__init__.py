@@ -1,0 +1,5 @@
+"""PostgreSQL storage for Agentdock."""
+
+from .adapter import PostgresCheckpoint
+
+__all__ = ["PostgresCheckpoint"]

@@ -1,0 +1,5 @@
+"""Redis storage for Agentdock."""
+
+from .adapter import RedisCheckpoint
+
+__all__ = ["RedisCheckpoint"]

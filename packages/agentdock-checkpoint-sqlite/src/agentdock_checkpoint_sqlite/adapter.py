@@ -50,7 +50,8 @@ class SqliteCheckpoint(CheckpointAdapter):
         return cls(unquote(path), **options)
 
     async def connect(self) -> None:
-        connection = await Connection(self._open)
+        connection = Connection(self._open)
+        await connection
         try:
             await connection.run(Mode.BARE, migrate)
         except BaseException:

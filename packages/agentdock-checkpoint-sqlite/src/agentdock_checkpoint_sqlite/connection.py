@@ -47,6 +47,8 @@ class Connection(aiosqlite.Connection):
 
     def run(self, mode: Mode, operation: Callable[[sqlite3.Connection], _T]) -> asyncio.Future[_T]:
         """Run `operation` wholly or, if the caller is cancelled in time, not at all."""
+        if not self._running:
+            raise sqlite3.ProgrammingError("The connection has been closed.")
         future: asyncio.Future[_T] = asyncio.get_running_loop().create_future()
         self._jobs.append(_Job(operation, mode, future))
         self._tx.put_nowait((None, self._drain))

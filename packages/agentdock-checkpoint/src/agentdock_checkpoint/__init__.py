@@ -5,7 +5,7 @@ from .documents import MAX_BYTES, Acquisition, Content, Cursor, Document, Lease,
 from .errors import CheckpointError, CheckpointUnavailableError, check_schema_version
 from .memory import MemoryCheckpoint
 from .store import Store
-from .urls import open_checkpoint
+from .urls import open_checkpoint, take_url_option
 
 __all__ = [
     "MAX_BYTES",
@@ -22,5 +22,6 @@ __all__ = [
     "check_schema_version",
     "make_key",
     "open_checkpoint",
+    "take_url_option",
     "time_key",
 ]

@@ -2,17 +2,23 @@
 
 import asyncio
 import random
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import suppress
 from secrets import token_urlsafe
 from typing import TYPE_CHECKING, TypeVar
 
-from .documents import MAX_BYTES, Acquisition, Content, Cursor, Document, Lease
+from .documents import MAX_BYTES, MAX_NAME, Acquisition, Content, Cursor, Document, Lease
 from .errors import CheckpointError, CheckpointUnavailableError
 
 if TYPE_CHECKING:
     from .adapter import CheckpointAdapter
 
 _T = TypeVar("_T")
+
+_NAME = re.compile(rf"[!-z|~]{{0,{MAX_NAME}}}")
+_FIRST_CONTACT = 3
+"""Seconds to keep trying a database that has never answered, where a wrong URL is the likely cause."""
 
 
 class Store:
@@ -25,12 +31,15 @@ class Store:
         self._adapter = adapter
         self._outage_timeout = outage_timeout
         self._connected = False
+        self._ever_connected = False
         self._connecting = asyncio.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
 
     async def open(self) -> None:
         await self.now()
 
     async def close(self) -> None:
+        self._enter_loop()
         async with self._connecting:
             if self._connected:
                 self._connected = False
@@ -46,12 +55,16 @@ class Store:
         """The documents that exist, by key."""
         if not keys:
             return {}
+        _check_names(collection, *keys)
         documents, _ = await self._call(lambda: self._adapter.get(collection, keys))
         return {document.key: document for document in documents}
 
     async def query(
         self, collection: str, tag: str, *, after: Cursor | None = None, limit: int, descending: bool = False
     ) -> list[Document]:
+        _check_names(collection, tag, *(after or ()))
+        if limit < 1:
+            return []
         documents, _ = await self._call(
             lambda: self._adapter.query(collection, tag, after=after, limit=limit, descending=descending)
         )
@@ -72,7 +85,8 @@ class Store:
 
     async def put(self, collection: str, key: str, content: Content, *, expected: str | None) -> str | None:
         """Compare and set. Returns the new version, or `None` if the current one isn't `expected`."""
-        _check_size(content.body)
+        _check_names(collection, key)
+        _check_content(content)
         version = token_urlsafe(12)
         written, retried = await self._call(
             lambda: self._adapter.put(collection, key, content, version=version, expected=expected)
@@ -85,6 +99,7 @@ class Store:
     async def delete(
         self, collection: str, key: str, *, expected: str | None = None, lease: Lease | None = None
     ) -> bool:
+        _check_names(collection, key)
         token = lease.token if lease else None
         deleted, retried = await self._call(
             lambda: self._adapter.delete(collection, key, expected=expected, token=token)
@@ -93,10 +108,13 @@ class Store:
 
     async def acquire(self, collection: str, key: str, ttl: float) -> tuple[Lease, Acquisition]:
         """Ask for a lease, which is of use only if the acquisition says that it was granted."""
+        _check_names(collection, key)
         lease = Lease(collection=collection, key=key, token=token_urlsafe(12))
         return lease, (await self._call(lambda: self._adapter.acquire(lease, ttl)))[0]
 
     async def renew(self, leases: Sequence[Lease], ttl: float) -> list[Lease]:
+        if not leases:
+            return []
         return (await self._call(lambda: self._adapter.renew(leases, ttl)))[0]
 
     async def release(self, lease: Lease) -> None:
@@ -115,7 +133,11 @@ class Store:
 
         Records must be unique to their writer: after a lost reply, finding them in the log counts as success.
         """
-        _check_size(*records, content.body if content else b"")
+        if not records:
+            raise CheckpointError("An append needs at least one record.")
+        _check_size(*records)
+        if content:
+            _check_content(content)
         version = token_urlsafe(12) if content else ""
         written, retried = await self._call(
             lambda: self._adapter.append(
@@ -142,9 +164,11 @@ class Store:
         name = type(self._adapter).__name__
         failure: Exception | None = None
         pause = 0.02
-        try:
-            async with asyncio.timeout(self._outage_timeout):
-                while True:
+        loop = self._enter_loop()
+        started = loop.time()
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(started + self._outage_timeout):
+                while self._ever_connected or failure is None or loop.time() < started + _FIRST_CONTACT:
                     try:
                         if not self._connected:
                             await self._connect()
@@ -157,17 +181,44 @@ class Store:
                         failure = error
                     await asyncio.sleep(pause * random.uniform(0.5, 1.5))
                     pause = min(pause * 2, 0.5)
-        except TimeoutError:
-            cause = _describe(failure) if failure else "it didn't answer"
-            raise CheckpointUnavailableError(
-                f"{name} couldn't reach its database for {self._outage_timeout:g} s: {cause}"
-            ) from failure
+        cause = _describe(failure) if failure else "it didn't answer"
+        raise CheckpointUnavailableError(
+            f"{name} couldn't reach its database for {loop.time() - started:.1f} s: {cause}"
+        ) from failure
+
+    def _enter_loop(self) -> asyncio.AbstractEventLoop:
+        """Move to the running event loop, if the connections can follow or the last loop has ended."""
+        loop = asyncio.get_running_loop()
+        if loop is not self._loop:
+            if self._loop and self._adapter.bound_to_loop:
+                if not self._loop.is_closed() and (self._connected or self._connecting.locked()):
+                    raise CheckpointError(
+                        f"This {type(self._adapter).__name__} is connected on another event loop. "
+                        "Close it there first, or make an adapter for each loop."
+                    )
+                self._connected = False
+            self._loop, self._connecting = loop, asyncio.Lock()
+        return loop
 
     async def _connect(self) -> None:
         async with self._connecting:
             if not self._connected:
                 await self._adapter.connect()
-                self._connected = True
+                self._connected = self._ever_connected = True
+
+
+def _check_names(*names: str) -> None:
+    for name in names:
+        if not _NAME.fullmatch(name):
+            raise CheckpointError(
+                f"{name[:80]!r} can't be a collection, key, tag or sort key. Each is at most {MAX_NAME} "
+                "printable ASCII characters, with no space and no brace; make_key() makes one of any text."
+            )
+
+
+def _check_content(content: Content) -> None:
+    _check_names(content.sort, *content.tags)
+    _check_size(content.body)
 
 
 def _check_size(*values: bytes) -> None:

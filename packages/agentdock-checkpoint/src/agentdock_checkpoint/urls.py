@@ -1,6 +1,8 @@
-"""Choosing an adapter by URL."""
+"""Choosing an adapter by URL, and reading a server's URL."""
 
+import re
 from typing import Any
+from urllib.parse import unquote
 
 from .adapter import CheckpointAdapter
 from .memory import MemoryCheckpoint
@@ -16,6 +18,12 @@ _PACKAGES = {
     "rediss+cluster": "agentdock-checkpoint-redis",
     "sqlite": "agentdock-checkpoint-sqlite",
 }
+
+_HOST = r"(\[[^]@]*\]|[^][:@/?#,]*)(:[0-9]{1,5})?"
+_SERVER_URL = re.compile(
+    rf"(?P<place>(?P<scheme>[^:]*)://([^@/?#]*@)?{_HOST}(,{_HOST})*(/[^@?#]*)?)"
+    r"(\?(?P<query>([^@=&#]+=[^&#]*(&|$))*))?"
+)
 
 
 def open_checkpoint(url: str, **options: Any) -> CheckpointAdapter:
@@ -38,3 +46,23 @@ def open_checkpoint(url: str, **options: Any) -> CheckpointAdapter:
     # The URL isn't quoted, as a malformed one may have its password anywhere.
     schemes = ", ".join(f"{name}:" for name in sorted({"memory", *installed.names, *_PACKAGES}))
     raise ValueError(f"A checkpoint URL must start with one of {schemes}")
+
+
+def take_url_option(url: str, name: str, *, schemes: tuple[str, ...]) -> tuple[str, str | None]:
+    """A server's URL without the adapter's own query option `name`, and that option's value.
+
+    A malformed URL is refused here, because a driver's complaint may quote a piece of the password.
+    """
+    match = _SERVER_URL.fullmatch(url)
+    if match is None or match["scheme"] not in schemes:
+        raise ValueError(
+            f"The URL must look like {schemes[0]}://user:password@host:port, with a number for the port, "
+            "and with any @, /, ? or # in the password percent-encoded."
+        )
+    kept, value = [], None
+    for option in filter(None, (match["query"] or "").split("&")):
+        if option.startswith(f"{name}="):
+            value = unquote(option.partition("=")[2])
+        else:
+            kept.append(option)
+    return match["place"] + (f"?{'&'.join(kept)}" if kept else ""), value
