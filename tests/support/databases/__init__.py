@@ -3,6 +3,7 @@
 from .fixtures import checkpoint, database, mongodb, pgbouncer, places, postgres, redis, sqlite
 from .locations import Database, MongoDBDatabase, PostgresDatabase, RedisDatabase, SqliteDatabase
 from .provision import ALL_KINDS, DURABLE, Places
+from .proxy import Proxy
 from .servers import (
     MissingServerError,
     MongoDBReplicaSet,
@@ -26,6 +27,7 @@ __all__ = [
     "Places",
     "PostgresDatabase",
     "PostgresServer",
+    "Proxy",
     "RedisCluster",
     "RedisDatabase",
     "RedisServer",

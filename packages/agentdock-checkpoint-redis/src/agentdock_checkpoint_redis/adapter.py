@@ -24,6 +24,7 @@ from redis.client import NEVER_DECODE
 from agentdock_checkpoint import (
     Acquisition,
     CheckpointAdapter,
+    CheckpointError,
     Content,
     Cursor,
     Document,
@@ -256,7 +257,12 @@ class RedisCheckpoint(CheckpointAdapter):
 
     async def _send(self, command: _Command) -> Any:
         async with self._connections:
-            return await self._client.execute_command(*command, **{NEVER_DECODE: True})
+            try:
+                return await self._client.execute_command(*command, **{NEVER_DECODE: True})
+            except exceptions.MovedError as error:
+                raise CheckpointError(
+                    "The server is part of a Redis Cluster. Use a redis+cluster:// URL or a RedisCluster."
+                ) from error
 
     async def _send_all(self, commands: Sequence[_Command]) -> list[Any]:
         if len(commands) < 2:

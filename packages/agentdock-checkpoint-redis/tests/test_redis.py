@@ -1,0 +1,125 @@
+"""What is particular to Redis: clients, native expiry, and indexes kept apart from their documents."""
+
+import asyncio
+
+import pytest
+import redis.asyncio as aioredis
+from redis import Redis as BlockingRedis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from agentdock_checkpoint import CheckpointError, Content
+from agentdock_checkpoint.conformance import run_conformance
+from agentdock_checkpoint_redis import RedisCheckpoint
+from support.databases import Proxy
+
+
+@pytest.mark.parametrize(
+    ("database", "kind"),
+    [("redis", aioredis.Redis), ("redis_cluster", aioredis.RedisCluster)],
+    indirect=["database"],
+)
+async def test_a_supplied_client_that_decodes_replies_conforms_and_stays_open(database, kind, monkeypatch):
+    async with kind.from_url(database.server_url.replace("+cluster", ""), decode_responses=True) as client:
+        async with RedisCheckpoint(client=client, prefix=database.name) as adapter:
+            await run_conformance(adapter)
+            closings = []
+            monkeypatch.setattr(client, "aclose", lambda: asyncio.sleep(0, closings.append(client)))
+        monkeypatch.undo()
+        assert closings == []
+
+
+async def test_a_client_that_retries_by_itself_learns_that_its_append_took_effect(redis):
+    async with Proxy(redis) as proxy:
+        url = proxy.url.replace(f"prefix={redis.name}", "")
+        async with aioredis.Redis.from_url(url, retry=Retry(NoBackoff(), 3)) as client:
+            store = RedisCheckpoint(client=client, prefix=redis.name).store
+            lease, _ = await store.acquire("c", "k", 60)
+            proxy.trap("only once").lose_reply()
+            assert await store.append(lease, 0, [b"only once"], content=Content(), release=True)
+            assert (await store.get("c", "k")).length == 1
+
+
+async def test_a_document_and_its_log_expire_together_and_after_the_lease(redis):
+    store = redis.open().store
+    lease, _ = await store.acquire("c", "k", 1000)
+    with redis.client() as client:
+
+        def seconds_left():
+            (moment,) = {client.pexpiretime(f"{redis.name}:{{c k}}{suffix}") for suffix in ("", ":log")}
+            return moment / 1000 - client.time()[0]
+
+        await store.append(lease, 0, [b"0"], content=Content(ttl=100))
+        assert seconds_left() == pytest.approx(1000, abs=30)
+        await store.renew([lease], 2000)
+        assert seconds_left() == pytest.approx(2000, abs=30)
+        await store.release(lease)
+        assert seconds_left() == pytest.approx(100, abs=30)
+
+
+async def test_a_writer_frozen_past_its_intent_adds_its_entries_again(redis):
+    reader = redis.open().store
+    async with Proxy(redis) as proxy:
+        trap = proxy.trap("the body", skip=1)
+        content = Content(body=b"the body", tags=("t", "u"))
+        writing = asyncio.create_task(proxy.open().store.put("c", "k", content, expected=None))
+        assert await trap.catches(writing)
+        with redis.client() as client:
+            (intent,) = client.scan_iter(f"{redis.name}:*:intent:*")
+            client.pexpireat(intent, 1)
+            assert client.zcard(f"{redis.name}:index c t") == 1
+            assert await reader.query("c", "t", limit=5) == []
+            assert client.zcard(f"{redis.name}:index c t") == 0
+        trap.deliver()
+        assert await writing
+    assert [len(await reader.query("c", tag, limit=5)) for tag in "tu"] == [1, 1]
+
+
+async def test_an_evicted_log_is_reported_and_not_extended(redis):
+    store = redis.open().store
+    lease, _ = await store.acquire("c", "k", 60)
+    await store.append(lease, 0, [b"0"])
+    with redis.client() as client:
+        client.delete(f"{redis.name}:{{c k}}:log")
+    with pytest.raises(CheckpointError, match="noeviction"):
+        await store.append(lease, 1, [b"1"])
+
+
+async def test_a_full_server_refuses_a_write_whole(redis):
+    if redis.server is None:
+        pytest.skip("A server named by the environment isn't reconfigured.")
+    store = redis.open().store
+    lease, before = await store.acquire("c", "k", 60)
+    with redis.client() as client:
+        client.config_set("maxmemory", 1)
+        try:
+            with pytest.raises(CheckpointError, match="maxmemory"):
+                await store.append(lease, 0, [b"0"], content=Content())
+            assert await store.get("c", "k") == before.document
+        finally:
+            client.config_set("maxmemory", 0)
+
+
+@pytest.mark.parametrize("database", ["redis_cluster"], indirect=True)
+async def test_a_plain_url_to_a_cluster_says_what_to_use(database):
+    async def use():
+        async with RedisCheckpoint(database.url.replace("+cluster", "")) as adapter:
+            for key in "abcdefgh":
+                await adapter.store.get("c", key)
+
+    with pytest.raises(CheckpointError, match=r"redis\+cluster://"):
+        await use()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "either a url or a client"),
+        ({"client": BlockingRedis()}, "redis.asyncio"),
+        ({"url": "redis://localhost", "prefix": "{a}"}, "prefix must be"),
+        ({"url": "redis://localhost", "ttl": 0}, "ttl must be"),
+    ],
+)
+def test_bad_arguments_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        RedisCheckpoint(**options)
