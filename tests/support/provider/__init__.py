@@ -1,6 +1,6 @@
 """A strict local HTTP provider, and the `provider` fixture.
 
-    from support.provider import CUT, END, HANG, Call, HttpError, Pause, Raw, Reply, Think
+    from support.provider import CUT, END, HANG, Call, Fault, HttpError, Pause, Raw, Reply, Think
 
     provider.queue(["Let me look.", Call("find", {"id": 7})], "It has shipped.")  # one reply for each request
     provider.script = lambda body: f"You said {body['messages'][-1]['content']}"  # once the queue is empty
@@ -12,20 +12,39 @@ A reply is a step, a list of steps, a `Reply(*steps, finish=, usage=, pace=)` or
     Think("some text")            reasoning
     Call(name, input, id=)        a tool call; text as `input` is sent as it is
     Raw(chunk), delta(**fields)   a chunk of your own (a dict, or bytes), and one with this delta
+    Fault(message)                an error object inside the stream
     Pause(seconds)
     HANG                          send only keep-alives until the client leaves or `provider.release()`
     CUT, END                      reset the connection; end the body with no finish signal
 
+The same steps serve Chat Completions, Responses, Ollama and Anthropic: `provider.model(wire=)` takes any of
+`WIRES`. A request that a real provider would refuse gets a 400.
+
 Afterwards see `provider.requests` (bodies), `.headers`, `.refusals` and `.connections`, and
-`await provider.hanging()` and `await provider.disconnected()`. A refusal fails the test, unless it clears them.
+`await provider.hanging()` and `await provider.disconnected()`. Any refusal fails the test.
 """
 
 import pytest
 
-from .script import CUT, END, HANG, Call, HttpError, Pause, Raw, Reply, Think, delta
-from .server import Provider
+from .script import CUT, END, HANG, Call, Fault, HttpError, Pause, Raw, Reply, Think, delta, signature
+from .server import WIRES, Provider
 
-__all__ = ["CUT", "END", "HANG", "Call", "HttpError", "Pause", "Provider", "Raw", "Reply", "Think", "delta"]
+__all__ = [
+    "CUT",
+    "END",
+    "HANG",
+    "WIRES",
+    "Call",
+    "Fault",
+    "HttpError",
+    "Pause",
+    "Provider",
+    "Raw",
+    "Reply",
+    "Think",
+    "delta",
+    "signature",
+]
 
 
 @pytest.fixture

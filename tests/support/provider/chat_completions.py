@@ -1,6 +1,17 @@
 """Chat Completions, as OpenAI, OpenRouter and compatible servers speak it."""
 
-from .script import LEGAL_NAME, Call, Think, delta, event, halves, require, require_arguments, words
+from .script import (
+    LEGAL_NAME,
+    Call,
+    Think,
+    delta,
+    event,
+    halves,
+    require,
+    require_arguments,
+    signature,
+    words,
+)
 
 
 class ChatCompletions:
@@ -35,6 +46,10 @@ class ChatCompletions:
                 require(role != before, f"two {role} messages in a row")
                 require(message.get("content") or message.get("tool_calls"), f"an empty {role} message")
                 waiting = self.check_calls(message.get("tool_calls"))
+            for block in message.get("reasoning_details", ()):
+                require("/" in body["model"], "reasoning_details is an unknown field")
+                if block["type"] == "reasoning.text":
+                    require(block.get("signature") == signature(block["text"]), "invalid signature")
             before = role
         require(not waiting, f"calls are unanswered: {waiting}")
         require(before != "assistant", "the last message is the assistant's")
@@ -52,7 +67,12 @@ class ChatCompletions:
         yield delta(role="assistant", content="").chunk
 
     def step(self, step):
-        if isinstance(step, Think):
+        if isinstance(step, Think) and "/" in self.body["model"]:  # OpenRouter names models as vendor/model.
+            block = {"type": "reasoning.text", "format": "anthropic-claude-v1", "index": 0}
+            for word in words(step.text):
+                yield delta(reasoning=word, reasoning_details=[{**block, "text": word}]).chunk
+            yield delta(reasoning_details=[{**block, "signature": signature(step.text)}]).chunk
+        elif isinstance(step, Think):
             yield from (delta(reasoning_content=word).chunk for word in words(step.text))
         elif isinstance(step, Call):
             index, self.calls = self.calls, self.calls + 1
@@ -72,6 +92,9 @@ class ChatCompletions:
         if usage and self.body.get("stream_options", {}).get("include_usage"):
             yield {**delta().chunk, "choices": [], "usage": usage}
         yield b"data: [DONE]\n\n"
+
+    def fault(self, message):
+        return self.error(500, message)
 
     def error(self, status, message):
         kind = "invalid_request_error" if status < 500 else "server_error"

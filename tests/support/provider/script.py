@@ -1,5 +1,6 @@
 """What a test tells the provider to send, and what the protocols share."""
 
+import hashlib
 import json
 import re
 from dataclasses import KW_ONLY, dataclass, field
@@ -41,6 +42,13 @@ class Raw:
 
 
 @dataclass
+class Fault:
+    """An error object inside a stream, after the status 200."""
+
+    message: str
+
+
+@dataclass
 class Pause:
     seconds: float
 
@@ -57,7 +65,7 @@ class HttpError:
 
 
 class Reply:
-    """Steps, with a finish reason, `usage` as (input, output), a raw dict or `None`, and seconds per chunk."""
+    """Steps, a finish reason, `usage` as (input, output), a raw dict or `None`, and seconds per chunk."""
 
     def __init__(self, *steps, finish=None, usage=(10, 5), pace=0):
         self.steps = steps
@@ -86,6 +94,11 @@ def delta(finish_reason=None, **fields):
     """A Chat Completions chunk with this delta."""
     choice = {"index": 0, "delta": fields, "finish_reason": finish_reason}
     return Raw({"id": "chatcmpl-1", "object": "chat.completion.chunk", "model": "test", "choices": [choice]})
+
+
+def signature(text):
+    """What the provider signs reasoning with, and checks when it comes back."""
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def words(text):

@@ -11,10 +11,24 @@ from aiohttp import web
 
 from agentdock_models import AgentDockModel
 
+from .anthropic import Anthropic
 from .chat_completions import ChatCompletions
-from .script import CUT, END, HANG, HttpError, Pause, Raw, Refusal, Reply
+from .ollama import Ollama
+from .responses import Responses
+from .script import CUT, END, HANG, Fault, HttpError, Pause, Raw, Refusal, Reply
 
-PROTOCOLS = [ChatCompletions]
+PROTOCOLS = [ChatCompletions, Responses, Ollama, Anthropic]
+WIRES = [
+    "compatible",
+    "openai",
+    "openrouter",
+    "responses",
+    "ollama",
+    "langchain-chat",
+    "langchain-responses",
+    "langchain-ollama",
+    "langchain-anthropic",
+]
 
 
 class Provider:
@@ -38,10 +52,38 @@ class Provider:
         """Add one reply for each coming request."""
         self._replies.extend(replies)
 
-    def model(self, name="test-model", **options):
-        """A model that calls this provider over Chat Completions."""
-        options = {"base_url": self.base_url, "api_key": self.api_key, **options}
-        return AgentDockModel.openai_compatible(name, **options)
+    def model(self, name=None, *, wire="compatible", **options):
+        """A model that calls this provider, in one of the `WIRES`."""
+        where = {"base_url": self.base_url, "api_key": self.api_key}
+        match wire:
+            case "compatible":
+                return AgentDockModel.openai_compatible(name or "test-model", **where | options)
+            case "openai" | "responses":
+                api = "chat" if wire == "openai" else wire
+                return AgentDockModel.openai(name or "test-model", api=api, **where | options)
+            case "openrouter":
+                return AgentDockModel.openrouter(name or "test/model", **where | options)
+            case "ollama":
+                return AgentDockModel.ollama(name or "test-model", **where | {"base_url": self.url} | options)
+        return AgentDockModel.from_langchain(self.chat_model(name, wire=wire), **options)
+
+    def chat_model(self, name=None, *, wire, **settings):
+        """The LangChain model of one of the `langchain-` wires."""
+        settings = {"model": name or "test-model", "base_url": self.url, **settings}
+        if wire == "langchain-ollama":
+            from langchain_ollama import ChatOllama
+
+            headers = {"authorization": f"Bearer {self.api_key}"}
+            return ChatOllama(**{"client_kwargs": {"headers": headers}, **settings})
+        settings = {"api_key": self.api_key, "max_retries": 0, **settings}
+        if wire == "langchain-anthropic":
+            from langchain_anthropic import ChatAnthropic
+
+            return ChatAnthropic(thinking={"type": "adaptive"}, **settings)
+        from langchain_openai import ChatOpenAI
+
+        responses = wire == "langchain-responses"
+        return ChatOpenAI(**settings | {"base_url": self.base_url, "use_responses_api": responses})
 
     @property
     def base_url(self):
@@ -140,6 +182,8 @@ class Provider:
                 return request.transport.abort()
             if step is END:
                 return None
+            if isinstance(step, Fault):
+                return await send([wire.fault(step.message)])
             if step is HANG:
                 self._hangs += 1
                 while not self._released:

@@ -1,8 +1,8 @@
 """Model providers for Agentdock."""
 
-from .driver import CallOptions
 from .exchange import Conversation, DeltaKind, ModelError, ModelReply, ModelRequest, OnDelta, ToolSchema
-from .model import AgentDockModel, ModelOptions
+from .model import AgentDockModel
+from .options import CallOptions, ModelOptions
 from .scripted import RecordedRequest, ScriptedCall, ScriptedModel, ScriptedReply
 
 __all__ = [

@@ -5,8 +5,9 @@ import secrets
 import string
 from collections.abc import Container, Hashable
 from dataclasses import dataclass, field
+from typing import Literal
 
-from agentdock_contracts import FinishReason, Json, Part, ReasoningPart, TextPart, ToolCall
+from agentdock_contracts import CustomPart, FinishReason, Json, Part, ReasoningPart, TextPart, ToolCall
 
 from .exchange import DeltaKind, ModelError, OnDelta
 from .history import is_portable_id
@@ -15,6 +16,8 @@ from .values import clean, parse_arguments, plain
 MAX_REPLY_CHARS = 32_000_000
 # Each part counts towards the limit, so an endless stream of empty ones ends too.
 PART_CHARS = 1_000
+# Arguments full of "}{" would otherwise be parsed again for each fragment.
+_MAX_RESTART_CHECKS = 16
 
 _FINISH_REASONS: dict[str, FinishReason] = {
     "stop": "stop",
@@ -38,9 +41,9 @@ _FAILURES = {"error", "failed", "abort", "cancelled", "network_error", "insuffic
 
 @dataclass(slots=True, kw_only=True)
 class Draft:
-    """A part that is still arriving: text, reasoning, or the arguments of a call."""
+    """A part that is still arriving."""
 
-    kind: str
+    kind: Literal["text", "reasoning", "call", "custom"]
     pieces: list[str] = field(default_factory=list)
     id: str = ""
     name: str = ""
@@ -58,6 +61,7 @@ class Tokens:
     cache_write: int | None = None
     reasoning: int | None = None
     cost: float | None = None
+    tier: str | None = None
 
 
 class Assembler:
@@ -72,13 +76,15 @@ class Assembler:
         self.finish_reason: FinishReason | None = None
         self.refused = False
         """Whether the text is a refusal, which providers finish like any other answer."""
-        self.open = Draft(kind="")
+        self.open = Draft(kind="custom")
         """The text or reasoning that the next delta of its kind extends."""
         self._on_delta = on_delta
         self._origin = origin
         self._parts: list[Draft | Part] = []
         self._half = ""
         self._call: Draft | None = None
+        self._announced = False
+        self._restart_checks = 0
         self._calls_by_index: dict[Hashable, Draft] = {}
         self._calls_by_id: dict[tuple[str, Hashable], Draft] = {}
 
@@ -97,7 +103,7 @@ class Assembler:
         self.emitted = True
         self._on_delta(kind, text)
 
-    def begin(self, kind: DeltaKind) -> Draft:
+    def begin(self, kind: DeltaKind | Literal["custom"]) -> Draft:
         """Start a new part, even if the one before is of the same kind."""
         self._flush()
         self.open = Draft(kind=kind)
@@ -111,19 +117,33 @@ class Assembler:
         id: str | None = None,
         name: str | None = None,
         arguments: Json = None,
-        whole: bool = False,
+        new: bool = False,
     ) -> Draft:
-        """Add a fragment of a tool call, or a `whole` one. `arguments` is JSON text or a decoded value."""
+        """Add a fragment of a tool call. `arguments` is a piece of JSON text, or a whole decoded value.
+
+        `new` is for protocols that say where a call begins. Otherwise ids and indexes tell.
+        """
         text = arguments if isinstance(arguments, str) else "" if arguments is None else json.dumps(arguments)
         id, name = str(id or ""), str(name or "")
-        call = None if whole else self._continued(index, id, name)
-        if call is None or (name and call.name and _starts_over(call, name, text)):
+        call = None if new else self._continued(index, id, name)
+        if call and name and call.name not in ("", name):
+            if id or call.pieces:
+                call = None
+            else:
+                call.name += name
+        self._announced |= bool(name)
+        if call and self._announced and text.lstrip().startswith("{") and self._is_whole(call):
+            if call.id and text == "".join(call.pieces):
+                return call  # The server repeats the finished call, which must not run twice.
+            id, name, call = call.id, call.name, None
+        if call is None:
             call = Draft(kind="call")
             self.add(call)
         call.id, call.name = call.id or id, call.name or name
         if text:
             self.count(len(text))
             call.pieces.append(text)
+            self._announced = False
         self._call = self._calls_by_index[index] = call
         if id:
             self._calls_by_id[id, index] = self._calls_by_id[id, None] = call
@@ -138,6 +158,14 @@ class Assembler:
             return None if id or name else self._call
         # Some servers put a fresh id on every fragment, but only a call's first fragment has its name.
         return None if id and call.id and (name or index is None or _is_closed(call)) else call
+
+    def _is_whole(self, call: Draft) -> bool:
+        """Whether more arguments must be a second call under the same id and index."""
+        if not _is_closed(call) or self._restart_checks == _MAX_RESTART_CHECKS:
+            return False
+        whole = parse_arguments("".join(call.pieces)) is not None
+        self._restart_checks += not whole
+        return whole
 
     def add(self, part: Draft | Part) -> None:
         """Add a part that arrived whole, such as a citation or an image."""
@@ -174,8 +202,10 @@ class Assembler:
                 ids.add(part.id)
                 content.append(self._tool_call(part))
             elif part.kind == "reasoning" and (part.pieces or part.native):
-                data = self._provider_data(part) if part.native else None
+                data = self.marked(part.native) if part.native else None
                 content.append(ReasoningPart(text="".join(part.pieces), provider_data=data))
+            elif part.kind == "custom":
+                content.append(CustomPart(name=clean(part.name), data=self.marked(part.native)))
             elif part.pieces:
                 content.append(TextPart(text="".join(part.pieces)))
         if self.finish_reason != "stop":
@@ -192,11 +222,12 @@ class Assembler:
             name=clean(call.name),
             input=arguments or {},
             malformed_input=text if arguments is None else None,
-            provider_data=self._provider_data(call) if call.native or not is_portable_id(call.id) else None,
+            provider_data=self.marked(call.native) if call.native or not is_portable_id(call.id) else None,
         )
 
-    def _provider_data(self, part: Draft) -> dict[str, Json]:
-        return {**plain(part.native), "origin": self._origin}
+    def marked(self, native: dict[str, Json]) -> dict[str, Json]:
+        """A provider's own data, fit to store and marked with where it may go back to."""
+        return {**plain(native), "origin": self._origin}
 
     def _flush(self) -> None:
         """Give up on the other half of a surrogate pair."""
@@ -212,17 +243,6 @@ def too_large() -> ModelError:
 
 def _is_closed(call: Draft) -> bool:
     return bool(call.pieces) and call.pieces[-1].rstrip().endswith("}")
-
-
-def _starts_over(call: Draft, name: str, text: str) -> bool:
-    """Whether a named fragment is a second call under the same id and index, not a repeat of the name."""
-    if name != call.name:
-        return True
-    return text.lstrip().startswith("{") and _is_closed(call) and _is_whole(call)
-
-
-def _is_whole(call: Draft) -> bool:
-    return parse_arguments("".join(call.pieces)) is not None
 
 
 def _new_id() -> str:

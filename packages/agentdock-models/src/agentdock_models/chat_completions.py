@@ -5,15 +5,13 @@ from collections.abc import Mapping
 
 from pydantic_core import to_json
 
-from agentdock_contracts import CitationPart, ImagePart, Json, MediaPart, Part, Role, ToolCall
+from agentdock_contracts import ImagePart, Json, MediaPart, Part, Role, ToolCall, text_of
 
 from .assembler import PART_CHARS, Assembler, Draft, Tokens
-from .driver import CallOptions
 from .exchange import ModelRequest
 from .failures import provider_error
-from .http import Endpoint
 from .values import plain
-from .wire import WireDriver, as_url, count, filename, joined_text, response_format
+from .wire import WireDriver, answer_format, as_url, citation, count, filename, joined_text
 
 _AUDIO_FORMATS = {"mpeg": "mp3", "x-wav": "wav", "wave": "wav", "mp4": "m4a"}
 
@@ -21,27 +19,16 @@ _AUDIO_FORMATS = {"mpeg": "mp3", "x-wav": "wav", "wave": "wav", "mp4": "m4a"}
 class ChatCompletionsDriver(WireDriver):
     """Speaks to OpenAI, OpenRouter and compatible servers."""
 
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        *,
-        provider: str,
-        name: str,
-        params: Mapping[str, Json],
-        options: CallOptions,
-    ) -> None:
-        params = {"stream_options": {"include_usage": True}, **params}
-        super().__init__(endpoint, provider=provider, name=name, params=params, options=options)
+    defaults: Mapping[str, Json] = {"stream_options": {"include_usage": True}}
 
     def extra(self, request: ModelRequest) -> dict[str, Json]:
-        if request.output_schema and self.provider == "openai":
-            return response_format(request.output_schema)
-        return {}
+        # Other servers hold the whole reply to the schema, so that the model can't call a tool.
+        wanted = answer_format(request.output_schema) if self.provider == "openai" else {}
+        return {"response_format": {"type": "json_schema", "json_schema": wanted}} if wanted else {}
 
     def takes(self, part: MediaPart) -> bool:
         if self.provider == "openai":
-            audio = part.type == "audio" and _audio_format(part) in ("wav", "mp3")
-            return part.type == "image" or (part.data is not None and (audio or part.type == "file"))
+            return openai_takes(part)
         return part.type != "audio" or part.data is not None
 
     def messages(self, role: Role, parts: list[Part]) -> list[dict[str, Json]]:
@@ -60,8 +47,14 @@ class ChatCompletionsDriver(WireDriver):
         reader.end()
 
 
+def openai_takes(part: MediaPart) -> bool:
+    """Whether OpenAI's Chat Completions has a place for this media."""
+    audio = part.type == "audio" and _audio_format(part) in ("wav", "mp3")
+    return part.type == "image" or (part.data is not None and (audio or part.type == "file"))
+
+
 def _assistant(parts: list[Part]) -> dict[str, Json]:
-    message: dict[str, Json] = {"role": "assistant", "content": joined_text(parts, "") or None}
+    message: dict[str, Json] = {"role": "assistant", "content": text_of(parts) or None}
     for part in parts:
         if part.type == "tool-call":
             message.setdefault("tool_calls", []).append(_call(part))
@@ -91,7 +84,7 @@ def _content(part: Part) -> dict[str, Json]:
             return {"type": "input_audio", "input_audio": {"data": part.data, "format": _audio_format(part)}}
         case "file":
             return {"type": "file", "file": {"filename": filename(part), "file_data": as_url(part)}}
-    return {"type": "text", "text": joined_text([part])}
+    return {"type": "text", "text": text_of([part])}
 
 
 def _audio_format(part: MediaPart) -> str:
@@ -110,7 +103,7 @@ class _Reader:
 
     def read(self, chunk: Json) -> None:
         if usage := chunk.get("usage"):
-            self._reply.tokens = self._tokens(usage)
+            self._reply.tokens = self._tokens(usage, chunk.get("service_tier"))
         if chunk.get("error") or chunk.get("object") == "error":
             raise provider_error(chunk)
         for choice in chunk.get("choices") or ():
@@ -151,12 +144,8 @@ class _Reader:
             if extra := call.get("extra_content"):  # Gemini's thought signature.
                 draft.native["extra_content"] = extra
         for note in delta.get("annotations") or ():
-            if source := plain(note.get("url_citation")):
-                reply.add(
-                    CitationPart.model_validate(
-                        {**source, "type": "citation", "cited_text": source.get("content")}
-                    )
-                )
+            if source := note.get("url_citation"):
+                reply.add(citation(source))
         for image in delta.get("images") or ():
             reply.add(ImagePart(url=plain(image["image_url"]["url"])))
 
@@ -177,7 +166,7 @@ class _Reader:
         return self._reply.open
 
     def _detail(self, fragment: dict[str, Json], *, shown: bool) -> None:
-        """Join OpenRouter's `reasoning_details` by block. The signature comes after the text that it signs."""
+        """Join OpenRouter's `reasoning_details` by block. A signature comes after the text that it signs."""
         text = fragment.get("text") or fragment.get("summary") or ""
         if text and not shown:
             self._think(text)
@@ -199,7 +188,7 @@ class _Reader:
             draft = self._reasoning or self._reply.begin("reasoning")
             draft.native["details"] = [block for block, _ in self._details]
 
-    def _tokens(self, usage: dict[str, Json]) -> Tokens:
+    def _tokens(self, usage: dict[str, Json], tier: str | None) -> Tokens:
         read = usage.get("prompt_tokens_details") or {}
         written = usage.get("completion_tokens_details") or {}
         cost = usage.get("cost") if self._priced else None
@@ -210,6 +199,7 @@ class _Reader:
             cache_write=count(read.get("cache_write_tokens")),
             reasoning=count(written.get("reasoning_tokens")),
             cost=cost if isinstance(cost, int | float) and 0 <= cost < math.inf else None,
+            tier=tier,
         )
 
 

@@ -2,64 +2,57 @@
 
 import asyncio
 import logging
+import math
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from asyncio import sleep
+from collections.abc import Set
 from dataclasses import replace
 from datetime import timedelta
-from typing import TypedDict
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_after_attempt
 
-from agentdock_contracts import Duration, InvalidArgumentError, Usage
+from agentdock_contracts import InvalidArgumentError, Usage
 
-from . import catalog
 from .assembler import Assembler, Tokens
+from .catalog import Listing
 from .exchange import ModelError, ModelReply, ModelRequest, OnDelta
 from .failures import ProviderError, redacted
 from .history import simplified
+from .options import CallOptions
 
 logger = logging.getLogger("agentdock.models")
 
-TRANSIENT = ("model_rate_limited", "model_unavailable", "model_stream_cut")
+_TRANSIENT = ("model_rate_limited", "model_unavailable", "model_stream_cut")
 _MAX_RETRY_AFTER = 60
 _STALL_CHECKS = 4
-
-
-class CallOptions(TypedDict, total=False):
-    """Options of every model."""
-
-    context_window: int | None
-    """In tokens. Looked up by the model's name if it isn't given."""
-    max_retries: int
-    """Further tries after a rate limit, an outage or a lost connection, before any output. 2 by default."""
-    stall_timeout: Duration
-    """How long the model may go without output; keep-alives don't count. 300 seconds by default."""
 
 
 class Driver(ABC):
     """Calls one model of one provider. A subclass sends the request and reads the stream."""
 
     def __init__(
-        self, *, provider: str, name: str, options: CallOptions, secrets: Collection[str] = (), host: str = ""
+        self,
+        *,
+        provider: str,
+        name: str,
+        options: CallOptions,
+        listing: Listing,
+        secrets: Set[str] = frozenset(),
+        dialect: str = "",
     ) -> None:
-        if not isinstance(name, str) or not name.strip():
-            raise InvalidArgumentError(f"A model's name must be text, such as 'gpt-5.4-mini', not {name!r}.")
         self.provider = provider
         self.name = name
-        self.origin = f"{provider}:{name}{host}"
+        self.origin = f"{provider}:{name}:{dialect}"
         """Marks `provider_data`, so that it goes back to the model that made it and to no other."""
-        self._secrets = secrets
+        self.secrets = secrets
+        self._listing = listing
         self._window = options.get("context_window")
         self._max_retries = options.get("max_retries", 2)
         stall = options.get("stall_timeout", 300)
         self._stall_timeout = stall.total_seconds() if isinstance(stall, timedelta) else stall
-        if self._window is not None and not (isinstance(self._window, int) and self._window > 0):
-            raise InvalidArgumentError(f"context_window must be a positive integer, not {self._window!r}.")
-        if not (isinstance(self._max_retries, int) and self._max_retries >= 0):
-            raise InvalidArgumentError(f"max_retries must be 0 or more, not {self._max_retries!r}.")
-        if not (isinstance(self._stall_timeout, int | float) and self._stall_timeout > 0):
-            raise InvalidArgumentError(f"stall_timeout must be a positive duration, not {stall!r}.")
+        if not 0 < self._stall_timeout < math.inf:
+            raise InvalidArgumentError(f"stall_timeout must be a positive, finite duration, not {stall!r}.")
 
     @abstractmethod
     async def stream(self, request: ModelRequest, reply: Assembler) -> None:
@@ -73,10 +66,10 @@ class Driver(ABC):
         return self._window or self.known_window()
 
     def known_window(self) -> int | None:
-        return catalog.context_window(self.provider, self.name)
+        return self._listing.context_window()
 
     async def generate(self, request: ModelRequest, on_delta: OnDelta) -> ModelReply:
-        deltas = Deltas(on_delta)
+        deltas = _Deltas(on_delta)
         try:
             return await self._retried(request, deltas)
         except ModelError as error:
@@ -89,24 +82,25 @@ class Driver(ABC):
             except ModelError as again:
                 raise (error if again.code == error.code else again) from None
 
-    async def _retried(self, request: ModelRequest, deltas: "Deltas") -> ModelReply:
+    async def _retried(self, request: ModelRequest, deltas: "_Deltas") -> ModelReply:
         retrying = AsyncRetrying(
             retry=retry_if_exception(lambda error: not deltas.sent and _is_worth_retrying(error)),
             stop=stop_after_attempt(self._max_retries + 1),
             wait=_backoff,
+            sleep=sleep,
             reraise=True,
         )
         return await retrying(self._once, request, deltas)
 
-    async def _once(self, request: ModelRequest, deltas: "Deltas") -> ModelReply:
+    async def _once(self, request: ModelRequest, deltas: "_Deltas") -> ModelReply:
         reply = Assembler(deltas.send, origin=self.origin)
         try:
             await self._watched(request, reply)
             content, finish_reason = reply.result(request.conversation.call_ids)
-            usage = self._usage(reply.tokens)
+            usage = await self._usage(reply.tokens)
             return ModelReply(content=content, finish_reason=finish_reason, usage=usage, model=self.name)
         except Exception as error:
-            failure = redacted(error, self._secrets)
+            failure = redacted(error, self.secrets)
         finally:
             deltas.sent |= reply.emitted
         raise failure
@@ -115,6 +109,8 @@ class Driver(ABC):
         """Stream under the stall timeout. One slow timer watches the reply grow, so a chunk costs nothing."""
         loop = asyncio.get_running_loop()
         interval = self._stall_timeout / _STALL_CHECKS
+
+        timer: asyncio.TimerHandle
 
         def check(size: int, idle: int) -> None:
             nonlocal timer
@@ -137,7 +133,7 @@ class Driver(ABC):
         finally:
             timer.cancel()
 
-    def _usage(self, tokens: Tokens) -> Usage:
+    async def _usage(self, tokens: Tokens) -> Usage:
         if tokens.input is None and tokens.output is None:
             return Usage(requests=1, unreported_requests=1, cost=tokens.cost)
         return Usage(
@@ -148,11 +144,11 @@ class Driver(ABC):
             cached_input_tokens=tokens.cached,
             cache_write_tokens=tokens.cache_write,
             reasoning_tokens=tokens.reasoning,
-            cost=catalog.cost(self.provider, self.name, tokens) if tokens.cost is None else tokens.cost,
+            cost=await self._listing.cost(tokens) if tokens.cost is None else tokens.cost,
         )
 
 
-class Deltas:
+class _Deltas:
     """Where a call's deltas go, and whether any has gone there."""
 
     def __init__(self, send: OnDelta) -> None:
@@ -163,7 +159,7 @@ class Deltas:
 def _is_worth_retrying(error: BaseException) -> bool:
     if not isinstance(error, ProviderError):
         return False
-    return error.code in TRANSIENT and (error.retry_after or 0) <= _MAX_RETRY_AFTER
+    return error.code in _TRANSIENT and (error.retry_after or 0) <= _MAX_RETRY_AFTER
 
 
 def _backoff(state: RetryCallState) -> float:

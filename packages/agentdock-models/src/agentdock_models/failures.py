@@ -72,7 +72,7 @@ def _cause(status: int | None, text: str) -> tuple[str, str]:
     if _OVERFLOW.search(text):
         return "agent_context_capacity", "The request is larger than the model's context window"
     if status is None or not 300 <= status < 600:
-        return "model_failed", "The provider reported an error"
+        return "model_failed", "The model call failed"
     if status >= 500 or status in (408, 409):
         return "model_unavailable", "The provider is unavailable"
     return "model_request_invalid", "The provider refused the request"

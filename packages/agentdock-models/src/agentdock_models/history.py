@@ -1,5 +1,6 @@
 """Makes a conversation legal for a provider, whatever happened in it."""
 
+import binascii
 import hashlib
 import re
 from collections.abc import Callable
@@ -8,13 +9,16 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Generic, TypeVar
 
-from agentdock_contracts import MediaPart, Message, Part, Role, TextPart, ToolCall, ToolResult
+from agentdock_contracts import FilePart, MediaPart, Message, Part, Role, TextPart, ToolCall, ToolResult
 
 from .exchange import Conversation
 
 _Wire = TypeVar("_Wire")
 
 _PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
+_MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
+_MISTRAL = re.compile("[sx]tral", re.IGNORECASE)
+_TEXT_FILE = re.compile(r"text/|application/([\w.-]+\+)?(json|xml|yaml)\b")
 _ILLEGAL_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
 
@@ -32,7 +36,7 @@ class History(Generic[_Wire]):
     - no message or text is empty, no two neighbours have the same role, and the assistant isn't last;
     - tool names and call ids are legal;
     - `provider_data`, reasoning and custom parts are there only if they came from `origin`;
-    - media that `takes` refuses has become a line of text;
+    - a text file has become its text, and media that `takes` refuses a line that says so;
     - without `media_in_results`, a tool's media has moved to a user message after the results.
     """
 
@@ -47,6 +51,8 @@ class History(Generic[_Wire]):
         self._encode = encode
         self._origin = origin
         self._takes = takes
+        # Mistral's models have rules of their own, whoever serves them.
+        self._mistral = _MISTRAL.search(origin) is not None
         self._media_in_results = media_in_results
 
     def encode(self, conversation: Conversation) -> list[_Wire]:
@@ -62,6 +68,8 @@ class History(Generic[_Wire]):
             if last.wire is None:
                 parts = [part for turn in run for part in turn.parts]
                 last.wire = self._encode(role, _paired(parts, before) if role == "tool" else parts)
+                if self._mistral and role == "user" and before and before[0].type == "tool-result":
+                    last.wire[:0] = self._encode("assistant", [TextPart(text="[Results received]")])
             wire += last.wire
             before = last.parts
         return wire
@@ -80,9 +88,10 @@ class History(Generic[_Wire]):
         answers: list[Part] = []
         moved: list[Part] = []
         for result in results:
-            kept = [part for part in result.media if self._takes(part)]
+            shown = [self._shown(part) for part in result.media]
+            kept = [part for part in shown if part.type != "text"]
             if result.media:
-                notes = [placeholder(part).text for part in result.media if not self._takes(part)]
+                notes = [part.text for part in shown if part.type == "text"]
                 output = "\n".join([result.output, *notes])
                 media = kept if self._media_in_results else []
                 result = result.model_copy(update={"output": output, "media": media})
@@ -96,8 +105,10 @@ class History(Generic[_Wire]):
         match part.type:
             case "text":
                 return part
+            case "file" if (text := _as_text(part)) is not None:
+                return TextPart(text=f"[The file {part.filename or 'attached'}:]\n{text}")
             case "image" | "audio" | "video" | "file":
-                return part if self._takes(part) else placeholder(part)
+                return part if self._takes(part) else _placeholder(part)
         return TextPart(text=part.model_dump_json(exclude_none=True))
 
     def _said(self, part: Part) -> Part | None:
@@ -111,7 +122,7 @@ class History(Generic[_Wire]):
             case "custom":
                 return part if self._is_own(part.data) else None
             case "image" | "audio" | "video" | "file":
-                return placeholder(part)
+                return _placeholder(part)
         return None
 
     def _legal(self, call: ToolCall) -> ToolCall:
@@ -121,8 +132,9 @@ class History(Generic[_Wire]):
         if not self._is_own(call.provider_data):
             if call.provider_data:
                 changes["provider_data"] = None
-            if not is_portable_id(call.tool_call_id):
-                changes["tool_call_id"] = hashlib.sha256(call.tool_call_id.encode()).hexdigest()[:24]
+            if not (_MISTRAL_ID if self._mistral else _PORTABLE_ID).fullmatch(call.tool_call_id):
+                digest = hashlib.sha256(call.tool_call_id.encode()).hexdigest()
+                changes["tool_call_id"] = digest[: 9 if self._mistral else 24]
         return call.model_copy(update=changes) if changes else call
 
     def _is_own(self, data: object) -> bool:
@@ -134,7 +146,7 @@ def is_portable_id(call_id: str) -> bool:
     return _PORTABLE_ID.fullmatch(call_id) is not None
 
 
-def placeholder(part: MediaPart) -> TextPart:
+def _placeholder(part: MediaPart) -> TextPart:
     """Tells the model of media that it doesn't get."""
     label = (part.filename if part.type == "file" else None) or part.media_type
     about = f"{part.type} ({label})" if label else part.type
@@ -160,9 +172,9 @@ def _simple(parts: list[Part]) -> list[Part]:
     for part in parts:
         match part.type:
             case "image" | "audio" | "video" | "file":
-                simple.append(placeholder(part))
+                simple.append(_placeholder(part))
             case "tool-result":
-                output = "\n".join([part.output, *[placeholder(media).text for media in part.media]])
+                output = "\n".join([part.output, *[_placeholder(media).text for media in part.media]])
                 simple.append(part.model_copy(update={"output": output, "media": []}))
             case "tool-call" | "reasoning":
                 simple.append(part.model_copy(update={"provider_data": None}))
@@ -181,6 +193,15 @@ def _paired(results: list[Part], asked: list[Part]) -> list[Part]:
         else result
         for call, result in zip(calls, results, strict=True)
     ]
+
+
+def _as_text(file: FilePart) -> str | None:
+    if file.data is None or not _TEXT_FILE.match(file.media_type or ""):
+        return None
+    try:
+        return binascii.a2b_base64(file.data).decode(errors="replace")
+    except ValueError:
+        return None
 
 
 def _legal_name(name: str) -> str:

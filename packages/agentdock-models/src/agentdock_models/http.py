@@ -1,26 +1,24 @@
 """Posts JSON to a provider and reads its stream, over connections that are reused."""
 
 import asyncio
-import json
 import os
 import re
 import ssl
 from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import certifi
-from pydantic_core import from_json
 from yarl import URL
 
 from agentdock_contracts import InvalidArgumentError, Json
 
-from .assembler import MAX_REPLY_CHARS, too_large
 from .exchange import ModelError
 from .failures import provider_error, secrets_in
+from .lines import LineReader, decode
 
-_MAX_LINE_BYTES = 6 * MAX_REPLY_CHARS  # A character takes up to six bytes as a JSON escape.
 _MAX_ERROR_BYTES = 65_536
 _LEGAL_HEADER = re.compile(r"[ -~]*")
 
@@ -41,12 +39,14 @@ class Endpoint:
         self._headers = {"content-type": "application/json"}
         if base.user is not None:
             self._headers["authorization"] = aiohttp.encode_basic_auth(base.user, base.password or "")
+        if not isinstance(api_key, str | None):
+            raise InvalidArgumentError(f"api_key must be a str, not a {type(api_key).__name__}.")
         if api_key:
-            self._headers["authorization"] = f"Bearer {api_key}"
+            self._headers["authorization"] = f"Bearer {api_key.strip()}"
         for name, value in headers.items():
             self._headers[name.lower()] = value
         for name, value in self._headers.items():
-            if not (isinstance(value, str) and _LEGAL_HEADER.fullmatch(name + value)):
+            if not (_LEGAL_HEADER.fullmatch(name + value)):
                 raise InvalidArgumentError(
                     f"The header {name!r} (or the API key in it) must be printable ASCII."
                 )
@@ -60,7 +60,7 @@ class Endpoint:
         self._pools: dict[asyncio.AbstractEventLoop, _Pool] = {}
 
     async def post(self, body: bytes, on_chunk: Callable[[Json], None]) -> None:
-        """Give `on_chunk` each JSON value of the response: server-sent events, JSON lines or one document."""
+        """Give `on_chunk` each JSON value of the response, as it arrives."""
         loop = asyncio.get_running_loop()
         pool = self._pools.get(loop) or await self._open(loop)
         pool.calls += 1
@@ -136,66 +136,21 @@ def parse_url(url: str) -> URL:
     return parsed
 
 
-def decode(data: bytes) -> Json:
-    """Parse JSON from a provider."""
-    try:
-        return from_json(data)
-    except ValueError:
-        # The fast parser refuses lone surrogates and broken UTF-8.
-        return json.loads(data.decode("utf-8-sig", "replace"), strict=False)
-
-
 async def _read(response: aiohttp.ClientResponse, on_chunk: Callable[[Json], None]) -> None:
-    whole = response.content_type == "application/json"
-    pending = bytearray()
-    while data := await response.content.readany():
-        end = 0 if whole else data.rfind(b"\n") + 1
-        if end:
-            lines = (bytes(pending) + data[:end] if pending else data[:end]).splitlines()
-            pending.clear()
-            if _feed(lines, on_chunk):
-                return await _drain(response)
-        pending += data[end:]
-        if len(pending) > _MAX_LINE_BYTES:
-            raise too_large()
-    try:
-        last = decode(bytes(pending))
-    except ValueError:
-        _feed(bytes(pending).splitlines(), on_chunk, cut=True)
-    else:
-        on_chunk(last)
-
-
-def _feed(lines: list[bytes], on_chunk: Callable[[Json], None], *, cut: bool = False) -> bool:
-    """Pass on the JSON in these lines, and say whether the stream has ended."""
-    for line in lines:
-        if line.startswith((b"data:", b"\xef\xbb\xbfdata:")):
-            line = line.partition(b":")[2].strip()
-        elif not line.startswith(b"{"):
-            continue
-        if line == b"[DONE]":
-            return True
-        try:
-            chunk = decode(line) if line else None
-        except ValueError:
-            if cut:
-                return True
-            raise ModelError(
-                f"The provider sent a line that isn't JSON: {line.decode(errors='replace')}"
-            ) from None
-        if chunk:
-            on_chunk(chunk)
-    return False
-
-
-async def _drain(response: aiohttp.ClientResponse) -> None:
-    """Wait a moment for the end of the body, without which the connection can't be used again."""
-    if not response.content.is_eof():
-        try:
+    if response.content_type == "text/html":
+        message = f"{response.url.origin()} answered with a web page. Check the path of base_url."
+        raise ModelError(message, code="model_request_invalid")
+    body = response.content
+    reader = LineReader(on_chunk, document=response.content_type == "application/json")
+    while not reader.done and (data := await body.readany()):
+        reader.feed(data)
+    if not reader.done:
+        reader.end()
+    elif not body.is_eof():
+        # The connection can be used again only once the body has ended, which takes a moment at most.
+        with suppress(aiohttp.ClientError, OSError):
             async with asyncio.timeout(0.25):
-                await response.content.wait_eof()
-        except (aiohttp.ClientError, OSError):
-            pass
+                await body.wait_eof()
 
 
 async def _error_body(response: aiohttp.ClientResponse) -> Json:

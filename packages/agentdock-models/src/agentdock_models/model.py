@@ -1,29 +1,34 @@
 """The model that an agent is given."""
 
-from collections.abc import Mapping
+import logging
 from functools import cached_property
-from typing import Unpack
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
-from agentdock_contracts import Json
+from agentdock_contracts import InvalidArgumentError
 
-from .driver import CallOptions, Driver
-from .exchange import ModelReply, ModelRequest, OnDelta
+from .driver import Driver
+from .exchange import DeltaKind, ModelError, ModelReply, ModelRequest, OnDelta
+from .options import CallOptions, ModelOptions, checked
 
+if TYPE_CHECKING:
+    from langchain_core.language_models import LanguageModelLike
 
-class ModelOptions(CallOptions, total=False):
-    """Options of the models that Agentdock connects to itself."""
+logger = logging.getLogger("agentdock.models")
 
-    params: Mapping[str, Json]
-    headers: Mapping[str, str]
+# Another model would hide a wrong key or request, and an overflow is the runtime's to repair.
+_NO_FALLBACK = ("model_credentials", "model_request_invalid", "agent_context_capacity")
 
 
 class AgentDockModel:
-    """A language model. Make one with a constructor below; agents and event loops may share it."""
+    """A language model. Make one with a constructor below; agents, threads and event loops may share it."""
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self.name = driver.name
         self.provider = driver.provider
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.provider} {self.name!r}>"
 
     @cached_property
     def context_window(self) -> int | None:
@@ -39,22 +44,118 @@ class AgentDockModel:
         await self._driver.close()
 
     @staticmethod
+    def openai(
+        model: str,
+        *,
+        api_key: str | None = None,
+        base_url: str | None = None,
+        api: Literal["chat", "responses"] | None = None,
+        **options: Unpack[ModelOptions],
+    ) -> "AgentDockModel":
+        """A model of OpenAI, by default with `OPENAI_API_KEY` and `OPENAI_BASE_URL`.
+
+        It uses Chat Completions, unless `api` says otherwise or the model or its `params` need Responses.
+        """
+        from .providers import openai
+
+        return AgentDockModel(openai(model, api_key, base_url, api, checked(model, options, ModelOptions)))
+
+    @staticmethod
+    def openrouter(
+        model: str,
+        *,
+        api_key: str | None = None,
+        base_url: str | None = None,
+        **options: Unpack[ModelOptions],
+    ) -> "AgentDockModel":
+        """A model on OpenRouter, by default with `OPENROUTER_API_KEY` and `OPENROUTER_BASE_URL`."""
+        from .providers import openrouter
+
+        return AgentDockModel(openrouter(model, api_key, base_url, checked(model, options, ModelOptions)))
+
+    @staticmethod
+    def ollama(
+        model: str,
+        *,
+        api_key: str | None = None,
+        base_url: str | None = None,
+        **options: Unpack[ModelOptions],
+    ) -> "AgentDockModel":
+        """A model in Ollama, by default at `OLLAMA_HOST` or on this machine. No prompt is cut to fit."""
+        from .providers import ollama
+
+        return AgentDockModel(ollama(model, api_key, base_url, checked(model, options, ModelOptions)))
+
+    @staticmethod
     def openai_compatible(
         model: str, *, base_url: str, api_key: str | None = None, **options: Unpack[ModelOptions]
     ) -> "AgentDockModel":
-        """A model of any server that speaks Chat Completions, such as vLLM or llama.cpp."""
-        from .chat_completions import ChatCompletionsDriver
-        from .http import Endpoint
+        """A model of any server that speaks Chat Completions. No key is taken from the environment."""
+        from .providers import openai_compatible
 
-        endpoint = Endpoint(
-            base_url, "/chat/completions", api_key=api_key, headers=options.get("headers", {})
-        )
         return AgentDockModel(
-            ChatCompletionsDriver(
-                endpoint,
-                provider="openai-compatible",
-                name=model,
-                params=options.get("params", {}),
-                options=options,
-            )
+            openai_compatible(model, api_key, base_url, checked(model, options, ModelOptions))
         )
+
+    @staticmethod
+    def from_langchain(chat_model: "LanguageModelLike", **options: Unpack[CallOptions]) -> "AgentDockModel":
+        """Any LangChain chat model, such as `ChatAnthropic` or `AzureChatOpenAI`, with its own settings."""
+        from .providers import from_langchain
+
+        return AgentDockModel(from_langchain(chat_model, checked("langchain", options, CallOptions)))
+
+    @staticmethod
+    def create(*, provider: str, model_id: str, **options: Any) -> "AgentDockModel":
+        """A model from configuration. `provider` names the constructor that gets the options."""
+        name = str(provider).lower().replace("-", "_")
+        if name not in ("openai", "openrouter", "ollama", "openai_compatible"):
+            raise InvalidArgumentError(
+                f"There is no provider {provider!r}. Use openai, openrouter, ollama or openai_compatible, "
+                "or give a LangChain chat model to AgentDockModel.from_langchain."
+            )
+        if name == "openai_compatible":
+            options.setdefault("base_url", "")
+        model: AgentDockModel = getattr(AgentDockModel, name)(model_id, **options)
+        return model
+
+    @staticmethod
+    def fallback(*models: "AgentDockModel") -> "AgentDockModel":
+        """The first of these models that answers. Once a reply has begun to stream, no other is tried."""
+        if not models or not all(isinstance(model, AgentDockModel) for model in models):
+            raise InvalidArgumentError(
+                "fallback takes one or more AgentDockModel objects, as separate arguments."
+            )
+        return _Fallback(models)
+
+
+class _Fallback(AgentDockModel):
+    def __init__(self, models: tuple[AgentDockModel, ...]) -> None:
+        self._models = models
+        self.name = models[0].name
+        self.provider = models[0].provider
+
+    @cached_property
+    def context_window(self) -> int | None:
+        windows = [model.context_window or 0 for model in self._models]
+        return min(windows) or None
+
+    async def generate(self, request: ModelRequest, on_delta: OnDelta) -> ModelReply:
+        emitted = False
+
+        def watch(kind: DeltaKind, text: str) -> None:
+            nonlocal emitted
+            emitted = True
+            on_delta(kind, text)
+
+        for model in self._models[:-1]:
+            try:
+                return await model.generate(request, watch)
+            except ModelError as error:
+                if emitted or error.code in _NO_FALLBACK:
+                    raise
+                logger.warning("%s failed, so the next model is asked. %s", model.name, error)
+        return await self._models[-1].generate(request, on_delta)
+
+    async def close(self) -> None:
+        for model in self._models:
+            await model.close()

@@ -13,9 +13,11 @@ from typing import TypeAlias
 from agentdock_contracts import Duration, InvalidArgumentError, Json, Message, ReasoningPart, Usage
 
 from .assembler import Assembler, Tokens
+from .catalog import Listing
 from .driver import Driver
 from .exchange import DeltaKind, ModelError, ModelRequest, ToolSchema
 from .model import AgentDockModel
+from .options import CallOptions, checked
 
 _WORD = re.compile(r"\S+\s*|\s+")
 
@@ -89,9 +91,9 @@ def _in_turn(replies: Iterable[ScriptedReply]) -> _Script:
 
 class _ScriptedDriver(Driver):
     def __init__(self, script: _Script, context_window: int | None, delay: float) -> None:
-        super().__init__(
-            provider="scripted", name="scripted", options={"context_window": context_window, "max_retries": 0}
-        )
+        options: CallOptions = {"context_window": context_window, "max_retries": 0}
+        options = checked("scripted", options, CallOptions)
+        super().__init__(provider="scripted", name="scripted", options=options, listing=Listing("scripted"))
         self.requests: list[RecordedRequest] = []
         self._script = script
         self._delay = delay
@@ -119,7 +121,7 @@ class _ScriptedDriver(Driver):
                 await self._say("reasoning", step.text, reply)
             case ScriptedCall():
                 await asyncio.sleep(self._delay)
-                reply.call(id=step.id, name=step.name, arguments=step.arguments, whole=True)
+                reply.call(id=step.id, name=step.name, arguments=step.arguments, new=True)
             case Usage():
                 reply.tokens = Tokens(
                     input=step.input_tokens,

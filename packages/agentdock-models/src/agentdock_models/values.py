@@ -29,9 +29,9 @@ def plain(value: Any, depth: int = MAX_DEPTH) -> Json:
         raise ValueError(f"JSON is nested more than {MAX_DEPTH} levels deep")
     if isinstance(value, list | tuple):
         return [plain(item, depth - 1) for item in value]
-    if isinstance(value, dict):
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
         return _object([(clean(key), plain(item, depth - 1)) for key, item in value.items()])
-    raise ValueError(f"a {type(value).__name__} is not a JSON value")
+    raise ValueError(f"this {type(value).__name__} has no form in JSON")
 
 
 def parse_arguments(text: str) -> dict[str, Json] | None:

@@ -9,23 +9,30 @@ from weakref import WeakKeyDictionary
 
 from pydantic_core import to_json
 
-from agentdock_contracts import FilePart, InvalidArgumentError, Json, MediaPart, Part, Role
+from agentdock_contracts import CitationPart, FilePart, InvalidArgumentError, Json, MediaPart, Part, Role
 
 from .assembler import Assembler
-from .driver import CallOptions, Driver
+from .catalog import Listing
+from .driver import Driver
 from .exchange import ModelError, ModelRequest, ToolSchema
 from .history import History
+from .options import CallOptions
 from .values import clean, plain
 
 if TYPE_CHECKING:
     from .http import Endpoint
 
-_RESERVED = ("model", "messages", "stream")
+_RESERVED = ("model", "messages", "input", "stream")
 _NEED_TOOLS = ("tool_choice", "parallel_tool_calls")
 
 
 class WireDriver(Driver):
     """Builds each request by joining JSON that was written once for each message and tool."""
+
+    messages_key = "messages"
+    media_in_results = False
+    defaults: Mapping[str, Json] = {}
+    """Fields of the body that `params` may override."""
 
     def __init__(
         self,
@@ -35,21 +42,33 @@ class WireDriver(Driver):
         name: str,
         params: Mapping[str, Json],
         options: CallOptions,
+        listing: Listing,
     ) -> None:
-        # Compatible servers share a provider name, but not what they take back. The address itself stays private.
-        host = (
-            f"@{zlib.crc32(str(endpoint.url.host).encode()):08x}" if provider == "openai-compatible" else ""
+        dialect = endpoint.url.name
+        if provider == "openai-compatible":
+            # These servers differ in what they take back. Their addresses stay out of the session.
+            dialect = f"{zlib.crc32(str(endpoint.url.host).encode()):08x}"
+        super().__init__(
+            provider=provider,
+            name=name,
+            options=options,
+            listing=listing,
+            secrets=endpoint.secrets,
+            dialect=dialect,
         )
-        super().__init__(provider=provider, name=name, options=options, secrets=endpoint.secrets, host=host)
         if reserved := [key for key in _RESERVED if key in params]:
             raise InvalidArgumentError(f"params can't set {reserved[0]!r}, which Agentdock writes itself.")
         try:
-            self.params = {key: value for key, value in plain(dict(params)).items() if value is not None}
+            self.params = {
+                key: value for key, value in plain({**self.defaults, **params}).items() if value is not None
+            }
         except ValueError as error:
             raise InvalidArgumentError(f"The model's parameters must be JSON, but {error}.") from None
         self._own_tools = [to_json(tool) for tool in self.params.pop("tools", ())]
         self._endpoint = endpoint
-        self._history = History(self._encode, origin=self.origin, takes=self.takes)
+        self._history = History(
+            self._encode, origin=self.origin, takes=self.takes, media_in_results=self.media_in_results
+        )
         self._tools: WeakKeyDictionary[ToolSchema, bytes] = WeakKeyDictionary()
 
     @abstractmethod
@@ -60,9 +79,13 @@ class WireDriver(Driver):
     def messages(self, role: Role, parts: list[Part]) -> list[dict[str, Json]]:
         """One turn in the protocol's form."""
 
-    @abstractmethod
+    def tool(self, tool: ToolSchema) -> dict[str, Json]:
+        """One tool in the protocol's form."""
+        return function_schema(tool)
+
     def extra(self, request: ModelRequest) -> dict[str, Json]:
         """Fields of the body that depend on the request."""
+        return {}
 
     async def post(self, request: ModelRequest, reply: Assembler, read: Callable[[Json], None]) -> None:
         try:
@@ -82,14 +105,14 @@ class WireDriver(Driver):
         messages = self._history.encode(request.conversation)
         if request.system_prompt:
             messages.insert(0, to_json({"role": "system", "content": clean(request.system_prompt)}))
-        tools = [self._tools.get(tool) or self._tool(tool) for tool in request.tools] + self._own_tools
+        tools = [self._tools.get(tool) or self._remember(tool) for tool in request.tools] + self._own_tools
         fields = {"model": self.name, "stream": True, **self.params, **self.extra(request)}
         head = to_json(fields if tools else without_tool_settings(fields))[:-1]
         tail = b',"tools":[%b]' % b",".join(tools) if tools else b""
-        return b'%b,"messages":[%b]%b}' % (head, b",".join(messages), tail)
+        return b'%b,"%b":[%b]%b}' % (head, self.messages_key.encode(), b",".join(messages), tail)
 
-    def _tool(self, tool: ToolSchema) -> bytes:
-        self._tools[tool] = to_json(function_schema(tool))
+    def _remember(self, tool: ToolSchema) -> bytes:
+        self._tools[tool] = to_json(self.tool(tool))
         return self._tools[tool]
 
 
@@ -104,18 +127,32 @@ def without_tool_settings(fields: Mapping[str, Json]) -> dict[str, Json]:
     return {key: value for key, value in fields.items() if key not in _NEED_TOOLS}
 
 
-def response_format(schema: dict[str, Json]) -> dict[str, Json]:
-    """Asks OpenAI for an answer in this schema, which it takes only with an object at the root."""
-    if schema.get("type") != "object":
+def answer_format(schema: dict[str, Json] | None) -> dict[str, Json]:
+    """Asks OpenAI for an answer in this schema. Empty unless the root is an object, which OpenAI needs."""
+    if not schema or schema.get("type") != "object":
         return {}
     # Strict mode refuses most schemas as people write them: optional fields, open objects, defaults.
-    wanted = {"name": "answer", "schema": schema, "strict": False}
-    return {"response_format": {"type": "json_schema", "json_schema": wanted}}
+    return {"name": "answer", "schema": schema, "strict": False}
 
 
-def joined_text(parts: list[Part], separator: str = "\n\n") -> str:
-    """The text parts as one string."""
-    return separator.join([part.text for part in parts if part.type == "text"])
+def citation(source: Mapping[str, Json]) -> CitationPart:
+    """A source as OpenAI, OpenRouter or Anthropic describes it."""
+
+    def text(*keys: str) -> str | None:
+        return next((clean(source[key]) for key in keys if isinstance(source.get(key), str)), None)
+
+    return CitationPart(
+        url=text("url", "source"),
+        title=text("title", "document_title", "filename"),
+        cited_text=text("cited_text", "content"),
+        start_index=count(source.get("start_index")),
+        end_index=count(source.get("end_index")),
+    )
+
+
+def joined_text(parts: list[Part]) -> str:
+    """The text parts as paragraphs of one string, since some servers take no list."""
+    return "\n\n".join([part.text for part in parts if part.type == "text"])
 
 
 def as_url(part: MediaPart) -> str:

@@ -1,0 +1,258 @@
+"""The LangChain driver, which serves any `BaseChatModel`."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from functools import lru_cache
+from typing import Any, cast
+
+from langchain_core import exceptions
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
+from langchain_core.runnables import RunnableBinding
+from pydantic import SecretStr
+from pydantic_core import to_json
+
+from agentdock_contracts import InvalidArgumentError, Json, MediaPart, Part, Role, ToolResult, text_of
+
+from .assembler import Assembler
+from .catalog import Listing
+from .chat_completions import openai_takes
+from .driver import Driver
+from .exchange import ModelError, ModelRequest, ToolSchema
+from .failures import provider_error, redacted, secrets_in
+from .history import History
+from .langchain_chunks import ChunkReader
+from .options import CallOptions
+from .values import clean
+from .wire import filename, function_schema, joined_text, without_tool_settings
+
+_MAX_IDLE_CONNECTIONS = 100
+_STATUSES = {
+    exceptions.ModelAuthenticationError: 401,
+    exceptions.ModelPermissionDeniedError: 403,
+    exceptions.ModelInvalidRequestError: 400,
+    exceptions.ModelNotFoundError: 404,
+    exceptions.ModelRateLimitError: 429,
+    exceptions.ModelAPIError: 500,
+}
+_LOST = (
+    exceptions.ModelConnectionError,
+    exceptions.ModelTimeoutError,
+    exceptions.IncompleteStreamError,
+    OSError,
+)
+
+
+class LangChainDriver(Driver):
+    """Streams a chat model that the application built, and still owns."""
+
+    def __init__(self, model: BaseChatModel, bound: dict[str, Any], options: CallOptions) -> None:
+        about = model._get_ls_params(**bound)
+        provider = about.get("ls_provider") or model._llm_type
+        name = about.get("ls_model_name") or type(model).__name__
+        packaged = type(model).__module__.startswith("langchain_")
+        super().__init__(
+            provider=provider,
+            name=name,
+            # One layer of retries: a model that has the setting leaves them to its SDK, unless it is 0.
+            options={"max_retries": 0 if getattr(model, "max_retries", 0) != 0 else 2, **options},
+            secrets=_secrets(model),
+            listing=Listing(name, provider_id=provider if packaged else None),
+            dialect=f"langchain-{'responses' if _uses_responses(model) else 'chat'}",
+        )
+        self._model = _tuned(model)
+        self._bound = bound
+        self._openai = hasattr(model, "root_async_client")
+        self._history = History(
+            self._messages, origin=self.origin, takes=self._takes, media_in_results=provider == "anthropic"
+        )
+        self._with_tools = lru_cache(maxsize=32)(self._bind)
+
+    def known_window(self) -> int | None:
+        return (self._model.profile or {}).get("max_input_tokens") or super().known_window()
+
+    async def stream(self, request: ModelRequest, reply: Assembler) -> None:
+        messages = self._history.encode(request.conversation)
+        if request.system_prompt:
+            messages.insert(0, SystemMessage(clean(request.system_prompt)))
+        model, settings = self._with_tools(request.tools)
+        reader = ChunkReader(reply, running_usage=self._openai)
+        try:
+            await _stream_anew(model, messages, settings, reader)
+        except ModelError:
+            raise
+        except Exception as error:
+            failure = _translated(error, started=reader.started)
+            if failure.code != "model_stream_cut" or reply.finish_reason is None:
+                headers = getattr(getattr(error, "request", None), "headers", {})
+                raise redacted(failure, self.secrets | secrets_in(headers)) from None
+        required = model.require_finish_signal
+        reader.end(
+            finish_required=self._openai or self.provider == "anthropic" if required is None else required
+        )
+
+    async def close(self) -> None:
+        """The chat model's client is the application's to close."""
+
+    def _bind(self, tools: tuple[ToolSchema, ...]) -> tuple[BaseChatModel, dict[str, Any]]:
+        if not tools:
+            return self._model, self._bound if "tools" in self._bound else without_tool_settings(self._bound)
+        try:
+            model, settings = unwrapped(self._model.bind_tools([function_schema(tool) for tool in tools]))
+        except NotImplementedError:
+            message = f"{type(self._model).__name__} can't call tools: it has no bind_tools."
+            raise ModelError(message, code="model_request_invalid") from None
+        own = {"tools": [*settings.get("tools", ()), *self._bound["tools"]]} if "tools" in self._bound else {}
+        return model, {**settings, **self._bound, **own}
+
+    def _takes(self, part: MediaPart) -> bool:
+        if self.provider == "anthropic":
+            return part.type == "image" or (
+                part.type == "file" and part.media_type in (None, "application/pdf")
+            )
+        return openai_takes(part) if self._openai else True
+
+    def _messages(self, role: Role, parts: list[Part]) -> list[BaseMessage]:
+        if role == "tool":
+            return [_result(part) for part in parts if part.type == "tool-result"]
+        if role == "assistant":
+            return [_assistant(parts)]
+        if all(part.type == "text" for part in parts):
+            return [HumanMessage(joined_text(parts))]
+        return [HumanMessage([_block(part) for part in parts])]
+
+
+def unwrapped(model: object) -> tuple[BaseChatModel, dict[str, Any]]:
+    """A chat model, and the arguments that `bind` or `bind_tools` gave it."""
+    if isinstance(model, BaseChatModel):
+        return model, {}
+    if isinstance(model, RunnableBinding) and not (model.config or model.config_factories):
+        inner, settings = unwrapped(model.bound)
+        return inner, {**settings, **model.kwargs}
+    raise InvalidArgumentError(
+        f"from_langchain takes a LangChain chat model or its .bind(), not a {type(model).__name__}. "
+        "For retries and fallbacks, use max_retries and AgentDockModel.fallback."
+    )
+
+
+def _uses_responses(model: BaseChatModel) -> bool:
+    return bool(getattr(model, "use_responses_api", False))
+
+
+def _tuned(model: BaseChatModel) -> BaseChatModel:
+    """A copy with settings that suit this driver, if the model needs any. It shares the model's client."""
+    fields = vars(model)
+    changes: dict[str, Any] = {}
+    if fields.get("output_version") in ("v0", "v1"):
+        changes["output_version"] = None  # The provider's own blocks are what it wants back.
+    if "stream_usage" in fields and fields["stream_usage"] is None:
+        changes["stream_usage"] = True
+    if fields.get("stream_chunk_timeout") and "stream_chunk_timeout" not in model.model_fields_set:
+        changes["stream_chunk_timeout"] = (
+            None  # It costs a task for each chunk, and stall_timeout does its job.
+        )
+    return model.model_copy(update=changes) if changes else model
+
+
+def _secrets(model: BaseChatModel) -> set[str]:
+    fields = vars(model)
+    keys = {
+        f"key:{name}": key.get_secret_value() for name, key in fields.items() if isinstance(key, SecretStr)
+    }
+    return secrets_in({**(fields.get("default_headers") or {}), **keys})
+
+
+async def _stream_anew(
+    model: BaseChatModel, messages: list[BaseMessage], settings: dict[str, Any], reader: ChunkReader
+) -> None:
+    """An SDK's client keeps the connections of event loops that have ended, and drops one per failure."""
+    for _ in range(_MAX_IDLE_CONNECTIONS):
+        try:
+            return await _stream(model, messages, settings, reader)
+        except RuntimeError as error:
+            if reader.started or str(error) != "Event loop is closed":
+                raise
+    return await _stream(model, messages, settings, reader)
+
+
+async def _stream(
+    model: BaseChatModel, messages: list[BaseMessage], settings: dict[str, Any], reader: ChunkReader
+) -> None:
+    if (
+        model.callbacks
+        or model.rate_limiter
+        or not model._should_stream(async_api=True, **{"stream": True, **settings})
+    ):
+        async with aclosing(cast(AsyncGenerator[AIMessage], model.astream(messages, **settings))) as whole:
+            async for message in whole:
+                reader.read(message, message.response_metadata)
+        return
+    # `astream` is this, inside callbacks and a merge of all chunks that together cost as much as the stream.
+    async with aclosing(cast(AsyncGenerator[Any], model._astream(messages, **settings))) as chunks:
+        async for chunk in chunks:
+            message, info = chunk.message, chunk.generation_info
+            reader.read(message, {**info, **message.response_metadata} if info else message.response_metadata)
+
+
+def _translated(error: Exception, *, started: bool) -> ModelError:
+    """Our error for one of LangChain, of a provider's SDK or of its HTTP client."""
+    text = f"{type(error).__name__}: {error}"
+    if isinstance(error, exceptions.ContextOverflowError):
+        return ModelError(text, code="agent_context_capacity")
+    if isinstance(error, _LOST) or any(kind.__name__ == "TransportError" for kind in type(error).__mro__):
+        return ModelError(text, code="model_stream_cut" if started else "model_unavailable")
+    status = getattr(error, "status_code", None)
+    if not (isinstance(status, int) and status >= 300):
+        status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), None)
+    body = getattr(error, "body", None)
+    if not (status or body or started) and isinstance(error, ValueError):
+        # This is how a chat model refuses a message that it can't convert.
+        return ModelError(text, code="model_request_invalid")
+    return provider_error(body or text, status, getattr(getattr(error, "response", None), "headers", {}))
+
+
+def _assistant(parts: list[Part]) -> AIMessage:
+    blocks: list[str | dict[str, Json]] = []
+    calls: list[dict[str, Json]] = []
+    extras: dict[str, Json] = {}
+    follows: dict[str, Json] = {}
+    for part in parts:
+        data = part.data if part.type == "custom" else getattr(part, "provider_data", None) or {}
+        extras.update(data.get("kwargs", {}))
+        if "block" in data:
+            blocks.append(data["block"])
+        elif "field" in data and part.type == "reasoning":
+            extras[data["field"]] = extras.get(data["field"], "") + part.text
+        elif part.type == "text":
+            blocks.append({"type": "text", "text": part.text, **follows})
+        elif part.type == "tool-call":
+            calls.append({"id": part.tool_call_id, "name": part.name, "args": part.input})
+            if follows:
+                call = {
+                    "call_id": part.tool_call_id,
+                    "name": part.name,
+                    "arguments": to_json(part.input).decode(),
+                }
+                blocks.append({"type": "function_call", **call, **follows})
+        follows = data.get("next", {})
+    native = len(blocks) > sum(part.type == "text" for part in parts)
+    # An empty string would reach the Responses API as an empty message.
+    content = blocks if native else text_of(parts) or []
+    return AIMessage(content, tool_calls=calls, additional_kwargs=extras)
+
+
+def _result(result: ToolResult) -> ToolMessage:
+    media = [_block(part) for part in result.media]
+    return ToolMessage(
+        [{"type": "text", "text": result.output}, *media] if media else result.output,
+        tool_call_id=result.tool_call_id,
+        status="error" if result.error_code else "success",
+    )
+
+
+def _block(part: Part) -> dict[str, Json]:
+    if part.type not in ("image", "audio", "video", "file"):
+        return {"type": "text", "text": text_of([part])}
+    source = {"url": part.url, "base64": part.data, "mime_type": part.media_type}
+    block = {"type": part.type, **{key: value for key, value in source.items() if value}}
+    return {**block, "filename": filename(part)} if part.type == "file" else block

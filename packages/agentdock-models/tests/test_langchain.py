@@ -1,0 +1,146 @@
+"""Chat models that an application brings, and what only their providers send."""
+
+import json
+
+import pytest
+from langchain_core.callbacks import UsageMetadataCallbackHandler
+from langchain_core.language_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage
+
+from agentdock_contracts import CitationPart, InvalidArgumentError, text_of
+from agentdock_models import AgentDockModel
+from support.provider import Call, HttpError, Raw, Reply, Think, signature
+from support.provider.asking import after, ask, calls, failure
+
+
+async def test_a_model_with_no_finish_signal_ends_with_its_stream():
+    model = AgentDockModel.from_langchain(GenericFakeChatModel(messages=iter(["Good day"])))
+    deltas = []
+    reply = await ask(model, tools=(), deltas=deltas)
+    assert (text_of(reply.content), reply.finish_reason, len(deltas)) == ("Good day", "stop", 3)
+    assert (reply.usage.unreported_requests, model.context_window) == (1, None)
+
+
+async def test_a_model_that_cannot_call_tools_says_so():
+    model = AgentDockModel.from_langchain(GenericFakeChatModel(messages=iter(["Good day"])))
+    assert "can't call tools" in str(await failure(model))
+
+
+async def test_a_model_that_does_not_stream_gives_its_whole_reply():
+    class Whole(GenericFakeChatModel):
+        def bind_tools(self, tools, **_):
+            return self
+
+    good, bad = (
+        {"id": "1", "name": "a", "args": {"n": 1}},
+        {"id": "1", "name": "a", "args": "{", "error": None},
+    )
+    said = AIMessage("Whole", tool_calls=[good], invalid_tool_calls=[bad])
+    reply = await ask(AgentDockModel.from_langchain(Whole(messages=iter([said]), disable_streaming=True)))
+    assert text_of(reply.content) == "Whole"
+    assert [(call.input, call.malformed_input) for call in calls(reply)] == [({"n": 1}, None), ({}, "{")]
+
+
+@pytest.mark.parametrize("wire", ["langchain-responses", "langchain-anthropic"])
+async def test_callbacks_run_and_any_output_version_works(provider, wire):
+    provider.queue([Think("Hm"), Call("refund")], "Done")
+    counter = UsageMetadataCallbackHandler()
+    model = AgentDockModel.from_langchain(
+        provider.chat_model(wire=wire, callbacks=[counter], output_version="v1")
+    )
+    await ask(model, *after(await ask(model)))
+    assert signature("Hm") in json.dumps(provider.requests[1])
+    assert counter.usage_metadata["test-model"]["output_tokens"] == 10
+
+
+async def test_an_sdks_retries_are_not_multiplied(provider):
+    provider.script = lambda _: HttpError(503, headers={"Retry-After-Ms": "1"})
+    await failure(AgentDockModel.from_langchain(provider.chat_model(wire="langchain-chat", max_retries=1)))
+    assert len(provider.requests) == 2
+
+
+def test_langchains_own_wrappers_are_refused(provider):
+    with pytest.raises(InvalidArgumentError, match=r"AgentDockModel\.fallback"):
+        AgentDockModel.from_langchain(provider.chat_model(wire="langchain-chat").with_retry())
+
+
+async def test_chat_ollamas_settings_are_kept_and_nothing_is_cut(provider):
+    provider.queue("Hi")
+    chat = provider.chat_model(wire="langchain-ollama", num_ctx=2048, temperature=0, reasoning=True)
+    model = AgentDockModel.from_langchain(chat.bind(keep_alive="1h"))
+    await ask(model)
+    expected = {
+        "think": True,
+        "keep_alive": "1h",
+        "truncate": False,
+        "options": {"num_ctx": 2048, "temperature": 0},
+    }
+    assert provider.requests[0] == {**provider.requests[0], **expected}
+    assert model.context_window == 2048
+
+
+def test_a_setting_of_chat_ollama_that_cannot_apply_is_named(provider):
+    chat = provider.chat_model(wire="langchain-ollama", client_kwargs={"verify": False})
+    with pytest.warns(UserWarning, match="verify"):
+        AgentDockModel.from_langchain(chat)
+
+
+def block(index, start, *deltas):
+    """The events of one Anthropic content block."""
+    events = [
+        {"type": "content_block_start", "content_block": start},
+        *[{"type": "content_block_delta", "delta": delta} for delta in deltas],
+        {"type": "content_block_stop"},
+    ]
+    return [Raw({**event, "index": index}) for event in events]
+
+
+async def test_anthropics_own_tools_citations_and_sealed_thinking_survive_a_restart(provider):
+    sealed = {"type": "redacted_thinking", "data": "sealed"}
+    search = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {}}
+    found = {"type": "web_search_tool_result", "tool_use_id": "srvtoolu_1", "content": []}
+    source = {"url": "https://example.com", "title": "Example", "cited_text": "Rain"}
+    cited = {"type": "citations_delta", "citation": {"type": "web_search_result_location", **source}}
+    query = [{"type": "input_json_delta", "partial_json": half} for half in ('{"query":', '"rain"}')]
+    usage = {
+        "input_tokens": 5,
+        "output_tokens": 9,
+        "cache_read_input_tokens": 70,
+        "cache_creation_input_tokens": 25,
+    }
+    text = block(3, {"type": "text", "text": ""}, cited, {"type": "text_delta", "text": "It rains"})
+    provider.queue(
+        Reply(*block(0, sealed), *block(1, search, *query), *block(2, found), *text, usage=usage), "Ok"
+    )
+    chat = provider.chat_model("claude-haiku-4-5", wire="langchain-anthropic")
+    model = AgentDockModel.from_langchain(
+        chat.bind_tools([{"type": "web_search_20250305", "name": "web_search"}])
+    )
+    reply = await ask(model)
+    await ask(model, *after(reply))
+    assert CitationPart(**source) in reply.content
+    assert (calls(reply), reply.usage.input_tokens, reply.usage.cache_write_tokens) == ([], 100, 25)
+    assert reply.usage.cost == pytest.approx((5 * 1 + 70 * 0.1 + 25 * 1.25 + 9 * 5) / 1e6)
+    assert [tool["name"] for tool in provider.requests[0]["tools"]] == ["refund", "web_search"]
+    said = [sealed, {**search, "input": {"query": "rain"}}, found, {"type": "text", "text": "It rains"}]
+    assert provider.requests[1]["messages"][1]["content"] == said
+
+
+@pytest.mark.parametrize("wire", ["responses", "langchain-responses"])
+async def test_openais_own_tools_and_citations_survive_a_restart(provider, wire):
+    search = {"type": "web_search_call", "id": "ws_1", "status": "completed"}
+    search["action"] = {"type": "search", "query": "rain"}
+    source = {"url": "https://example.com", "title": "Example", "start_index": 0, "end_index": 2}
+    note = {"annotation": {"type": "url_citation", **source}, "output_index": 1, "content_index": 0}
+    searched = [
+        Raw({"type": f"response.output_item.{at}", "output_index": 9, "item": search})
+        for at in ("added", "done")
+    ]
+    cited = Raw({"type": "response.output_text.annotation.added", **note})
+    provider.queue([Think("Look it up"), *searched, "It rains", cited], "Ok")
+    model = provider.model(wire=wire)
+    reply = await ask(model)
+    await ask(model, *after(reply))
+    assert [part.type for part in reply.content] == ["reasoning", "custom", "text", "citation"]
+    assert reply.content[-1] == CitationPart(**source)
+    assert provider.requests[1]["input"][2] == search
