@@ -1,0 +1,1 @@
+"""A session's journal: what is stored, and the state and events that follow from it."""

@@ -1,0 +1,177 @@
+"""The entries of a journal. These shapes are the stored format: change them only with a new version."""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from agentdock_contracts import (
+    ApprovalRequest,
+    FinishReason,
+    Interrupt,
+    Json,
+    Part,
+    RecordedDecision,
+    ToolResult,
+    Usage,
+)
+from agentdock_models import DeltaKind
+
+
+@dataclass(slots=True, kw_only=True)
+class Timed:
+    at: int = 0
+    """Milliseconds since the epoch by the database's clock. The writer sets it."""
+
+
+@dataclass(slots=True, kw_only=True)
+class RunOpened(Timed):
+    kind: Literal["run"] = "run"
+    run_id: str
+    uid: str
+    """Random, and the stem of the run's message ids."""
+    prompt: list[Part]
+    options: dict[str, Json] | int
+    """The stored options, or the position of an earlier run that has the same ones."""
+
+
+@dataclass(slots=True, kw_only=True)
+class PhaseOpened(Timed):
+    kind: Literal["phase"] = "phase"
+    phase_id: str
+    first_sequence: int
+    closing: bool = False
+    """The phase only ends a run that was waiting or orphaned."""
+
+
+@dataclass(slots=True, kw_only=True)
+class ReplyOpened(Timed):
+    kind: Literal["opened"] = "opened"
+
+
+@dataclass(slots=True, kw_only=True)
+class Deltas(Timed):
+    """Consecutive deltas of one kind, with each one's length and its milliseconds after `at`."""
+
+    kind: Literal["deltas"] = "deltas"
+    part: DeltaKind
+    text: str = ""
+    lengths: list[int] = field(default_factory=list)
+    delays: list[int] = field(default_factory=list)
+
+
+@dataclass(slots=True, kw_only=True)
+class Replied(Timed):
+    kind: Literal["reply"] = "reply"
+    content: list[Part]
+    status: Literal["complete", "incomplete", "discarded"] = "complete"
+    finish_reason: FinishReason | None = None
+    """Absent if the provider never finished."""
+    usage: Usage
+    overhead: int | None = None
+    """Estimated tokens of the request's system prompt and tools, when summarization is on."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Corrected(Timed):
+    """The model was told that its answer doesn't fit the output type."""
+
+    kind: Literal["correction"] = "correction"
+    text: str
+
+
+@dataclass(slots=True, kw_only=True)
+class Spent(Timed):
+    """Usage of a summary or of a child agent."""
+
+    kind: Literal["spent"] = "spent"
+    usage: Usage
+
+
+@dataclass(slots=True, kw_only=True)
+class CallStarted(Timed):
+    kind: Literal["started"] = "started"
+    call_id: str
+    key: str
+    fingerprint: str
+    """Equal for calls of the same tool with the same input."""
+
+
+@dataclass(slots=True, kw_only=True)
+class CallProgressed(Timed):
+    kind: Literal["progress"] = "progress"
+    call_id: str
+    text: str
+
+
+@dataclass(slots=True, kw_only=True)
+class CallSuspended(Timed):
+    kind: Literal["suspended"] = "suspended"
+    call_id: str
+    requests: list[ApprovalRequest]
+    elapsed: float
+    """Seconds of its timeout that the call has used."""
+
+
+@dataclass(slots=True, kw_only=True)
+class CallAnswered(Timed):
+    kind: Literal["answer"] = "answer"
+    result: ToolResult
+    shown: int | None = None
+    """How many characters of it the model may see."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Paused(Timed):
+    kind: Literal["paused"] = "paused"
+    interrupt: Interrupt
+    call_ids: list[str]
+    """The call that waits for each of the interrupt's requests."""
+    next_sequence: int = 0
+
+
+@dataclass(slots=True, kw_only=True)
+class Resolved(Timed):
+    kind: Literal["resolved"] = "resolved"
+    interrupt_id: str
+    decisions: list[RecordedDecision]
+    """In the order of the requests."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Summarized(Timed):
+    """The model now sees `text` in place of everything before `first_kept`."""
+
+    kind: Literal["summary"] = "summary"
+    text: str
+    first_kept: str | None = None
+    base: int
+    """The position from which the session's state can be rebuilt."""
+    uncertain: dict[str, str]
+    """What the entries before `base` add to that state."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Ended(Timed):
+    kind: Literal["ended"] = "ended"
+    status: Literal["completed", "failed", "cancelled"]
+    code: str | None = None
+    message: str | None = None
+    output: Json = None
+
+
+Entry: TypeAlias = (
+    RunOpened
+    | PhaseOpened
+    | ReplyOpened
+    | Deltas
+    | Replied
+    | Corrected
+    | Spent
+    | CallStarted
+    | CallProgressed
+    | CallSuspended
+    | CallAnswered
+    | Paused
+    | Resolved
+    | Summarized
+    | Ended
+)

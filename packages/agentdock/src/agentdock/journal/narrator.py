@@ -1,0 +1,125 @@
+"""Turns entries into events, for a live run and for a replay alike.
+
+Events are numbered by counting them, so which events an entry gives is part of the stored format.
+"""
+
+from datetime import UTC, datetime
+from typing import Any
+
+import agentdock_contracts as contracts
+from agentdock_contracts import AgentEvent, TextPart, Usage
+from agentdock_models import DeltaKind
+
+from .entries import CallAnswered, Deltas, Ended, Entry, PhaseOpened, Replied
+from .run_state import RunState, delta_part, failure_of
+
+
+class Narrator:
+    """The events of one phase. Tell it each entry after the run has applied it."""
+
+    def __init__(self, run: RunState, session_id: str, phase: PhaseOpened) -> None:
+        self.next_sequence = phase.first_sequence
+        self._run = run
+        self._session_id = session_id
+        self._phase = phase
+        self._message_id = ""
+        self._usage: Usage | None = None
+        self._time = (0, datetime.fromtimestamp(0, UTC))
+
+    def tell(self, entry: Entry) -> list[AgentEvent]:
+        at = entry.at
+        match entry.kind:
+            case "phase" if not entry.closing:
+                return [self._event(contracts.RunStartedEvent, at)]
+            case "opened":
+                self._message_id = self._run.next_message_id
+                return [
+                    self._event(
+                        contracts.MessageStartedEvent, at, message_id=self._message_id, role="assistant"
+                    )
+                ]
+            case "deltas":
+                return self._deltas(entry)
+            case "reply":
+                return self._reply(entry)
+            case "progress":
+                content = [TextPart(text=entry.text)]
+                return [
+                    self._event(contracts.ToolProgressEvent, at, tool_call_id=entry.call_id, content=content)
+                ]
+            case "answer":
+                return self._answer(entry)
+            case "paused":
+                usage = self._usage_updated(at)
+                return [usage, self._event(contracts.InterruptRequiredEvent, at, interrupt=entry.interrupt)]
+            case "resolved":
+                fields = {"interrupt_id": entry.interrupt_id, "decisions": entry.decisions}
+                return [self._event(contracts.InterruptResolvedEvent, at, **fields)]
+            case "ended":
+                untold = self._run.usage.requests and self._run.usage is not self._usage
+                return [*([self._usage_updated(at)] if untold else []), self._end(entry)]
+        return []
+
+    def delta(self, kind: DeltaKind, text: str, at: int) -> AgentEvent:
+        return self._event(
+            contracts.MessagePartDeltaEvent, at, message_id=self._message_id, part=delta_part(kind, text)
+        )
+
+    def _deltas(self, entry: Deltas) -> list[AgentEvent]:
+        events, start = [], 0
+        for length, delay in zip(entry.lengths, entry.delays, strict=True):
+            events.append(self.delta(entry.part, entry.text[start : start + length], entry.at + delay))
+            start += length
+        return events
+
+    def _reply(self, entry: Replied) -> list[AgentEvent]:
+        completed = self._event(
+            contracts.MessageCompletedEvent,
+            entry.at,
+            message_id=self._run.message_id,
+            role="assistant",
+            content=entry.content,
+            status=entry.status,
+        )
+        if entry.finish_reason is None:
+            return [completed]
+        calls = [part for part in entry.content if part.type == "tool-call"]
+        called = [self._event(contracts.ToolCalledEvent, entry.at, tool_call=call) for call in calls]
+        return [completed, *(called or [self._usage_updated(entry.at)])]
+
+    def _answer(self, entry: CallAnswered) -> list[AgentEvent]:
+        if entry.result.error_code:
+            event = self._event(contracts.ToolFailedEvent, entry.at, error=failure_of(entry.result))
+        else:
+            event = self._event(contracts.ToolCompletedEvent, entry.at, result=entry.result)
+        return [event] if self._run.unanswered else [event, self._usage_updated(entry.at)]
+
+    def _end(self, entry: Ended) -> AgentEvent:
+        if entry.status == "failed":
+            return self._event(contracts.RunFailedEvent, entry.at, code=entry.code, message=entry.message)
+        if entry.status == "cancelled":
+            return self._event(contracts.RunCancelledEvent, entry.at, reason=entry.message)
+        reply = self._run.last_reply
+        assert reply is not None
+        fields = {"finish_reason": reply.finish_reason, "content": reply.content, "usage": self._run.usage}
+        return self._event(contracts.RunCompletedEvent, entry.at, **fields)
+
+    def _usage_updated(self, at: int) -> AgentEvent:
+        self._usage = self._run.usage
+        return self._event(contracts.UsageUpdatedEvent, at, usage=self._usage)
+
+    def _event(self, kind: type[AgentEvent], at: int, **payload: Any) -> AgentEvent:
+        logical, phase = self.next_sequence, self._phase
+        self.next_sequence += 1
+        if at != self._time[0]:
+            self._time = (at, datetime.fromtimestamp(at / 1000, UTC))
+        return kind(
+            event_id=f"{phase.phase_id}-{logical}",
+            run_id=self._run.opened.run_id,
+            session_id=self._session_id,
+            phase_id=phase.phase_id,
+            sequence=logical - phase.first_sequence + 1,
+            logical_sequence=logical,
+            timestamp=self._time[1],
+            **payload,
+        )

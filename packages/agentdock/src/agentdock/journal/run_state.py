@@ -1,0 +1,223 @@
+"""One run, as its entries tell it."""
+
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from agentdock_contracts import (
+    ApprovalRequest,
+    Message,
+    Part,
+    ReasoningPart,
+    RecordedDecision,
+    RunResult,
+    TextPart,
+    ToolCall,
+    ToolFailure,
+    ToolResult,
+    Usage,
+)
+from agentdock_models import DeltaKind
+
+from .entries import CallAnswered, CallStarted, CallSuspended, Ended, Entry, Paused, Replied, RunOpened
+
+CRASH_JUMP = 1_000_000_000
+"""How far `logical_sequence` jumps after a crash: past any event that was sent but not stored."""
+
+_NO_USAGE = Usage()
+
+
+@dataclass(slots=True, kw_only=True)
+class CallState:
+    """One call, from the model's request to its answer."""
+
+    call: ToolCall
+    message_id: str
+    approval: RecordedDecision | None = None
+    started: CallStarted | None = None
+    running: bool = False
+    """It was entered and has neither answered nor suspended. Seen by a later phase, this means a crash."""
+    suspended: CallSuspended | None = None
+    decisions: list[RecordedDecision] = field(default_factory=list)
+    """The answers to its latest suspension."""
+    answer: CallAnswered | None = None
+
+    @property
+    def edited(self) -> bool:
+        return self.approval is not None and self.approval.approved and self.approval.input is not None
+
+    @property
+    def questions(self) -> list[ApprovalRequest]:
+        """What it is suspended on, until that is answered."""
+        return self.suspended.requests if self.suspended and not self.decisions else []
+
+
+class RunState:
+    """Only `apply` changes it, so a live run and one that is read back are the same."""
+
+    def __init__(self, opened: RunOpened, position: int) -> None:
+        self.opened = opened
+        self.position = position
+        self.prompt = Message(message_id=f"{opened.uid}-0", role="user", content=opened.prompt)
+        self.timeline: list[Message | CallState] = [self.prompt]
+        self.turn: dict[str, CallState] = {}
+        """The calls of the latest reply."""
+        self.unanswered = 0
+        self.draft: list[tuple[DeltaKind, str]] | None = None
+        """The text of the reply that is being streamed."""
+        self.reply: Message | None = None
+        """The latest assistant message."""
+        self.last_reply: Replied | None = None
+        self.answered = False
+        """The latest message is a finished reply with no calls."""
+        self.steps = 0
+        self.corrections = 0
+        self.usage = _NO_USAGE
+        self.decisions: list[RecordedDecision] = []
+        self.paused: Paused | None = None
+        self.ended: Ended | None = None
+        self._after_crash = 1
+        self._ids = 0
+
+    @property
+    def next_sequence(self) -> int:
+        """Where the events of the next phase begin."""
+        return self.paused.next_sequence if self.paused else self._after_crash
+
+    @property
+    def message_id(self) -> str:
+        """The id of the latest message, or of the one that was just discarded."""
+        return f"{self.opened.uid}-{self._ids}"
+
+    @property
+    def next_message_id(self) -> str:
+        """Known in advance, so that a message of which a crash left no trace can still be set right."""
+        return f"{self.opened.uid}-{self._ids + 1}"
+
+    @property
+    def approval_requests(self) -> list[ApprovalRequest]:
+        return list(self.paused.interrupt.actions) if self.paused else []
+
+    def open_calls(self) -> list[CallState]:
+        return [state for state in self.turn.values() if state.answer is None]
+
+    def apply(self, entry: Entry) -> None:
+        match entry.kind:
+            case "phase":
+                self._after_crash = entry.first_sequence + CRASH_JUMP
+            case "opened":
+                self.draft = []
+            case "deltas":
+                assert self.draft is not None
+                self.draft.append((entry.part, entry.text))
+            case "reply":
+                self._replied(entry)
+            case "started":
+                state = self.turn[entry.call_id]
+                state.started, state.running = entry, True
+            case "answer":
+                self.turn[entry.result.tool_call_id].answer = entry
+                self.unanswered -= 1
+            case "ended":
+                self.ended, self.paused = entry, None
+            case "suspended":
+                state = self.turn[entry.call_id]
+                state.suspended, state.running, state.decisions = entry, False, []
+            case "paused":
+                self.paused = entry
+            case "resolved":
+                self._resolved(entry.decisions)
+            case "spent":
+                self.usage += entry.usage
+            case "correction":
+                self._ids += 1
+                self.corrections += 1
+                self.answered = False
+                content: list[Part] = [TextPart(text=entry.text)]
+                self.timeline.append(Message(message_id=self.message_id, role="system", content=content))
+
+    def _replied(self, entry: Replied) -> None:
+        self._ids += 1
+        self.draft, self.last_reply = None, entry
+        self.usage = entry.usage if self.usage is _NO_USAGE else self.usage + entry.usage
+        self.steps += entry.finish_reason is not None
+        if entry.status == "discarded":
+            return
+        message_id = self.message_id
+        self.reply = Message(
+            message_id=message_id, role="assistant", content=entry.content, status=entry.status
+        )
+        calls = [part for part in entry.content if part.type == "tool-call"]
+        self.turn = {
+            call.tool_call_id: CallState(call=call, message_id=f"{message_id}-{index}")
+            for index, call in enumerate(calls, 1)
+        }
+        self.unanswered = len(calls)
+        self.answered = not calls and entry.status == "complete"
+        self.timeline += [self.reply, *self.turn.values()]
+
+    def _resolved(self, decisions: list[RecordedDecision]) -> None:
+        assert self.paused is not None
+        for call_id, decision in zip(self.paused.call_ids, decisions, strict=True):
+            state = self.turn[call_id]
+            if state.suspended:
+                state.decisions.append(decision)
+                continue
+            state.approval = decision
+            if state.edited:
+                state.call = state.call.model_copy(update={"input": decision.input})
+        self.decisions += decisions
+        self.paused = None
+
+    def drafted(self) -> list[Part]:
+        """The text and reasoning that were streamed of the unfinished reply."""
+        return [
+            delta_part(kind, "".join([text for _, text in pieces]))
+            for kind, pieces in groupby(self.draft or (), key=lambda piece: piece[0])
+        ]
+
+    def messages(self) -> list[Message]:
+        """The run's transcript, with results in the order of their calls."""
+        messages = []
+        for item in self.timeline:
+            if isinstance(item, Message):
+                messages.append(item)
+            elif item.answer:
+                messages.append(
+                    Message(message_id=item.message_id, role="tool", content=[item.answer.result])
+                )
+        return messages
+
+    def result(self, session_id: str) -> RunResult:
+        """The result of a run that has ended or paused."""
+        calls = [item for item in self.timeline if isinstance(item, CallState)]
+        results = [state.answer.result for state in calls if state.answer]
+        ended = self.ended
+        return RunResult(
+            run_id=self.opened.run_id,
+            session_id=session_id,
+            status=ended.status if ended else "waiting_for_approval",
+            content=self.reply.content if self.reply else [],
+            output=ended and ended.output,
+            messages=self.messages(),
+            tool_calls=[state.call for state in calls],
+            tool_results=[result for result in results if result.error_code is None],
+            tool_errors=[failure_of(result) for result in results if result.error_code],
+            approval_requests=self.approval_requests,
+            decisions=self.decisions,
+            steps_completed=self.steps,
+            usage=self.usage,
+            finish_reason=self.last_reply.finish_reason if self.last_reply else None,
+            error=ended.message if ended and ended.code else None,
+            error_code=ended.code if ended else None,
+        )
+
+
+def delta_part(kind: DeltaKind, text: str) -> Part:
+    return TextPart(text=text) if kind == "text" else ReasoningPart(text=text)
+
+
+def failure_of(result: ToolResult) -> ToolFailure:
+    assert result.error_code is not None
+    return ToolFailure(
+        tool_call_id=result.tool_call_id, name=result.name, code=result.error_code, message=result.output
+    )

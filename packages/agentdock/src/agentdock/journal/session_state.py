@@ -1,0 +1,128 @@
+"""What the next model call needs of a session, as its entries tell it."""
+
+from typing import NamedTuple
+
+from agentdock_contracts import Json, Message, TextPart, ToolErrorCode, ToolResult
+from agentdock_models import Conversation
+
+from ..values import as_text
+from .entries import CallAnswered, Entry, Replied, RunOpened, Summarized
+from .run_state import CallState, RunState
+
+SUMMARY_ID = "summary"
+
+
+class Anchor(NamedTuple):
+    """The provider's count for a request that held the first `messages` of the conversation."""
+
+    tokens: int
+    messages: int
+    overhead: int
+
+
+class SessionState:
+    """The conversation that the model sees, and the latest run."""
+
+    def __init__(self, incarnation: str, position: int) -> None:
+        self.incarnation = incarnation
+        self.base = position
+        self.position = position
+        """The next record of the journal."""
+        self.size = 0
+        """Journal bytes since the last summary, as a measure of the memory that this holds."""
+        self.conversation = Conversation()
+        self.origins: list[int] = []
+        """For each message of the conversation, the position of its run."""
+        self.anchor: Anchor | None = None
+        self.uncertain: dict[str, str] = {}
+        """By fingerprint, the idempotency keys of calls that may or may not have taken effect."""
+        self.options: tuple[dict[str, Json], int] | None = None
+        """The latest options that were stored in full, and their position."""
+        self.run: RunState | None = None
+
+    def apply(self, entry: Entry, position: int) -> None:
+        if entry.kind == "run":
+            self._opened(entry, position)
+            return
+        run = self.run
+        assert run is not None
+        run.apply(entry)
+        match entry.kind:
+            case "reply":
+                self._replied(run, entry)
+            case "answer":
+                self._answered(run, entry)
+            case "correction":
+                content = [TextPart(text=entry.text)]
+                self._show(run, Message(message_id=run.message_id, role="user", content=list(content)))
+            case "summary":
+                self._summarized(run, entry)
+
+    def _show(self, run: RunState, message: Message) -> None:
+        self.conversation.append(message)
+        self.origins.append(run.position)
+
+    def _opened(self, entry: RunOpened, position: int) -> None:
+        self.run = RunState(entry, position)
+        self._show(self.run, self.run.prompt)
+        if not isinstance(entry.options, int):
+            self.options = (entry.options, position)
+
+    def _replied(self, run: RunState, entry: Replied) -> None:
+        if entry.usage.input_tokens:
+            self.anchor = Anchor(entry.usage.input_tokens, len(self.origins), entry.overhead or 0)
+        # Providers refuse an assistant message that has only reasoning.
+        if run.reply and (
+            entry.status == "complete" or (entry.status == "incomplete" and run.reply.text.strip())
+        ):
+            self._show(run, run.reply)
+
+    def _answered(self, run: RunState, entry: CallAnswered) -> None:
+        state, code = run.turn[entry.result.tool_call_id], entry.result.error_code
+        if state.started and may_have_taken_effect(state, code):
+            self.uncertain[state.started.fingerprint] = state.started.key
+        elif (
+            state.started
+            and code is None
+            and self.uncertain.get(state.started.fingerprint) == state.started.key
+        ):
+            del self.uncertain[state.started.fingerprint]
+        if not run.unanswered:
+            results = [_as_shown(state) for state in run.turn.values()]
+            self._show(run, Message(message_id=state.message_id, role="tool", content=list(results)))
+
+    def _summarized(self, run: RunState, entry: Summarized) -> None:
+        messages = self.conversation.messages
+        ids = [message.message_id for message in messages]
+        # Read from a later base, an early summary names a message that isn't here; the later one follows.
+        cut = (
+            ids.index(entry.first_kept)
+            if entry.first_kept in ids
+            else len(ids)
+            if not entry.first_kept
+            else 0
+        )
+        text = f"A summary of the earlier conversation, which it replaces:\n\n{entry.text}"
+        summary = Message(message_id=SUMMARY_ID, role="user", content=[TextPart(text=text)])
+        self.conversation = Conversation([summary, *messages[cut:]])
+        self.conversation.call_ids.update(
+            [item.call.tool_call_id for item in run.timeline if isinstance(item, CallState)]
+        )
+        self.origins = [entry.base, *self.origins[cut:]]
+        self.base, self.uncertain, self.anchor, self.size = entry.base, dict(entry.uncertain), None, 0
+
+
+def may_have_taken_effect(state: CallState, code: ToolErrorCode | None) -> bool:
+    """Whether a call that ends with `code` started, and gave no readable verdict of its own."""
+    return state.started is not None and code not in (None, "tool_execution_failed")
+
+
+def _as_shown(state: CallState) -> ToolResult:
+    assert state.answer is not None
+    result, limit = state.answer.result, state.answer.shown
+    text = as_text(result.output)
+    if limit is not None and len(text) > limit:
+        text = f"{text[:limit]}\n[Cut here: {limit:,} of {len(text):,} characters are shown.]"
+    if state.edited:
+        text = f"[A reviewer changed the arguments to {as_text(state.call.input)}.]\n{text}"
+    return result if text is result.output else result.model_copy(update={"output": text})

@@ -1,0 +1,140 @@
+"""Checks the arguments of a run, and gives each option its default."""
+
+import asyncio
+from collections.abc import Mapping
+from datetime import timedelta
+from difflib import get_close_matches
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+)
+
+from agentdock_contracts import (
+    ApprovalDecision,
+    Decisions,
+    InvalidArgumentError,
+    InvalidResumeError,
+    Json,
+    MediaPart,
+    Part,
+    Prompt,
+    TextPart,
+    UsageLimits,
+)
+
+from .values import InvalidValueError, clean_text, describe, normalize
+
+_T = TypeVar("_T")
+
+
+def _to_seconds(duration: object) -> object:
+    return duration.total_seconds() if isinstance(duration, timedelta) else duration
+
+
+Seconds: TypeAlias = Annotated[float, Field(gt=0, le=1e9, strict=True), BeforeValidator(_to_seconds)]
+Count: TypeAlias = Annotated[int, Field(ge=1, strict=True)]
+Id: TypeAlias = Annotated[str, Field(min_length=1, max_length=1000, strict=True)]
+"""The length limit also makes pydantic refuse a lone surrogate; replacing it would merge two ids."""
+
+SECONDS: TypeAdapter[float] = TypeAdapter(Seconds)
+SECONDS_OR_ZERO: TypeAdapter[float] = TypeAdapter(
+    Annotated[float, Field(ge=0, le=1e12, strict=True), BeforeValidator(_to_seconds)]
+)
+ID: TypeAdapter[str] = TypeAdapter(Id)
+_DECISIONS = TypeAdapter(list[ApprovalDecision])
+_PROMPT: TypeAdapter[list[Any]] = TypeAdapter(
+    list[Annotated[TextPart | MediaPart, Field(discriminator="type")]]
+)
+
+
+class StoredSettings(BaseModel):
+    """The options that a run stores at its start, and that apply again when it is continued."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
+
+    system_prompt: Annotated[str, AfterValidator(clean_text)] | None = None
+    max_steps: Count = 25
+    tool_timeout: Seconds | None = 600
+    authorization_timeout: Seconds = 30
+    approval_timeout: Seconds | None = None
+    max_concurrent_tools: Count | None = None
+    max_tool_result_chars: Count | None = 100_000
+    usage_limits: UsageLimits | None = None
+
+
+class Settings(StoredSettings):
+    """`RunOptions`, checked and complete."""
+
+    run_id: Id | None = None
+    session_namespace: Id | None = None
+    principal: Id | None = None
+    abort_signal: asyncio.Event | None = None
+    output_type: Any = None
+    on_busy: Literal["reject", "wait"] = "reject"
+    on_pending_approval: Literal["refuse", "supersede"] = "refuse"
+
+    def stored(self) -> dict[str, Json]:
+        return self.model_dump(include=_STORED)
+
+
+_STORED = set(StoredSettings.model_fields)
+
+
+def check_names(options: Mapping[str, object], known: frozenset[str]) -> None:
+    """Refuse an option that isn't `known`."""
+    for name in options.keys() - known:
+        close = get_close_matches(str(name), known, n=1)
+        hint = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(sorted(known))}."
+        raise InvalidArgumentError(f"{name!r} is not an option here. {hint}")
+
+
+def settle(defaults: Mapping[str, object], given: Mapping[str, object]) -> Settings:
+    """The settings in which `given` overrides `defaults`."""
+    merged = {**defaults, **given}
+    # `None` means "the default" on every method, so no caller leaves the default namespace by accident.
+    if merged.get("session_namespace") is None:
+        merged["session_namespace"] = defaults.get("session_namespace")
+    try:
+        return Settings.model_validate(merged)
+    except ValidationError as error:
+        raise InvalidArgumentError(f"Invalid option. {describe(error)}") from None
+
+
+def checked(name: str, kind: TypeAdapter[_T], value: object) -> _T:
+    """`value` as that kind, or an error that names the argument."""
+    try:
+        return kind.validate_python(value)
+    except ValidationError as error:
+        raise InvalidArgumentError(f"Invalid {name}. {describe(error)}") from None
+
+
+def checked_json(name: str, kind: TypeAdapter[_T], value: object) -> _T:
+    """The same for an argument that will be stored."""
+    try:
+        return checked(name, kind, normalize(value))
+    except InvalidValueError as error:
+        raise InvalidArgumentError(f"Invalid {name}: {error}.") from None
+
+
+def prompt_parts(prompt: Prompt) -> list[Part]:
+    """The content of the user's message."""
+    parts = checked_json(
+        "prompt", _PROMPT, [{"type": "text", "text": prompt}] if isinstance(prompt, str) else prompt
+    )
+    if all(part.type == "text" and not part.text.strip() for part in parts):
+        raise InvalidArgumentError("The prompt is empty. Give it text or media.")
+    return parts
+
+
+def checked_decisions(approvals: Decisions) -> list[ApprovalDecision]:
+    try:
+        return checked_json("approvals", _DECISIONS, approvals)
+    except InvalidArgumentError as error:
+        raise InvalidResumeError(str(error)) from None

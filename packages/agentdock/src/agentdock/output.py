@@ -1,0 +1,67 @@
+"""`output_type`: the final answer as JSON of a given shape.
+
+The schema goes in the system prompt and the answer comes as text, so it works beside tools, streams like any
+answer, and needs nothing special of a provider.
+"""
+
+import re
+from typing import Any
+
+from pydantic_core import from_json
+
+from agentdock_contracts import Json
+
+from .schemas import shape_of
+from .values import InvalidValueError, as_text, normalize
+
+MAX_CORRECTIONS = 2
+
+_REMEMBERED = 256
+_FENCED = re.compile(r"```[A-Za-z]*(.*)```", re.DOTALL)
+
+
+class OutputType:
+    """A Python type or a JSON Schema that the answer must fit."""
+
+    def __init__(self, kind: object) -> None:
+        self.kind = kind
+        self._shape = shape_of(kind, subject="output_type")
+        self.schema = self._shape.schema
+        self.instruction = (
+            "Your final answer, once you need no more tools, must be JSON that fits this schema, "
+            f"with no other text:\n{as_text(self.schema)}"
+        )
+
+    def read(self, text: str) -> Json:
+        """The JSON in an answer. Raises `InvalidValueError` if it doesn't fit."""
+        text = text.strip()
+        fenced = _FENCED.fullmatch(text)
+        try:
+            value = from_json(fenced[1] if fenced else text, allow_inf_nan=False)
+        except ValueError as error:
+            raise InvalidValueError(f"it is not JSON ({error})") from None
+        value = normalize(value)
+        self.typed(value)
+        return value
+
+    def typed(self, value: Json) -> Any:
+        return self._shape.parse(value)
+
+
+class OutputTypes:
+    """The types that an agent has met, so that each schema is built once and a resume stays typed."""
+
+    def __init__(self) -> None:
+        self._known: list[OutputType] = []
+
+    def of(self, kind: object) -> OutputType:
+        known = next((each for each in self._known if each.kind == kind), None)
+        if known is None:
+            known = OutputType(kind)
+            self._known = [known, *self._known[: _REMEMBERED - 1]]
+        return known
+
+    def with_schema(self, schema: dict[str, Json]) -> OutputType:
+        """The one type with a stored schema. If there are several or none, the answer stays plain JSON."""
+        matches = [each for each in self._known if each.schema == schema and not isinstance(each.kind, dict)]
+        return matches[0] if len(matches) == 1 else self.of(schema)

@@ -1,0 +1,1 @@
+"""Running: admission, the loop and its steps, and following a run."""

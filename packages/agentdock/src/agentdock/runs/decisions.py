@@ -1,0 +1,58 @@
+"""Matching a resume's decisions to the pending requests."""
+
+from collections import Counter
+from datetime import UTC, datetime
+
+from agentdock_contracts import ApprovalDecision, ApprovalRequest, InvalidResumeError, RecordedDecision
+
+from ..journal.entries import Resolved
+from ..sessions.held import HeldSession
+from .checks import RefusalError, parse_input
+from .phase import Phase
+
+
+def has_expired(request: ApprovalRequest, now: datetime) -> bool:
+    return request.expires_at is not None and request.expires_at <= now
+
+
+def resolve(phase: Phase, held: HeldSession, decisions: list[ApprovalDecision]) -> Resolved:
+    """The entry that answers the pause. Raises unless there is exactly one decision for each request."""
+    run = held.state.run
+    assert run is not None
+    assert run.paused is not None
+    requests = run.approval_requests
+    given, pending = Counter(each.approval_id for each in decisions), {each.approval_id for each in requests}
+    problems = {
+        "not pending": given.keys() - pending,
+        "decided twice": {approval_id for approval_id, count in given.items() if count > 1},
+        "not decided": pending - given.keys(),
+    }
+    if found := [f"{name}: {', '.join(sorted(ids)[:10])}" for name, ids in problems.items() if ids]:
+        raise InvalidResumeError(f"Give one decision for each pending request ({'; '.join(found)}).")
+    now = datetime.fromtimestamp(held.hold.now(), UTC)
+    by_id = {decision.approval_id: decision for decision in decisions}
+    recorded = [_record(request, by_id[request.approval_id], now) for request in requests]
+    # A child's pause was already answered in its parent, so there a bad edit fails the call instead.
+    for call_id, decision in zip(run.paused.call_ids, recorded, strict=True):
+        if not phase.order.parent and not run.turn[call_id].suspended:
+            _check_edit(phase, run.turn[call_id].call.name, decision)
+    return Resolved(interrupt_id=run.paused.interrupt.interrupt_id, decisions=recorded)
+
+
+def _record(request: ApprovalRequest, decision: ApprovalDecision, now: datetime) -> RecordedDecision:
+    if decision.approved and has_expired(request, now):
+        reason = "The request expired before it was approved."
+        return RecordedDecision(
+            approval_id=request.approval_id, approved=False, reason=reason, decided_at=now
+        )
+    return RecordedDecision(**dict(decision), decided_at=now)
+
+
+def _check_edit(phase: Phase, name: str, decision: RecordedDecision) -> None:
+    """A reviewer's typo shouldn't use up the approval."""
+    tool = phase.order.blueprint.registry.get_tool(name)
+    if tool and decision.approved and decision.input is not None:
+        try:
+            parse_input(tool, decision.input)
+        except RefusalError as error:
+            raise InvalidResumeError(f"The edit of {name!r} is refused. {error}", code=error.code) from None

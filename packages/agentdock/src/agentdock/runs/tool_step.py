@@ -1,0 +1,57 @@
+"""Settling the calls of one reply: check them all, then either ask for approval or run them."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from secrets import token_hex
+
+from agentdock_contracts import ApprovalRequest, Interrupt
+
+from ..concurrency import each
+from ..journal.entries import Paused
+from .checks import CheckedCall, check
+from .execution import execute, new_request
+from .phase import Phase
+
+_REPEAT_WARNING = "An earlier call of this tool with the same input may already have taken effect."
+
+
+async def settle_calls(phase: Phase) -> None:
+    run = phase.writer.run
+    checked = await each([check(phase, state) for state in run.open_calls() if not state.questions])
+    ready = [call for call in checked if call]
+    requests = [
+        (
+            call.state.call.tool_call_id,
+            new_request(call.state.call, _REPEAT_WARNING if call.repeats else None),
+        )
+        for call in ready
+        if call.needs_approval
+    ]
+    if not requests:
+        queue = iter(ready)
+        workers = min(len(ready), phase.settings.max_concurrent_tools or len(ready))
+        await each([_work_through(phase, queue) for _ in range(workers)])
+    requests += [(state.call.tool_call_id, asked) for state in run.open_calls() for asked in state.questions]
+    if requests:
+        phase.outcome = _pause(phase, requests)
+
+
+async def _work_through(phase: Phase, queue: Iterator[CheckedCall]) -> None:
+    for call in queue:
+        await execute(phase, call)
+        # A suspended call keeps its place, so the calls behind it stay behind it.
+        if call.state.answer is None:
+            return
+
+
+def _pause(phase: Phase, requests: list[tuple[str, ApprovalRequest]]) -> Paused:
+    actions = [request for _, request in requests]
+    if timeout := phase.settings.approval_timeout:
+        deadline = datetime.fromtimestamp(phase.writer.held.hold.now() + timeout, UTC)
+        actions = [
+            action.model_copy(update={"expires_at": min(action.expires_at or deadline, deadline)})
+            for action in actions
+        ]
+    names = ", ".join(dict.fromkeys(action.tool_call.name for action in actions))
+    interrupt = Interrupt(interrupt_id=f"int_{token_hex(12)}", prompt=f"Approve {names}?", actions=actions)
+    return Paused(interrupt=interrupt, call_ids=[call_id for call_id, _ in requests])

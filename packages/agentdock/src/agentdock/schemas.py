@@ -1,0 +1,103 @@
+"""Checks JSON from a model against a Python type or a JSON Schema."""
+
+from collections.abc import Mapping
+from itertools import islice
+from typing import Any, Protocol
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import to_json
+
+from agentdock_contracts import InvalidArgumentError, Json
+
+from .values import InvalidValueError, at_field, describe, normalize
+
+
+class Shape(Protocol):
+    """What a tool's input or a run's output must look like."""
+
+    schema: dict[str, Json]
+
+    def parse(self, value: Json) -> Any:
+        """The value as its user wants it. Raises an `InvalidValueError` that names the wrong fields."""
+
+    def dump(self, parsed: Any, *, minimal: bool = False) -> Json:
+        """A parsed value as JSON again; `minimal` leaves out what defaults supply."""
+
+
+def shape_of(kind: object, *, subject: str) -> Shape:
+    """The shape of a JSON Schema, or of any type that pydantic validates."""
+    return _SchemaShape(kind, subject) if isinstance(kind, Mapping) else _TypeShape(kind, subject)
+
+
+class _WithoutTitles(GenerateJsonSchema):
+    """A title only repeats the field's name, at the cost of tokens in every request."""
+
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False
+
+
+class _TypeShape:
+    def __init__(self, kind: Any, subject: str) -> None:
+        try:
+            self._adapter: TypeAdapter[Any] = TypeAdapter(kind)
+            self.schema = self._adapter.json_schema(schema_generator=_WithoutTitles)
+        except PydanticUserError as error:
+            raise InvalidArgumentError(f"{subject} has no JSON Schema: {error.message}") from error
+        self.schema.pop("title", None)
+        models = [self.schema, *self.schema.get("$defs", {}).values()]
+        self._takes_extras = any("properties" in each and each.get("additionalProperties") for each in models)
+
+    def parse(self, value: Json) -> Any:
+        # Strict, so that what a reviewer reads is what runs: `true` never becomes 1, nor "12" a number.
+        try:
+            extra = None if self._takes_extras else "forbid"
+            return self._adapter.validate_json(to_json(value), strict=True, extra=extra)  # type: ignore[arg-type]
+        except ValidationError as error:
+            raise InvalidValueError(describe(error)) from None
+
+    def dump(self, parsed: Any, *, minimal: bool = False) -> Json:
+        return self._adapter.dump_python(
+            parsed,
+            mode="json",
+            by_alias=True,
+            exclude_unset=minimal,
+            exclude_defaults=minimal,
+            warnings=False,
+        )
+
+
+class _SchemaShape:
+    def __init__(self, schema: Mapping[str, Json], subject: str) -> None:
+        # Imported here because it takes as long as the rest of the package, and typed tools don't need it.
+        import jsonschema
+        import referencing
+
+        try:
+            self.schema = checked = normalize(schema)
+            dialect = jsonschema.validators.validator_for(checked, default=jsonschema.Draft202012Validator)
+            dialect.check_schema(checked)
+        except (InvalidValueError, jsonschema.SchemaError) as error:
+            reason = getattr(error, "message", error)
+            raise InvalidArgumentError(f"{subject} is not a valid JSON Schema: {reason}") from error
+        if "properties" in checked and not checked.keys() & {"additionalProperties", "unevaluatedProperties"}:
+            # A field that the model invented is an error unless the schema asks for such fields.
+            composed = checked.keys() & {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas"}
+            checked = {**checked, "unevaluatedProperties" if composed else "additionalProperties": False}
+        # An empty registry: a `$ref` is never fetched.
+        self._validator = dialect(checked, registry=referencing.Registry())
+
+    def parse(self, value: Json) -> Any:
+        errors = islice(self._validator.iter_errors(value), 10)
+        if problems := [at_field(tuple(error.absolute_path), _brief(error.message)) for error in errors]:
+            raise InvalidValueError("; ".join(problems))
+        # A copy, so that a tool which changes its input can't change the session.
+        return normalize(value)
+
+    def dump(self, parsed: Any, *, minimal: bool = False) -> Json:
+        return parsed
+
+
+def _brief(message: str) -> str:
+    """jsonschema quotes the whole value before it says what is wrong."""
+    return message if len(message) <= 300 else f"{message[:100]} … {message[-200:]}"

@@ -1,0 +1,1 @@
+"""Sessions in the store: their indexes, leases, readers and deletion."""

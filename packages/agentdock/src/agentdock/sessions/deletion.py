@@ -1,0 +1,93 @@
+"""Deleting a session with all that belongs to it: its runs' listings, its children and its graph checkpoints.
+
+The session itself goes in one step. A reminder, written first, lets a later sweep remove the rest after a
+crash, or after the database expired the session on its own.
+"""
+
+from typing import TYPE_CHECKING
+
+from agentdock_checkpoint import Content, Document, time_key
+from agentdock_contracts import SessionBusyError
+
+from .catalog import ALL_IDLE, RUNS, SESSIONS, Address, list_tag, owner_tag
+from .leases import Hold
+
+if TYPE_CHECKING:
+    from ..runtime import Runtime
+
+_REMINDERS = "reminders"
+
+
+async def delete_session(runtime: "Runtime", address: Address) -> bool:
+    hold = await runtime.leases.acquire(address.key)
+    if not isinstance(hold, Hold):
+        raise SessionBusyError(f"Session {address.session_id!r} has a run in progress. Stop the run first.")
+    return await _delete(runtime, hold, wanted=hold.document.length > 0)
+
+
+async def delete_idle_sessions(
+    runtime: "Runtime", idle_for: float, namespace: str | None, *, everywhere: bool
+) -> int:
+    cutoff = time_key(max(await runtime.store.now() - idle_for, 0))
+    deleted = 0
+    async for document in runtime.store.scan(
+        SESSIONS, ALL_IDLE if everywhere else list_tag(namespace, "idle")
+    ):
+        if document.sort > cutoff:
+            break
+        hold = await runtime.leases.acquire(document.key)
+        if isinstance(hold, Hold):
+            deleted += await _delete(runtime, hold, wanted=hold.document.version == document.version)
+    await sweep(runtime)
+    return deleted
+
+
+async def remind(runtime: "Runtime", session: Document, due: float, *, expected: str | None = None) -> None:
+    """Have a sweep look at the session after `due`."""
+    content = Content(body=session.key.encode(), tags=(_REMINDERS,), sort=time_key(due))
+    await runtime.store.put(_REMINDERS, session.incarnation, content, expected=expected)
+
+
+async def sweep(runtime: "Runtime") -> None:
+    """Remove what sessions that are gone have left behind."""
+    store = runtime.store
+    now = await store.now()
+    async for reminder in store.scan(_REMINDERS, _REMINDERS):
+        if reminder.sort > time_key(now):
+            break
+        session = await store.get(SESSIONS, reminder.body.decode())
+        if session is None or session.incarnation != reminder.key:
+            await _remove_belongings(runtime, reminder.key)
+        else:
+            await remind(runtime, session, now + (runtime.session_ttl or 3600), expected=reminder.version)
+    await store.purge()
+
+
+async def _delete(runtime: "Runtime", hold: Hold, *, wanted: bool) -> bool:
+    session, deleted = hold.document, False
+    try:
+        if wanted:
+            await remind(runtime, session, hold.now())
+            deleted = await runtime.store.delete(SESSIONS, session.key, lease=hold.lease)
+    finally:
+        if deleted:
+            hold.forget()
+        else:
+            await hold.release()
+    if deleted:
+        runtime.cache.drop(session.key)
+        await _remove_belongings(runtime, session.incarnation)
+    return deleted
+
+
+async def _remove_belongings(runtime: "Runtime", incarnation: str) -> None:
+    store = runtime.store
+    async for child in store.scan(SESSIONS, owner_tag(incarnation)):
+        await runtime.graph.forget(child.incarnation)
+        await store.delete(SESSIONS, child.key)
+        runtime.cache.drop(child.key)
+    async for listing in store.scan(RUNS, owner_tag(incarnation)):
+        # Its run id is free again, and may have been taken since the scan.
+        await store.delete(RUNS, listing.key, expected=listing.version)
+    await runtime.graph.forget(incarnation)
+    await store.delete(_REMINDERS, incarnation)

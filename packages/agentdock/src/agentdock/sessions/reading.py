@@ -1,0 +1,195 @@
+"""Transcripts, history and lists."""
+
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import AsyncIterator, Awaitable, Callable
+from datetime import UTC, datetime
+from re import fullmatch
+from typing import TypeVar
+
+from agentdock_checkpoint import Cursor, Document, Store
+from agentdock_contracts import (
+    ApprovalRequest,
+    InvalidArgumentError,
+    Message,
+    Page,
+    RunInfo,
+    RunStatus,
+    Session,
+    SessionCheckpoint,
+    SessionHistory,
+    SessionInfo,
+    Usage,
+)
+
+from ..concurrency import each
+from ..journal.codec import read_commits
+from ..journal.entries import Ended, Entry, Paused
+from ..journal.run_state import RunState
+from .catalog import RUNS, SESSIONS, Address, FoundRun, head_of, list_tag, listing_of, verify
+
+_T = TypeVar("_T")
+
+_MAX_SCAN = 5000
+"""Index entries that one call looks at. Past it, a page comes back short, with a cursor."""
+
+
+async def read_session(store: Store, address: Address) -> Session | None:
+    runs = [run async for _, run, entry in _entries(store, address) if entry.kind == "run"]
+    if not runs:
+        return None
+    return Session(
+        session_id=address.session_id,
+        messages=[message for run in runs for message in run.messages()],
+        pending_approvals=runs[-1].approval_requests,
+        open_run_id=None if runs[-1].ended else runs[-1].opened.run_id,
+    )
+
+
+async def read_history(store: Store, address: Address, limit: int, cursor: str | None) -> SessionHistory:
+    if cursor is not None and not fullmatch(r"[0-9]{1,18}", cursor):
+        raise _bad_cursor()
+    earlier: list[Message] = []
+    marks: list[tuple[int, Paused | Ended, str, int, list[Message]]] = []
+    async for position, run, entry in _entries(store, address):
+        if cursor is not None and position >= int(cursor):
+            break
+        if entry.kind == "paused" or entry.kind == "ended":
+            own = run.messages()
+            marks.append((position, entry, run.opened.run_id, len(earlier), own))
+            earlier += own if entry.kind == "ended" else []
+    checkpoints = [
+        # Not validated, which would walk the whole transcript again for each checkpoint.
+        SessionCheckpoint.model_construct(
+            checkpoint_id=str(position),
+            timestamp=_time(entry.at / 1000),
+            run_id=run_id,
+            status=entry.status if entry.kind == "ended" else "waiting_for_approval",
+            messages=earlier[:count] + own,
+        )
+        for position, entry, run_id, count, own in reversed(marks[-limit:])
+    ]
+    next_cursor = checkpoints[-1].checkpoint_id if len(marks) > limit else None
+    return SessionHistory(session_id=address.session_id, checkpoints=checkpoints, next_cursor=next_cursor)
+
+
+async def _entries(store: Store, address: Address) -> AsyncIterator[tuple[int, RunState, Entry]]:
+    """The journal's entries, each with its position and with its run as it stands after that entry."""
+    document = await store.get(SESSIONS, address.key)
+    if document is None or head_of(document) is None:
+        return
+    run: RunState
+    async for commit in read_commits(store, document, 0):
+        for entry in commit.entries:
+            if entry.kind == "run":
+                run = RunState(entry, commit.start)
+            run.apply(entry)
+            yield commit.start, run, entry
+
+
+async def list_sessions(
+    store: Store, namespace: str | None, limit: int, cursor: str | None
+) -> Page[SessionInfo]:
+    async def describe(documents: list[Document]) -> list[SessionInfo]:
+        return [
+            SessionInfo(
+                session_id=head.address.session_id,
+                session_namespace=namespace,
+                status="orphaned" if head.status == "running" and not document.leased else head.status,
+                created_at=_time(head.created_at),
+                updated_at=_time(head.updated_at),
+            )
+            for document in documents
+            if (head := head_of(document))
+        ]
+
+    return await _page(store, SESSIONS, list_tag(namespace), limit, cursor, describe)
+
+
+async def list_runs(
+    store: Store, namespace: str | None, status: RunStatus | None, limit: int, cursor: str | None
+) -> Page[RunInfo]:
+    async def describe(runs: list[FoundRun | None]) -> list[RunInfo]:
+        return await each([run_info(store, run) for run in runs if run and status in (None, run.status)])
+
+    async def from_heads(documents: list[Document]) -> list[RunInfo]:
+        heads = [(head_of(document), document) for document in documents]
+        return await describe([FoundRun(head.run, document) for head, document in heads if head and head.run])
+
+    async def from_listings(documents: list[Document]) -> list[RunInfo]:
+        keys = [listing_of(document).address.key for document in documents]
+        sessions = await store.get_many(SESSIONS, list(set(keys)))
+        pairs = zip(documents, keys, strict=True)
+        return await describe([await verify(store, document, sessions.get(key)) for document, key in pairs])
+
+    if status in ("running", "orphaned", "waiting_for_approval"):
+        tag = list_tag(namespace, "running" if status == "orphaned" else status)
+        return await _page(store, SESSIONS, tag, limit, cursor, from_heads)
+    return await _page(store, RUNS, list_tag(namespace, status or ""), limit, cursor, from_listings)
+
+
+async def run_info(store: Store, run: FoundRun) -> RunInfo:
+    listing = run.listing
+    return RunInfo(
+        run_id=listing.run_id,
+        session_id=listing.address.session_id,
+        session_namespace=listing.address.namespace,
+        status=run.status,
+        principal=listing.principal,
+        created_at=_time(listing.created_at),
+        updated_at=_time(listing.updated_at),
+        usage=listing.usage or Usage(),
+        error_code=listing.error_code,
+        approval_requests=await _requests(store, run),
+    )
+
+
+async def _requests(store: Store, run: FoundRun) -> list[ApprovalRequest]:
+    if run.listing.pause_position is None:
+        return []
+    commits = read_commits(store, run.session, run.listing.pause_position)
+    entries = [entry async for commit in commits for entry in commit.entries]
+    return [request for entry in entries if entry.kind == "paused" for request in entry.interrupt.actions]
+
+
+async def _page(
+    store: Store,
+    collection: str,
+    tag: str,
+    limit: int,
+    cursor: str | None,
+    describe: Callable[[list[Document]], Awaitable[list[_T]]],
+) -> Page[_T]:
+    """Newest first. `describe` may leave documents out, so this reads on until the page is full."""
+    after = _decode_cursor(cursor)
+    items: list[_T] = []
+    for _ in range(max(_MAX_SCAN // limit, 1)):
+        wanted = limit - len(items)
+        documents = await store.query(collection, tag, after=after, limit=wanted + 1, descending=True)
+        items += await describe(documents[:wanted])
+        if len(documents) <= wanted:
+            return Page(items=items)
+        after = Cursor(documents[wanted - 1].sort, documents[wanted - 1].key)
+        if len(items) == limit:
+            break
+    assert after is not None
+    return Page(items=items, next_cursor=urlsafe_b64encode(" ".join(after).encode()).decode())
+
+
+def _decode_cursor(cursor: str | None) -> Cursor | None:
+    if cursor is None:
+        return None
+    try:
+        match = fullmatch(r"([0-9a-f]{14}) ([!-z~]{1,200})", urlsafe_b64decode(cursor).decode())
+    except ValueError:
+        match = None
+    if match is None:
+        raise _bad_cursor()
+    return Cursor(*match.groups())
+
+
+def _bad_cursor() -> InvalidArgumentError:
+    return InvalidArgumentError("Invalid cursor. Pass the `next_cursor` of the page before.")
+
+
+def _time(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)

@@ -1,0 +1,59 @@
+"""What a running tool is given, and what it may raise."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Generic, NoReturn
+
+from typing_extensions import TypeVar
+
+from agentdock_contracts import ApprovalRequest, RecordedDecision, ToolCall
+
+if TYPE_CHECKING:
+    from ..runs.phase import Phase
+
+ContextT = TypeVar("ContextT", default=Any)
+
+
+class ToolError(Exception):
+    """Fails a call with a message for the model. Other exceptions' text is withheld."""
+
+
+class Suspension(BaseException):
+    """Carries `ToolContext.suspend` past the tool's own `except Exception`."""
+
+    def __init__(self, questions: Sequence[ToolCall | ApprovalRequest]) -> None:
+        self.questions = questions
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolContext(Generic[ContextT]):
+    """One call of a tool. A parameter with this type receives it, and is hidden from the model."""
+
+    context: ContextT = field(repr=False)
+    """What the caller passed to `run`, `resume` or `recover`."""
+    tool_call_id: str = ""
+    idempotency_key: str = ""
+    """Stable across restarts. Pass it to any API that moves money."""
+    run_id: str = ""
+    session_id: str = ""
+    session_namespace: str | None = None
+    signal: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set when the call times out or is cancelled. `is_set()` works from a thread."""
+    decisions: Sequence[RecordedDecision] = ()
+    """The answers to the call's last `suspend`, in the order of its questions."""
+    _report: Callable[[str], None] | None = field(default=None, repr=False)
+    _phase: "Phase | None" = field(default=None, repr=False)
+
+    def progress(self, text: str) -> None:
+        """Send a `tool.progress` event, from any thread. The model doesn't see it."""
+        if self._report is not None:
+            self._report(str(text))
+
+    def suspend(self, question: ToolCall | ApprovalRequest, /, *more: ToolCall | ApprovalRequest) -> NoReturn:
+        """Pause the run with an approval request for each question.
+
+        On resume the tool is entered again from its first line, with `decisions` set. The wait doesn't count
+        against its timeout.
+        """
+        raise Suspension((question, *more))

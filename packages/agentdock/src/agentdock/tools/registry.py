@@ -1,0 +1,46 @@
+"""A set of tools, by name."""
+
+from collections.abc import Iterable
+
+from agentdock_contracts import InvalidArgumentError
+from agentdock_models import ToolSchema
+
+from .definition import Tool
+
+
+class ToolRegistry:
+    """Tools that one or several agents offer. One registered during a run is offered from its next step."""
+
+    def __init__(self, tools: Iterable[Tool] = ()) -> None:
+        self._tools: dict[str, Tool] = {}
+        self._schemas: tuple[ToolSchema, ...] = ()
+        self.register_tools(tools)
+
+    def register(self, tool: Tool) -> None:
+        """Add a tool. A name that is taken is an error."""
+        self.register_tools([tool])
+
+    def register_tools(self, tools: Iterable[Tool]) -> None:
+        """Add all of the tools, or none if one is refused."""
+        if isinstance(tools, Tool):
+            raise InvalidArgumentError(f"Tools are given as a list: [{tools.name}].")
+        updated = dict(self._tools)
+        for tool in tools:
+            if not isinstance(tool, Tool):
+                raise InvalidArgumentError(f"{tool!r} is not a tool. Decorate it with @tool.")
+            if tool.name in updated:
+                raise InvalidArgumentError(f"A tool named {tool.name!r} is already registered.")
+            updated[tool.name] = tool
+        self._tools, self._schemas = updated, tuple(tool.schema for tool in updated.values())
+
+    def get_tool(self, name: str) -> Tool | None:
+        """The tool with that name, if there is one."""
+        return self._tools.get(name)
+
+    def get_tools(self) -> list[Tool]:
+        """The tools, in the order of their registration."""
+        return list(self._tools.values())
+
+    def get_tool_schemas(self) -> tuple[ToolSchema, ...]:
+        """The name, description and parameters that the model sees of each tool."""
+        return self._schemas

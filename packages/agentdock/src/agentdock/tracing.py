@@ -1,0 +1,168 @@
+"""OpenTelemetry spans for runs, model calls and tools, by the GenAI semantic conventions."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+try:
+    from opentelemetry import trace
+except ImportError as error:
+    raise ImportError("Tracing needs opentelemetry-api. Install Agentdock with its [otel] extra.") from error
+
+from agentdock_contracts import Json, Message, Part, Usage
+from agentdock_models import AgentDockModel, ModelReply, ModelRequest, OnDelta
+
+from .journal.run_state import CallState
+from .observer import Observer
+from .values import as_text
+
+if TYPE_CHECKING:
+    from .runs.phase import Phase
+
+
+class Tracing(Observer):
+    """Pass it as `AgentDock(tracing=...)`. With no `tracer_provider`, it uses the global one.
+
+    Spans hold prompts, answers, arguments and results only with `capture_content=True`.
+    """
+
+    def __init__(
+        self,
+        tracer_provider: trace.TracerProvider | None = None,
+        *,
+        agent_name: str | None = None,
+        capture_content: bool = False,
+    ) -> None:
+        self._tracer = trace.get_tracer("agentdock", tracer_provider=tracer_provider)
+        self._agent_name = agent_name
+        self._capture = capture_content
+
+    @contextmanager
+    def around_phase(self, phase: "Phase") -> Iterator[None]:
+        order = phase.order
+        attributes = {
+            **_about_model(phase, order.blueprint.model),
+            "gen_ai.agent.name": self._agent_name,
+            "agentdock.run.id": order.run_id,
+            "agentdock.session.namespace": order.address.namespace,
+        }
+        with self._span("invoke_agent", self._agent_name, attributes) as span:
+            yield
+            if result := phase.result:
+                _set(span, {"agentdock.run.status": result.status, **_about_usage(result.usage)})
+                _fail(span, result.error_code)
+
+    @contextmanager
+    def around_call(self, phase: "Phase", state: CallState) -> Iterator[None]:
+        call = state.call
+        attributes = {
+            "gen_ai.tool.name": call.name,
+            "gen_ai.tool.call.id": call.tool_call_id,
+            "gen_ai.tool.type": "function",
+        }
+        with self._span("execute_tool", call.name, attributes) as span:
+            if self._capture:
+                span.set_attribute("gen_ai.tool.call.arguments", as_text(call.input))
+            yield
+            if state.answer:
+                _fail(span, state.answer.result.error_code)
+                if self._capture:
+                    span.set_attribute("gen_ai.tool.call.result", as_text(state.answer.result.output))
+
+    async def generate(
+        self, phase: "Phase", model: AgentDockModel, request: ModelRequest, on_delta: OnDelta
+    ) -> ModelReply:
+        with self._span("chat", model.name, _about_model(phase, model), trace.SpanKind.CLIENT) as span:
+            capture = self._capture and span.is_recording()
+            if capture:
+                _set(span, _about_input(request))
+            reply = await model.generate(request, on_delta)
+            response = {
+                "gen_ai.response.model": reply.model,
+                "gen_ai.response.finish_reasons": [reply.finish_reason],
+            }
+            _set(span, response | _about_usage(reply.usage))
+            if capture:
+                message = _message(Message(role="assistant", content=reply.content))
+                span.set_attribute(
+                    "gen_ai.output.messages", as_text([message | {"finish_reason": reply.finish_reason}])
+                )
+            return reply
+
+    @contextmanager
+    def _span(
+        self,
+        operation: str,
+        subject: str | None,
+        attributes: dict[str, Any],
+        kind: trace.SpanKind = trace.SpanKind.INTERNAL,
+    ) -> Iterator[trace.Span]:
+        # An exception's text may hold content, so only its code or class is recorded.
+        with self._tracer.start_as_current_span(
+            f"{operation} {subject}" if subject else operation,
+            kind=kind,
+            attributes=_known({"gen_ai.operation.name": operation, **attributes}),
+            record_exception=False,
+            set_status_on_exception=False,
+        ) as span:
+            try:
+                yield span
+            except BaseException as error:
+                _fail(span, getattr(error, "code", type(error).__name__))
+                raise
+
+
+def _known(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if value is not None}
+
+
+def _set(span: trace.Span, attributes: dict[str, Any]) -> None:
+    span.set_attributes(_known(attributes))
+
+
+def _fail(span: trace.Span, code: str | None) -> None:
+    if code:
+        span.set_attribute("error.type", code)
+        span.set_status(trace.StatusCode.ERROR)
+
+
+def _about_model(phase: "Phase", model: AgentDockModel) -> dict[str, Any]:
+    return {
+        "gen_ai.provider.name": model.provider,
+        "gen_ai.request.model": model.name,
+        "gen_ai.conversation.id": phase.order.address.session_id,
+    }
+
+
+def _about_usage(usage: Usage) -> dict[str, Any]:
+    return {
+        "gen_ai.usage.input_tokens": usage.input_tokens,
+        "gen_ai.usage.output_tokens": usage.output_tokens,
+        "gen_ai.usage.cache_read.input_tokens": usage.cached_input_tokens,
+        "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens,
+        "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
+        "agentdock.usage.cost": usage.cost,
+    }
+
+
+def _about_input(request: ModelRequest) -> dict[str, Any]:
+    prompt = request.system_prompt
+    return {
+        "gen_ai.system_instructions": prompt and as_text([{"type": "text", "content": prompt}]),
+        "gen_ai.input.messages": as_text([_message(message) for message in request.conversation.messages]),
+    }
+
+
+def _message(message: Message) -> dict[str, Json]:
+    return {"role": message.role, "parts": [_part(part) for part in message.content]}
+
+
+def _part(part: Part) -> dict[str, Json]:
+    match part.type:
+        case "text" | "reasoning":
+            return {"type": part.type, "content": part.text}
+        case "tool-call":
+            return {"type": "tool_call", "id": part.tool_call_id, "name": part.name, "arguments": part.input}
+        case "tool-result":
+            return {"type": "tool_call_response", "id": part.tool_call_id, "response": part.output}
+    return {"type": part.type}
