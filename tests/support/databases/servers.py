@@ -9,6 +9,7 @@ with PostgresServer() as server:
 import os
 import pwd
 import random
+import re
 import shutil
 import signal
 import socket
@@ -165,8 +166,18 @@ class PostgresServer(Server):
         for part in ("lib", "share"):
             shutil.copytree(source / part, target / part, symlinks=True)
         (target / "bin").mkdir()
-        shutil.copy(source / "bin" / "initdb", target / "bin")
-        self.binary = Path(shutil.copy(self.binary, target / "bin"))
+        for name in ("initdb", "postgres"):
+            # A conda build holds its folder's path, in strings that are padded so that it can be replaced.
+            program = re.sub(
+                re.escape(bytes(source)) + rb"[^\0]*\0+",
+                lambda old: (
+                    old[0].replace(bytes(source), bytes(target)).ljust(len(old[0]), b"\0")[: len(old[0])]
+                ),
+                (source / "bin" / name).read_bytes(),
+            )
+            self.binary = target / "bin" / name
+            self.binary.write_bytes(program)
+            self.binary.chmod(0o755)
 
     def _arguments(self):
         return ["-D", "data", "-h", HOST, "-p", self.port, "-k", "", "-N", 200]
