@@ -12,7 +12,7 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from agentdock_contracts import text_of
-from agentdock_models import AgentDockModel
+from agentdock_models import AgentDockModel, ModelError
 from support.provider import HANG, WIRES, Provider
 from support.provider.asking import ask, failure
 
@@ -68,7 +68,7 @@ def test_threads_with_their_own_loops_share_a_model(provider):
 def test_a_program_that_never_closes_its_model_ends_quietly_and_imports_little(provider):
     provider.script = lambda _: "Hi"
     program = f"""
-import asyncio, sys
+import asyncio, gc, sys
 from agentdock_contracts import Message, TextPart
 from agentdock_models import AgentDockModel, Conversation, ModelRequest
 
@@ -76,12 +76,19 @@ model = AgentDockModel.openai_compatible("test", base_url={provider.base_url!r})
 request = ModelRequest(conversation=Conversation([Message(role="user", content=[TextPart(text="Hello")])]))
 for _ in range(2):
     asyncio.run(model.generate(request, print))
+
+async def drop():
+    await AgentDockModel.ollama("test", base_url={provider.url!r}).generate(request, print)
+    gc.collect()
+    await asyncio.sleep(0.01)
+
+asyncio.run(drop())
 print([name for name in ("langchain_core", "openai", "ollama", "genai_prices") if name in sys.modules])
 """
     done = subprocess.run(
         [sys.executable, "-X", "dev", "-c", program], capture_output=True, text=True, timeout=60
     )
-    assert (done.stdout, done.stderr) == ("text Hi\ntext Hi\n[]\n", "")
+    assert (done.stdout, done.stderr) == ("text Hi\n" * 3 + "[]\n", "")
 
 
 async def test_the_environments_proxy_is_used_unless_the_host_is_exempt(provider, monkeypatch):
@@ -145,5 +152,5 @@ async def test_a_server_that_does_not_stream_is_understood():
 
 
 async def test_a_web_page_points_at_the_base_url():
-    with pytest.raises(Exception, match="Check the path of base_url"):
+    with pytest.raises(ModelError, match="Check the path of base_url"):
         await answer_of(web.Response(text="<html>", content_type="text/html"))

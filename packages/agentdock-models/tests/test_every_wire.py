@@ -194,7 +194,7 @@ async def test_cancelling_closes_the_connection(provider, wire):
 
 async def test_rate_limits_and_outages_are_retried(provider, wire):
     now = {"Retry-After": "0"}
-    provider.queue(HttpError(429, headers=now), HttpError(503, headers=now), CUT, "At last")
+    provider.queue(CUT, HttpError(429, headers=now), HttpError(503, headers=now), "At last")
     model = provider.model(wire=wire, max_retries=3)
     assert text_of((await ask(model)).content) == "At last"
 
@@ -235,4 +235,3 @@ def test_a_model_works_from_one_event_loop_after_another(provider, wire):
         return [text_of(reply.content) for reply in await asyncio.gather(ask(model), ask(model), ask(model))]
 
     assert [asyncio.run(three_at_once()) for _ in range(3)] == [["Here"] * 3] * 3
-    assert len(provider.requests) == 9

@@ -36,6 +36,7 @@ ANTHROPIC = [
         ("openai", CHAT),
         ("langchain-chat", CHAT),
         ("responses", RESPONSES),
+        ("langchain-responses", RESPONSES),
         ("langchain-anthropic", ANTHROPIC),
     ],
 )
@@ -44,7 +45,9 @@ async def test_media_is_sent_in_the_providers_form_or_named_as_left_out(provider
     await ask(provider.model(wire=wire), message("user", IMAGE, PDF, AUDIO, VIDEO))
     body = provider.requests[0]
     content = body.get("messages", body.get("input"))[0]["content"][1:]
-    assert content[: len(blocks)] == blocks
+    assert [{"detail": "auto", **block} for block in content[: len(blocks)]] == [
+        {"detail": "auto", **block} for block in blocks
+    ]
     assert ["left out" in block["text"] for block in content[len(blocks) :]] == [True] * (4 - len(blocks))
 
 

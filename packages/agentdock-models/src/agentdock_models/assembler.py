@@ -181,6 +181,7 @@ class Assembler:
     def finish(self, reason: str) -> None:
         """Take the provider's finish signal. A later `stop` doesn't hide an earlier `length`."""
         if reason.lower() in _FAILURES:
+            self.finish_reason = None
             raise ModelError(f"The provider ended its reply with {reason!r}.", code="model_stream_cut")
         if self.finish_reason in (None, "stop", "other"):
             self.finish_reason = _FINISH_REASONS.get(reason.lower(), "other")

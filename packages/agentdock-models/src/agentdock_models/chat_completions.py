@@ -39,7 +39,7 @@ class ChatCompletionsDriver(WireDriver):
             return [_assistant(parts)]
         if all(part.type == "text" for part in parts):
             return [{"role": role, "content": joined_text(parts)}]
-        return [{"role": role, "content": [_content(part) for part in parts]}]
+        return [{"role": role, "content": [openai_block(part) for part in parts]}]
 
     async def stream(self, request: ModelRequest, reply: Assembler) -> None:
         reader = _Reader(reply, priced=self.provider == "openrouter")
@@ -76,7 +76,8 @@ def _call(call: ToolCall) -> dict[str, Json]:
     return wire
 
 
-def _content(part: Part) -> dict[str, Json]:
+def openai_block(part: Part) -> dict[str, Json]:
+    """Text or media as a block of a user's message."""
     match part.type:
         case "image" | "video":
             return {"type": f"{part.type}_url", f"{part.type}_url": {"url": as_url(part)}}

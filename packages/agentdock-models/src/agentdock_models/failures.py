@@ -13,6 +13,7 @@ from .exchange import ModelError
 from .values import clean
 
 _MAX_MESSAGE_CHARS = 2_000
+_URL_LOGIN = re.compile(r"://[^\s/@]+@")
 _SECRET_NAME = re.compile("auth|key|token|secret|cookie|sig|pass", re.IGNORECASE)
 
 # No status tells an overflow from any other bad request, so it is known by each server's words.
@@ -101,6 +102,7 @@ def redacted(error: Exception, secrets: Iterable[str]) -> ProviderError:
     """A new error that holds no secret, and no link to the exceptions behind it, whose text might."""
     known = isinstance(error, ModelError)
     message = str(error) if known else f"The model call failed with {type(error).__name__}: {error}"
+    message = _URL_LOGIN.sub("://", message)
     for secret in sorted(secrets, key=len, reverse=True):
         message = message.replace(secret, "[redacted]")
     code = error.code if isinstance(error, ModelError) else None

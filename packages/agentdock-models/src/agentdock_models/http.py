@@ -4,9 +4,11 @@ import asyncio
 import os
 import re
 import ssl
+import weakref
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
@@ -20,6 +22,7 @@ from .failures import provider_error, secrets_in
 from .lines import LineReader, decode
 
 _MAX_ERROR_BYTES = 65_536
+_CA_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE")
 _LEGAL_HEADER = re.compile(r"[ -~]*")
 
 
@@ -36,28 +39,14 @@ class Endpoint:
     def __init__(self, base_url: str, path: str, *, api_key: str | None, headers: Mapping[str, str]) -> None:
         base = parse_url(base_url)
         self.url = base.with_user(None).with_path(base.path.rstrip("/") + path, keep_query=True)
-        self._headers = {"content-type": "application/json"}
-        if base.user is not None:
-            self._headers["authorization"] = aiohttp.encode_basic_auth(base.user, base.password or "")
-        if not isinstance(api_key, str | None):
-            raise InvalidArgumentError(f"api_key must be a str, not a {type(api_key).__name__}.")
-        if api_key:
-            self._headers["authorization"] = f"Bearer {api_key.strip()}"
-        for name, value in headers.items():
-            self._headers[name.lower()] = value
-        for name, value in self._headers.items():
-            if not (_LEGAL_HEADER.fullmatch(name + value)):
-                raise InvalidArgumentError(
-                    f"The header {name!r} (or the API key in it) must be printable ASCII."
-                )
-        # aiohttp's own `trust_env` would look this up again, in a thread, for every request.
-        proxies = {} if proxy_bypass(self.url.host_port_subcomponent or "") else getproxies()
-        proxy = proxies.get(self.url.scheme) or proxies.get("all")
-        self._proxy = URL(proxy if "://" in proxy else f"http://{proxy}") if proxy else None
+        self._headers = _headers(base, api_key, headers)
+        self._proxy = _proxy(self.url)
         passwords = {"password": base.password, "proxy-password": self._proxy and self._proxy.password}
         self.secrets = secrets_in({**self._headers, **base.query, **passwords, "key": api_key})
-        self._tls: ssl.SSLContext | None = None
+        self._tls = self.url.scheme != "https" or _tls_context(*map(os.environ.get, _CA_VARIABLES))
         self._pools: dict[asyncio.AbstractEventLoop, _Pool] = {}
+        # If a dropped model took its sessions into the same garbage collection, they couldn't be closed.
+        weakref.finalize(self, self._pools.clear)
 
     async def post(self, body: bytes, on_chunk: Callable[[Json], None]) -> None:
         """Give `on_chunk` each JSON value of the response, as it arrives."""
@@ -85,21 +74,18 @@ class Endpoint:
             await pool.owner.aclose()
 
     async def _open(self, loop: asyncio.AbstractEventLoop) -> _Pool:
-        if self._tls is None and self.url.scheme == "https":
-            self._tls = await asyncio.to_thread(_tls_context)
-        if loop not in self._pools:
-            session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0, ssl=self._tls or True),
-                timeout=aiohttp.ClientTimeout(total=None, sock_connect=15),
-                cookie_jar=aiohttp.DummyCookieJar(),
-                headers=self._headers,
-                proxy=self._proxy,
-            )
-            self._pools[loop] = _Pool(session=session, owner=_own(session))
-            await anext(self._pools[loop].owner)
-            for ended in [other for other in list(self._pools) if other.is_closed()]:
-                self._pools.pop(ended, None)
-        return self._pools[loop]
+        session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, ssl=self._tls),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=15),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            headers=self._headers,
+            proxy=self._proxy,
+        )
+        for ended in [other for other in list(self._pools) if other.is_closed()]:
+            self._pools.pop(ended, None)
+        pool = self._pools[loop] = _Pool(session=session, owner=_own(session))
+        await anext(pool.owner)
+        return pool
 
     def _lost(self, error: Exception, *, answered: bool) -> ModelError:
         reason = str(error) or type(error).__name__
@@ -110,16 +96,42 @@ class Endpoint:
         return ModelError(f"Couldn't reach {self.url.origin()}: {reason}", code="model_unavailable")
 
 
+def _headers(base: URL, api_key: str | None, given: Mapping[str, str]) -> dict[str, str]:
+    if not isinstance(api_key, str | None):
+        raise InvalidArgumentError(f"api_key must be a str, not a {type(api_key).__name__}.")
+    headers = {"content-type": "application/json"}
+    if api_key:
+        headers["authorization"] = f"Bearer {api_key.strip()}"
+    elif base.user is not None:
+        headers["authorization"] = aiohttp.encode_basic_auth(base.user, base.password or "")
+    headers.update({name.lower(): value for name, value in given.items()})
+    for name, value in headers.items():
+        if not _LEGAL_HEADER.fullmatch(name + value):
+            raise InvalidArgumentError(f"The header {name!r} (or the API key in it) must be printable ASCII.")
+    return headers
+
+
+def _proxy(url: URL) -> URL | None:
+    """The environment's proxy. aiohttp's `trust_env` would look it up in a thread for every request."""
+    proxies = {} if proxy_bypass(url.host_port_subcomponent or "") else getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    if proxy and proxy.startswith("socks"):
+        raise InvalidArgumentError("SOCKS proxies aren't supported. Name an HTTP proxy, or set NO_PROXY.")
+    return URL(proxy if "://" in proxy else f"http://{proxy}") if proxy else None
+
+
 async def _own(session: aiohttp.ClientSession) -> AsyncGenerator[None, None]:
     """asyncio closes a started generator when its loop ends or it is collected, and so the session too."""
     async with session:
         yield
 
 
-def _tls_context() -> ssl.SSLContext:
-    context = ssl.create_default_context()
-    if not (os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR")):
-        context.load_verify_locations(os.environ.get("REQUESTS_CA_BUNDLE") or certifi.where())
+@lru_cache(maxsize=4)
+def _tls_context(cert_file: str | None, cert_dir: str | None, bundle: str | None) -> ssl.SSLContext:
+    """Loading certificates is slow, and a server may build a model for each request."""
+    context = ssl.create_default_context()  # OpenSSL reads the first two variables itself.
+    if not (cert_file or cert_dir):
+        context.load_verify_locations(bundle or certifi.where())
     return context
 
 

@@ -16,7 +16,7 @@ from agentdock_contracts import InvalidArgumentError, Json, MediaPart, Part, Rol
 
 from .assembler import Assembler
 from .catalog import Listing
-from .chat_completions import openai_takes
+from .chat_completions import openai_block, openai_takes
 from .driver import Driver
 from .exchange import ModelError, ModelRequest, ToolSchema
 from .failures import provider_error, redacted, secrets_in
@@ -51,6 +51,8 @@ class LangChainDriver(Driver):
         provider = about.get("ls_provider") or model._llm_type
         name = about.get("ls_model_name") or type(model).__name__
         packaged = type(model).__module__.startswith("langchain_")
+        self._openai = hasattr(model, "root_async_client")
+        self._responses = self._openai and cast(Any, model)._use_responses_api(bound)
         super().__init__(
             provider=provider,
             name=name,
@@ -58,11 +60,10 @@ class LangChainDriver(Driver):
             options={"max_retries": 0 if getattr(model, "max_retries", 0) != 0 else 2, **options},
             secrets=_secrets(model),
             listing=Listing(name, provider_id=provider if packaged else None),
-            dialect=f"langchain-{'responses' if _uses_responses(model) else 'chat'}",
+            dialect=f"langchain-{'responses' if self._responses else 'chat'}",
         )
         self._model = _tuned(model)
         self._bound = bound
-        self._openai = hasattr(model, "root_async_client")
         self._history = History(
             self._messages, origin=self.origin, takes=self._takes, media_in_results=provider == "anthropic"
         )
@@ -110,7 +111,7 @@ class LangChainDriver(Driver):
             return part.type == "image" or (
                 part.type == "file" and part.media_type in (None, "application/pdf")
             )
-        return openai_takes(part) if self._openai else True
+        return not self._openai or (openai_takes(part) and not (self._responses and part.type == "audio"))
 
     def _messages(self, role: Role, parts: list[Part]) -> list[BaseMessage]:
         if role == "tool":
@@ -119,7 +120,8 @@ class LangChainDriver(Driver):
             return [_assistant(parts)]
         if all(part.type == "text" for part in parts):
             return [HumanMessage(joined_text(parts))]
-        return [HumanMessage([_block(part) for part in parts])]
+        block = openai_block if self._openai else _block
+        return [HumanMessage([block(part) for part in parts])]
 
 
 def unwrapped(model: object) -> tuple[BaseChatModel, dict[str, Any]]:
@@ -133,10 +135,6 @@ def unwrapped(model: object) -> tuple[BaseChatModel, dict[str, Any]]:
         f"from_langchain takes a LangChain chat model or its .bind(), not a {type(model).__name__}. "
         "For retries and fallbacks, use max_retries and AgentDockModel.fallback."
     )
-
-
-def _uses_responses(model: BaseChatModel) -> bool:
-    return bool(getattr(model, "use_responses_api", False))
 
 
 def _tuned(model: BaseChatModel) -> BaseChatModel:

@@ -15,7 +15,7 @@ _DATA = (b"data:", b"\xef\xbb\xbfdata:")
 
 
 class LineReader:
-    """Takes a body in pieces of any size, and gives each value to `on_chunk` as soon as it is whole."""
+    """Takes a body in pieces of any size, and gives each object to `on_chunk` as soon as it is whole."""
 
     def __init__(self, on_chunk: Callable[[Json], None], *, document: bool) -> None:
         self.done = False
@@ -42,7 +42,7 @@ class LineReader:
         except ValueError:
             self._read(rest)
         else:
-            self._on_chunk(chunk)
+            self._give(chunk)
 
     def _read(self, lines: bytes) -> None:
         for line in lines.splitlines():
@@ -64,7 +64,7 @@ class LineReader:
             except ValueError:
                 self._event += data  # An event may spread its JSON over several lines.
             else:
-                self._on_chunk(chunk)
+                self._give(chunk)
 
     def _end_event(self) -> None:
         event, self._event = bytes(self._event), bytearray()
@@ -73,7 +73,11 @@ class LineReader:
         except ValueError:
             text = event.decode(errors="replace")
             raise ModelError(f"The provider sent an event that isn't JSON: {text}") from None
-        self._on_chunk(chunk)
+        self._give(chunk)
+
+    def _give(self, chunk: Json) -> None:
+        if isinstance(chunk, dict):
+            self._on_chunk(chunk)
 
 
 def decode(data: bytes) -> Json:
