@@ -1,8 +1,8 @@
 """The scripted model, on bare asyncio streams so that it is never the bottleneck.
 
-It answers 400 to a request that lacks an earlier turn or a tool's whole result. A paced reply sends each delta
-as its own HTTP chunk when it falls due. Any other sends all its deltas in one, which is the cheapest framing
-for the peers' HTTP client.
+It answers 400 to a request that lacks an earlier turn or a tool's whole result. A paced reply sends each
+delta as its own HTTP chunk when it falls due. Any other sends all its deltas in one, which is the cheapest
+framing for the peers' HTTP client.
 """
 
 import asyncio
@@ -81,6 +81,8 @@ def _plan(request):
     if script.turn:
         check("prompts in the request", len(prompts), script.turn)
         check("earlier tool results", len(answered) - len(results), (script.turn - 1) * script.tools)
+    else:
+        check("older turns were summarized", len(prompts) < 100, True)
     for number, result in enumerate(results):
         check(f"result {number} is whole", tool_result(f"A{number}", script.result_bytes) in result, True)
     calls = [{"order_id": f"A{n}", "size": script.result_bytes} for n in range(len(results), script.tools)]

@@ -28,7 +28,7 @@ class Script:
     pace_ms: int = 0
     """The time between deltas. A paced delta carries the time at which it was sent."""
     turn: int = 1
-    """How many prompts the provider must find in the request. 0 allows any number."""
+    """How many prompts the provider must find in the request. 0 is for a session with summaries."""
 
     @property
     def prompt(self):

@@ -4,12 +4,14 @@ Each case is an async context manager that prepares for a scale and gives the op
 """
 
 import asyncio
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from itertools import count
 
 from agentdock import BlockingAgentDock
+from agentdock.sessions import catalog
 from agentdock_checkpoint_sqlite import SqliteCheckpoint
 from agentdock_contracts import parse_agent_event, reduce_agent_event, reduce_agent_events
 
@@ -21,9 +23,10 @@ from .script import Script, check
 async def measure(job, *, case, samples):
     for label, scale in (("usual_", 1), ("tenfold_", 10)):
         async with CASES[case](job, scale) as operation:
-            for number in range(samples + 1):  # The first is a warm-up.
-                await operation(f"s{number}", lambda: job.timed(label if number else "warm_"))  # noqa: B023
-    figures = {name: value for name, value in job.medians().items() if not name.startswith("warm_")}
+            await operation("warm", nullcontext)
+            for number in range(samples):
+                await operation(f"s{number}", partial(job.timed, label))
+    figures = job.medians()
     return {**figures, "growth": figures["tenfold_cpu_ms"] / figures["usual_cpu_ms"]}
 
 
@@ -116,41 +119,35 @@ async def _history(agent):
     return (await agent.get_session_history("long")).checkpoints[0].messages
 
 
-class _Recorder(SqliteCheckpoint):
-    """Notes the last content of each document."""
+async def _fill(setup, sessions):
+    """Real runs would take many minutes, so one finished session is stored again under other ids."""
+    adapter = SqliteCheckpoint(setup.database)
+    store = adapter.store
+    async with build(setup, checkpoint=adapter) as agent:
+        await agent.run(Script(tools=0, deltas=1).prompt, session_id="model", run_id="model")
+        key = catalog.Address(session_id="model").key
+        document = await store.get(catalog.SESSIONS, key)
+        head, listing = catalog.head_of(document), catalog.listing_of(await store.get(catalog.RUNS, key))
+        records = await store.read(document, 0, document.length)
 
-    def __init__(self, path):
-        super().__init__(path)
-        self.contents = {}
+        async def copy(number):
+            address, when = catalog.Address(session_id=f"s{number}"), head.created_at - number
+            lease, _ = await store.acquire(catalog.SESSIONS, address.key, 60)
+            content = replace(head, address=address, updated_at=when).content(None)
+            await store.append(lease, 0, records, content=content, release=True)
+            run = replace(
+                listing, run_id=f"s{number}", address=address, incarnation=lease.token, created_at=when
+            )
+            await store.put(catalog.RUNS, address.key, run.content(), expected=None)
 
-    async def put(self, collection, key, content, **options):
-        self.contents[collection, key] = content
-        return await super().put(collection, key, content, **options)
-
-    async def append(self, lease, position, records, *, content, **options):
-        if content:
-            self.contents[lease.collection, lease.key] = content
-        return await super().append(lease, position, records, content=content, **options)
+        for start in range(1, sessions, 200):
+            await asyncio.gather(*map(copy, range(start, min(start + 200, sessions))))
 
 
 @asynccontextmanager
 async def lists(job, scale):
-    """Real runs would take minutes, so one finished run's documents are copied, without its log."""
-    setup, sessions, mark = job.setup(), 10_000 * scale, "sample0000000"
-    recorder = _Recorder(setup.database)
-    async with build(setup, checkpoint=recorder) as agent:
-        await agent.run(TURN.prompt, session_id=mark, run_id=mark)
-        originals = list(recorder.contents.items())
-
-        async def clone(name):
-            for (collection, key), content in originals:
-                tags = tuple(tag.replace(mark, name) for tag in content.tags)
-                copy = replace(content, body=content.body.replace(mark.encode(), name.encode()), tags=tags)
-                await recorder.store.put(collection, key.replace(mark, name), copy, expected=None)
-
-        for start in range(1, sessions, 1000):
-            await asyncio.gather(*[clone(f"sample{n:07}") for n in range(start, min(start + 1000, sessions))])
-            recorder.contents.clear()
+    setup = job.setup()
+    await _fill(setup, 10_000 * scale)
 
     async def operation(_, timed):
         with timed():

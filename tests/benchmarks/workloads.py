@@ -103,8 +103,8 @@ WORKLOADS = [
     Workload(name="one-tool", title="One tool call, 200 deltas", measure=_sequence(20), targets=_cpu(2.5)),
     Workload(
         name="ten-tools",
-        title="Ten tool calls in sequence",
-        measure=_sequence(8, tools=10, deltas=20),
+        title="Ten tool calls in sequence, 200 deltas",
+        measure=_sequence(8, tools=10),
         targets=_cpu(2),
     ),
     Workload(
@@ -164,6 +164,7 @@ WORKLOADS = [
             measure=_throughput(kind),
             targets={"runs_per_s": Target(times=2)} if kind == "postgres" else {},
             contenders=WITH_LANGCHAIN if kind == "postgres" else ALONE,
+            once=kind != "postgres",
         )
         for kind, title in _SERVERS.items()
     ],
