@@ -39,7 +39,8 @@ class _Portal:
         async def inside() -> _T:
             return await work()
 
-        future = asyncio.run_coroutine_threadsafe(inside(), self._enter())
+        loop = self._enter()
+        future = asyncio.run_coroutine_threadsafe(inside(), loop)
         try:
             return future.result()
         finally:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from secrets import token_urlsafe
 from typing import TYPE_CHECKING
 
-from agentdock_contracts import AgentDockError, AgentEvent, Usage
+from agentdock_contracts import AgentClosedError, AgentDockError, AgentEvent, Usage
 from agentdock_models import DeltaKind
 
 from ..errors import as_public
@@ -201,7 +201,7 @@ class Writer:
             if self.on_failure:
                 self.on_failure()
         except asyncio.CancelledError:
-            self.abandon(AgentDockError("The agent was shut down during a write.", code="agent_closed"))
+            self.abandon(AgentClosedError("The agent was shut down during a write."))
             raise
         finally:
             self._draining = None

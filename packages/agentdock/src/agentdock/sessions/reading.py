@@ -46,7 +46,7 @@ async def read_session(store: Store, address: Address) -> Session | None:
 
 
 async def read_history(store: Store, address: Address, limit: int, cursor: str | None) -> SessionHistory:
-    if cursor is not None and not fullmatch(r"[0-9]{1,18}", cursor):
+    if cursor is not None and not fullmatch(r"[0-9]{1,18}", str(cursor)):
         raise _bad_cursor()
     earlier: list[Message] = []
     marks: list[tuple[int, Paused | Ended, str, int, list[Message]]] = []
@@ -179,7 +179,7 @@ def _decode_cursor(cursor: str | None) -> Cursor | None:
     if cursor is None:
         return None
     try:
-        match = fullmatch(r"([0-9a-f]{14}) ([!-z~]{1,200})", urlsafe_b64decode(cursor).decode())
+        match = fullmatch(r"([0-9a-f]{14}) ([!-z~]{1,200})", urlsafe_b64decode(str(cursor)).decode())
     except ValueError:
         match = None
     if match is None:

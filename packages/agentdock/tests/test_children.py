@@ -1,0 +1,134 @@
+import asyncio
+
+import pytest
+
+from agentdock import ToolContext, Usage, tool
+from agentdock_models import ModelError, ScriptedModel
+from support.agents import Desk, approve, call, codes, until
+
+REFUND = call("refund", {"order_id": "A17", "amount": 25})
+DELEGATE = call("billing", {"task": "Refund order A17."})
+
+
+@pytest.fixture
+def family(dock):
+    """Makes a parent whose one tool is a child agent."""
+
+    def make(parent_replies, child_replies, *child_tools, tool_options=None, **options):
+        child = dock(child_replies, *child_tools)
+        billing = child.as_tool(name="billing", description="Handles billing.", **tool_options or {})
+        return dock(parent_replies, billing, **options)
+
+    return make
+
+
+async def test_a_childs_answer_and_usage_reach_the_parent(family):
+    @tool
+    def whoami(ctx: ToolContext) -> list:
+        return [ctx.context, ctx.session_namespace]
+
+    child = ScriptedModel([call("whoami"), ["Refunded.", Usage(input_tokens=7)]])
+    agent = family([DELEGATE, ["Done.", Usage(input_tokens=3)]], child, whoami)
+
+    result = await agent.run("Go.", "user-1", session_id="s", session_namespace="acme")
+
+    assert result.tool_results[0].output == "Refunded."
+    assert child.requests[0].messages[0].text == "Refund order A17."
+    assert child.requests[1].messages[-1].content[0].output == '["user-1","acme"]'
+    assert (result.steps_completed, result.usage.requests, result.usage.input_tokens) == (2, 4, 10)
+
+
+async def test_a_childs_approvals_reach_the_caller_and_survive_restarts(family, desk, database):
+    def restarted(parent_replies, child_replies):
+        return family(parent_replies, child_replies, *desk.tools, checkpoint=database.open())
+
+    agent = restarted([DELEGATE], [REFUND])
+    waiting = await agent.run("Go.", session_id="s", run_id="r")
+    assert [
+        run.approval_requests for run in (await agent.list_runs(status="waiting_for_approval")).items
+    ] == [waiting.approval_requests]
+    assert waiting.approval_requests[0].tool_call.name == "refund"
+
+    edit = approve(waiting, input={"order_id": "A17", "amount": 5})
+    waiting = await restarted([], [REFUND]).resume("r", edit, session_id="s")
+    child = ScriptedModel(["Refunded once."])
+    result = await restarted(["Done."], child).resume(
+        "r", approve(waiting, False, reason="Enough."), session_id="s"
+    )
+
+    assert (result.status, result.tool_results[0].output, result.usage.requests) == (
+        "completed",
+        "Refunded once.",
+        5,
+    )
+    assert desk.effects == [("refund", "A17", 5)]
+    assert "Enough." in child.requests[0].messages[-1].content[0].output
+    assert [each.session_id for each in (await agent.list_sessions()).items] == ["s"]
+    assert [each.run_id for each in (await agent.list_runs()).items] == ["r"]
+    await agent.delete_session("s")
+    assert b"A17" not in await asyncio.to_thread(database.dump)
+
+
+async def test_parallel_children_are_asked_for_together(family, desk):
+    def child(request):
+        return "Refunded." if request.messages[-1].role == "tool" else REFUND
+
+    agent = family([[DELEGATE, DELEGATE], "Done."], child, *desk.tools)
+    waiting = await agent.run("Go.", session_id="s")
+    assert len(waiting.approval_requests) == 2
+
+    result = await agent.resume(waiting.run_id, approve(waiting)[::-1], session_id="s")
+    assert (result.status, len(set(desk.keys))) == ("completed", 2)
+
+
+async def test_stopping_the_parent_stops_the_child(family):
+    signals = []
+
+    @tool
+    async def slow(ctx: ToolContext) -> None:
+        signals.append(ctx.signal)
+        await asyncio.sleep(60)
+
+    agent = family([DELEGATE, "Hello."], [call("slow")], slow)
+    handle = await agent.stream("Go.", session_id="s")
+    await until(lambda: signals)
+
+    assert await agent.stop(handle.run_id)
+    await until(signals[0].is_set)
+    assert codes(await handle.result()) == ["tool_cancelled"]
+    assert (await agent.run("Hi.", session_id="s")).text == "Hello."
+
+
+async def test_children_share_the_parents_limits(family, desk):
+    child = ScriptedModel(lambda request: ["One moment.", call("lookup", {"order_id": "A"})], delay=0.001)
+    agent = family([[DELEGATE] * 3], child, *desk.tools)
+
+    result = await agent.run("Go.", session_id="s", usage_limits={"max_requests": 6})
+
+    assert (result.error_code, result.usage.requests, len(child.requests)) == ("agent_usage_limit", 6, 5)
+
+
+async def test_a_child_that_fails_is_a_failed_call(family, desk):
+    agent = family(
+        [DELEGATE, "Sorry."], [call("lookup", {"order_id": "A"}), ModelError("Down.")], *desk.tools
+    )
+    result = await agent.run("Go.", session_id="s")
+    assert codes(result) == ["tool_execution_failed"]
+    assert "Down. It had called lookup" in result.tool_errors[0].message
+
+
+async def test_a_child_that_is_asked_again_after_a_timeout_uses_the_same_keys(family):
+    desk = Desk(requires_approval=False)
+    child = [REFUND, call("slow"), REFUND, "Refunded.", REFUND, "Refunded."]
+    agent = family([DELEGATE] * 3 + ["Done."], child, *desk.tools, tool_options={"timeout": 1})
+
+    assert codes(await agent.run("Go.", session_id="s")) == ["tool_timeout"]
+    first, _, repeated, later = desk.keys
+    assert first == repeated != later
+
+
+async def test_an_agent_that_calls_itself_for_ever_is_cut_off(dock):
+    agent = dock(lambda request: "Done." if request.messages[-1].role == "tool" else DELEGATE)
+    agent.register_tool(agent.as_tool(name="billing", description=""))
+    result = await agent.run("Go.", session_id="s")
+    assert (result.status, result.usage.requests) == ("completed", 18)

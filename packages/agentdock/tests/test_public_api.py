@@ -1,0 +1,79 @@
+import subprocess
+import sys
+
+import agentdock
+from agentdock.options import Settings
+from agentdock_contracts import RunOptions
+
+TYPED_PROGRAM = """
+from typing import assert_type
+
+from agentdock import AgentDock, BlockingAgentDock, RunResult, ToolContext, tool
+from agentdock_contracts import Agent, Part
+from agentdock_models import ScriptedModel
+
+
+@tool(requires_approval=True)
+def refund(amount: float, ctx: ToolContext[dict[str, int]]) -> str:
+    assert_type(ctx.context["limit"], int)
+    return "done"
+
+
+async def main() -> None:
+    agent = AgentDock(ScriptedModel([]), tools=[refund], defaults={"max_steps": 3})
+    hosted: Agent = agent
+    assert_type(refund(1, ToolContext(context={})), str)
+    assert_type(BlockingAgentDock(agent).run("Hi.", session_id="s", max_steps=3), RunResult)
+    async for event in await agent.stream("Hi.", session_id="s"):
+        if event.type == "message.part.delta":
+            assert_type(event.part, Part)
+    await agent.run("Hi.", session_id="s", max_step=3)  # type: ignore[call-arg]
+    BlockingAgentDock(agent).run("Hi.", session_id=7)  # type: ignore[arg-type]
+"""
+
+
+def test_the_exports_are_these():
+    assert set(agentdock.__all__) == {
+        *("AgentDock", "BlockingAgentDock", "BlockingRunHandle", "RunHandle", "RunOptions", "RunResult"),
+        *(
+            "Authorization",
+            "Tool",
+            "ToolCall",
+            "ToolContext",
+            "ToolError",
+            "ToolRegistry",
+            "define_tool",
+            "tool",
+        ),
+        *("AgentEvent", "AgentEventType", "ApprovalDecision", "ApprovalRequest", "Usage", "UsageLimits"),
+        *("Message", "AudioPart", "FilePart", "ImagePart", "TextPart", "VideoPart"),
+        *("ContextManagement", "MemoryCheckpoint", "open_checkpoint"),
+        *(
+            "AgentClosedError",
+            "AgentDockError",
+            "ApprovalPendingError",
+            "InvalidArgumentError",
+            "StorageError",
+        ),
+        *(
+            "InvalidResumeError",
+            "RunConflictError",
+            "RunNotFoundError",
+            "RunOrphanedError",
+            "SessionBusyError",
+        ),
+    }
+    assert all(getattr(agentdock, name).__doc__ for name in agentdock.__all__)
+
+
+def test_every_declared_option_is_checked():
+    assert set(Settings.model_fields) == RunOptions.__optional_keys__
+
+
+def test_an_editor_infers_the_right_types():
+    check = subprocess.run(
+        [sys.executable, "-m", "mypy", "-c", TYPED_PROGRAM, "--strict", "--config-file="],
+        capture_output=True,
+        text=True,
+    )
+    assert check.returncode == 0, check.stdout + check.stderr
