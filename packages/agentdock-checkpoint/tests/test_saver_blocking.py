@@ -60,14 +60,23 @@ async def test_a_blocking_call_on_the_loop_itself_is_an_error():
         build(MemoryCheckpoint().saver).invoke(["a"], on("t"))
 
 
-async def test_a_saver_made_off_the_loop_asks_to_be_told_of_it(postgres):
+async def test_a_saver_made_off_the_loop_finds_the_loop_that_opened_the_adapter(postgres):
     adapter = postgres.open()
     graph = await asyncio.to_thread(lambda: build(adapter.saver))
     await adapter.initialize()
-    with pytest.raises(CheckpointError, match=r"saver.setup\(\)"):
-        await asyncio.to_thread(graph.invoke, ["a"], on("t"))
-    await adapter.saver.setup()
     assert await asyncio.to_thread(graph.invoke, ["a"], on("t")) == ["a", "reply"]
+    assert (await graph.aget_state(on("t"))).values == ["a", "reply"]
+
+
+async def test_a_saver_made_on_one_loop_works_with_an_adapter_opened_on_another(postgres):
+    adapter = postgres.open()
+    graph = build(adapter.saver)
+
+    async def elsewhere():
+        async with adapter:
+            return await graph.ainvoke(["a"], on("t"))
+
+    assert await asyncio.to_thread(asyncio.run, elsewhere()) == ["a", "reply"]
 
 
 def test_a_missing_extra_is_named():

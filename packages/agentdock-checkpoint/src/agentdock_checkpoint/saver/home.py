@@ -13,20 +13,19 @@ _T = TypeVar("_T")
 
 
 class Home:
-    """The application's loop if the saver has met one, and otherwise a loop in a thread of its own."""
+    """The loop that the store is used on, and otherwise a loop in a thread of its own."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._loop = _running_loop()
-        self._thread: threading.Thread | None = None
+        self._made_on = _running_loop()
+        self._own: asyncio.AbstractEventLoop | None = None
         self._choosing = threading.Lock()
 
     async def run(self, work: Coroutine[Any, Any, _T]) -> _T:
         """Await the work from any loop."""
-        here, home = asyncio.get_running_loop(), self._loop
-        if home is not None and home is not here and home.is_running():
+        home = self._store._loop
+        if home and home is not asyncio.get_running_loop() and home.is_running() and self._store._connected:
             return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, home))
-        self._loop = here
         return await work
 
     def wait(self, work: Coroutine[Any, Any, _T]) -> _T:
@@ -45,35 +44,33 @@ class Home:
     def close(self) -> None:
         self.wait(self._store.close())
         with self._choosing:
-            if self._thread and self._loop:
-                self._loop.call_soon_threadsafe(self._loop.stop)
-                self._thread.join()
-                self._loop.close()
-                self._thread = None
+            own, self._own = self._own, None
+        if own:
+            own.call_soon_threadsafe(own.stop)
+            self._thread.join()
+            own.close()
 
     def _choose(self) -> asyncio.AbstractEventLoop:
         here = _running_loop()
         with self._choosing:
-            if self._loop is not None and self._loop is not here and self._loop.is_running():
-                return self._loop
-            if here is not None:
-                raise CheckpointError(
-                    "A blocking call to the saver would freeze the event loop that has to answer it. "
-                    "Use the async methods here, such as `await graph.ainvoke(...)`, or call from a thread."
-                )
-            if self._loop is None and self._store._connected and self._store._adapter.bound_to_loop:
-                raise CheckpointError(
-                    "The adapter was opened on an event loop that the saver hasn't met. "
-                    "Call `await adapter.saver.setup()` on that loop first."
-                )
-            self._loop, started = asyncio.new_event_loop(), threading.Event()
-            self._loop.call_soon(started.set)
-            self._thread = threading.Thread(
-                target=self._loop.run_forever, name="agentdock-saver", daemon=True
+            known = (self._store._loop, self._own, self._made_on)
+            home = next((loop for loop in known if loop and loop.is_running()), here)
+            if home is None:
+                return self._start()
+        if home is here:
+            raise CheckpointError(
+                "A blocking call to the saver would freeze the event loop that has to answer it. "
+                "Use the async methods here, such as `await graph.ainvoke(...)`, or call from a thread."
             )
-            self._thread.start()
-            started.wait()
-            return self._loop
+        return home
+
+    def _start(self) -> asyncio.AbstractEventLoop:
+        self._own, started = asyncio.new_event_loop(), threading.Event()
+        self._own.call_soon(started.set)
+        self._thread = threading.Thread(target=self._own.run_forever, name="agentdock-saver", daemon=True)
+        self._thread.start()
+        started.wait()
+        return self._own
 
 
 def _running_loop() -> asyncio.AbstractEventLoop | None:

@@ -36,7 +36,6 @@ class CheckpointSaver(BaseCheckpointSaver[int]):
 
     def __init__(self, store: Store, *, serde: SerializerProtocol | None = None) -> None:
         self.serde = serde or Serializer()
-        self._store = store
         self._shelf = Shelf(store)
         self._home = Home(store)
 
@@ -54,10 +53,6 @@ class CheckpointSaver(BaseCheckpointSaver[int]):
         if isinstance(self.serde, Serializer):
             return self._allowing(self.serde, extra_allowlist)
         return super().with_allowlist(extra_allowlist)
-
-    async def setup(self) -> None:
-        """Connect now. Blocking calls from other threads are then answered on this event loop."""
-        await self._home.run(self._store.open())
 
     def close(self) -> None:
         """Close the adapter from blocking code."""
