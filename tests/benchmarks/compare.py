@@ -38,7 +38,11 @@ async def in_sequence(job, *, script, runs, setup=None):
 
 
 async def paced(job, *, sessions):
-    """Sessions that start at once, with the delay of each delta from the provider to the consumer."""
+    """Sessions that start at once, with the delay of each delta from the provider to the consumer.
+
+    A runtime that is slow to start sessions has fewer streaming at a time, and so delays their deltas less.
+    The wait for the first text shows that.
+    """
     script = Script(deltas=100, pace_ms=20)
 
     async def follow(session):
@@ -47,6 +51,7 @@ async def paced(job, *, sessions):
     async with job.open() as stream:
         await warm_up(stream)
         await asyncio.gather(*[answer(stream, TURN, f"pool-{number}") for number in range(10)])
+        started = time.monotonic()
         with job.timed(runs=sessions):
             arrivals = await asyncio.gather(*[follow(f"s{number}") for number in range(sessions)])
     for session in arrivals:
@@ -57,6 +62,7 @@ async def paced(job, *, sessions):
         "cpu_ms": figures["cpu_ms"],
         "wall_ms": figures["wall_ms"] * sessions,
         "p99_delay_ms": p99(delays),
+        "p99_first_text_ms": p99([session[0][0] - started for session in arrivals]),
     }
 
 
