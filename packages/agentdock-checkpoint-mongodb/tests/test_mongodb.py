@@ -34,8 +34,10 @@ async def test_a_motor_client_conforms_and_stays_open(database):
     client.close()
 
 
-@pytest.mark.parametrize("database", ["mongodb_replica_set"], indirect=True)
-async def test_a_lax_client_still_writes_durably_and_reads_from_the_primary(database):
+@pytest.mark.parametrize(
+    ("database", "w"), [("mongodb", 1), ("mongodb_replica_set", "majority")], indirect=["database"]
+)
+async def test_a_lax_client_still_writes_durably_and_reads_from_the_primary(database, w):
     commands = Commands()
     lax = {"w": 0, "readPreference": "secondary", "event_listeners": [commands]}
     async with AsyncMongoClient(database.server_url, **lax) as client:
@@ -44,9 +46,8 @@ async def test_a_lax_client_still_writes_durably_and_reads_from_the_primary(data
             lease, _ = await adapter.store.acquire("c", "k", 60)
             assert await adapter.store.append(lease, 0, [b"0"])
             assert await adapter.store.append(lease, 1, [b"1"])
-            assert [command["writeConcern"] for command in commands.sent] == [
-                {"w": "majority", "j": True}
-            ] * 5
+            concerns = [command["writeConcern"] for command in commands.sent]
+            assert concerns == [{"w": w, "j": True}] * 5
             assert await adapter.store.get("c", "k")
         assert await client.admin.command("ping")
 

@@ -114,6 +114,18 @@ async def test_appends_go_on_through_a_restart_with_none_lost_or_doubled(databas
     assert len(await store.query("c", "t", limit=10)) == len(leases)
 
 
+@pytest.mark.parametrize("database", ["postgres", "mongodb", "mongodb_replica_set", "redis"], indirect=True)
+async def test_a_write_survives_a_crash_in_the_instant_after_it_returns(database):
+    server, store = own_server(database), database.open().store
+    lease, _ = await store.acquire("c", "k", 120)
+    for position in range(4):
+        assert await store.append(lease, position, [b"record"], content=Content(body=bytes(500_000)))
+        server.kill()
+        server.start()
+        assert await store.read(await store.get("c", "k"), position, position + 1) == [b"record"]
+        assert (await store.get("c", "k")).length == position + 1
+
+
 @pytest.mark.parametrize("database", ["postgres", "mongodb", "redis"], indirect=True)
 async def test_a_long_outage_fails_clearly_and_the_adapter_works_afterwards(database):
     server, adapter = own_server(database), database.open(outage_timeout=2.5)

@@ -75,12 +75,15 @@ class MongoDBCheckpoint(CheckpointAdapter):
             # The store does the waiting, and it needs to hear why a server can't be reached.
             self._client = AsyncMongoClient(self._url, serverSelectionTimeoutMS=1000)
         try:
+            # A standalone server that is asked for a majority answers before its journal is flushed.
+            hello = await self._client.admin.command("hello")
+            replicated = "setName" in hello or hello.get("msg") == "isdbgrid"
             self._database = self._client.get_database(
                 self._client.get_default_database("agentdock").name if self._name is None else self._name,
                 codec_options=CodecOptions(tz_aware=True, tzinfo=UTC),
                 read_preference=ReadPreference.PRIMARY,
                 read_concern=ReadConcern("local"),
-                write_concern=WriteConcern("majority", j=True),
+                write_concern=WriteConcern("majority" if replicated else 1, j=True),
             )
             self._heads = self._database.agentdock_documents
             self._records = self._database.agentdock_records
