@@ -30,3 +30,8 @@ format: install
 
 build: $(UV)
 	$(UV) build --quiet --all-packages --out-dir dist
+
+bench: install
+	$(UV) venv --quiet --allow-existing --python .venv .tools/bench
+	$(UV) pip install --quiet --compile-bytecode --python .tools/bench -r tests/benchmarks/requirements.txt
+	cd tests && ../.tools/bench/bin/python -m benchmarks $(ARGS)

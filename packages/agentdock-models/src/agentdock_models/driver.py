@@ -83,6 +83,17 @@ class Driver(ABC):
                 raise (error if again.code == error.code else again) from None
 
     async def _retried(self, request: ModelRequest, deltas: "_Deltas") -> ModelReply:
+        # Nearly every call succeeds at once, and setting tenacity up costs a fifth as much as the call.
+        try:
+            return await self._once(request, deltas)
+        except ModelError as error:
+            failures = [error]
+
+        async def attempt() -> ModelReply:
+            if failures:
+                raise failures.pop()
+            return await self._once(request, deltas)
+
         retrying = AsyncRetrying(
             retry=retry_if_exception(lambda error: not deltas.sent and _is_worth_retrying(error)),
             stop=stop_after_attempt(self._max_retries + 1),
@@ -90,7 +101,7 @@ class Driver(ABC):
             sleep=sleep,
             reraise=True,
         )
-        return await retrying(self._once, request, deltas)
+        return await retrying(attempt)
 
     async def _once(self, request: ModelRequest, deltas: "_Deltas") -> ModelReply:
         reply = Assembler(deltas.send, origin=self.origin)

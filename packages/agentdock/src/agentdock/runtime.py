@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 from agentdock_checkpoint import CheckpointAdapter, CheckpointError, Document
 from agentdock_contracts import AgentClosedError
 
-from .concurrency import Tasks
+from .concurrency import Tasks, Turnstile
 from .runs.graph import Graph
 from .runs.phase import Phase
 from .sessions.cache import SessionCache
@@ -32,6 +32,7 @@ class Runtime:
         self.store = checkpoint.store
         self.session_ttl = checkpoint.session_ttl
         self.tasks = Tasks()
+        self.turnstile = Turnstile(2)
         self.leases = LeaseKeeper(self.store, self.tasks, lease_ttl)
         self.poller = Poller(self.store, self.tasks)
         self.cache = SessionCache(self.store)

@@ -3,15 +3,23 @@
 Events are numbered by counting them, so which events an entry gives is part of the stored format.
 """
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypeAlias
 
 import agentdock_contracts as contracts
 from agentdock_contracts import AgentEvent, TextPart, Usage
 from agentdock_models import DeltaKind
 
 from .entries import CallAnswered, Deltas, Ended, Entry, PhaseOpened, Replied
-from .run_state import RunState, delta_part, failure_of
+from .run_state import RunState, failure_of
+
+Told: TypeAlias = AgentEvent | tuple[int, str, DeltaKind, str, int]
+"""An event, or the makings of a delta's: its logical sequence, message id, kind, text and time.
+
+A plain tuple takes far less memory than an event and none of the garbage collector's time, and a run that
+nobody streams never builds its deltas.
+"""
 
 
 class Narrator:
@@ -26,7 +34,7 @@ class Narrator:
         self._usage: Usage | None = None
         self._time = (0, datetime.fromtimestamp(0, UTC))
 
-    def tell(self, entry: Entry) -> list[AgentEvent]:
+    def tell(self, entry: Entry) -> Sequence[Told]:
         at = entry.at
         match entry.kind:
             case "phase" if not entry.closing:
@@ -60,12 +68,19 @@ class Narrator:
                 return [*([self._usage_updated(at)] if untold else []), self._end(entry)]
         return []
 
-    def delta(self, kind: DeltaKind, text: str, at: int) -> AgentEvent:
-        return self._event(
-            contracts.MessagePartDeltaEvent, at, message_id=self._message_id, part=delta_part(kind, text)
-        )
+    def delta(self, kind: DeltaKind, text: str, at: int) -> Told:
+        self.next_sequence += 1
+        return (self.next_sequence - 1, self._message_id, kind, text, at)
 
-    def _deltas(self, entry: Deltas) -> list[AgentEvent]:
+    def build(self, told: Told) -> AgentEvent:
+        if not isinstance(told, tuple):
+            return told
+        logical, message_id, kind, text, at = told
+        fields = self._envelope(logical, at)
+        fields["messageId"], fields["part"] = message_id, {"type": kind, "text": text}
+        return contracts.MessagePartDeltaEvent.model_validate(fields)
+
+    def _deltas(self, entry: Deltas) -> list[Told]:
         events, start = [], 0
         for length, delay in zip(entry.lengths, entry.delays, strict=True):
             events.append(self.delta(entry.part, entry.text[start : start + length], entry.at + delay))
@@ -109,17 +124,20 @@ class Narrator:
         return self._event(contracts.UsageUpdatedEvent, at, usage=self._usage)
 
     def _event(self, kind: type[AgentEvent], at: int, **payload: Any) -> AgentEvent:
-        logical, phase = self.next_sequence, self._phase
         self.next_sequence += 1
+        return kind.model_validate(self._envelope(self.next_sequence - 1, at) | payload)
+
+    def _envelope(self, logical: int, at: int) -> dict[str, Any]:
+        """In camelCase, which pydantic looks for first."""
+        phase = self._phase
         if at != self._time[0]:
             self._time = (at, datetime.fromtimestamp(at / 1000, UTC))
-        return kind(
-            event_id=f"{phase.phase_id}-{logical}",
-            run_id=self._run.opened.run_id,
-            session_id=self._session_id,
-            phase_id=phase.phase_id,
-            sequence=logical - phase.first_sequence + 1,
-            logical_sequence=logical,
-            timestamp=self._time[1],
-            **payload,
-        )
+        return {
+            "eventId": f"{phase.phase_id}-{logical}",
+            "runId": self._run.opened.run_id,
+            "sessionId": self._session_id,
+            "phaseId": phase.phase_id,
+            "sequence": logical - phase.first_sequence + 1,
+            "logicalSequence": logical,
+            "timestamp": self._time[1],
+        }

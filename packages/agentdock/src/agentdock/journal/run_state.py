@@ -171,7 +171,7 @@ class RunState:
     def drafted(self) -> list[Part]:
         """The text and reasoning that were streamed of the unfinished reply."""
         return [
-            delta_part(kind, "".join([text for _, text in pieces]))
+            (TextPart if kind == "text" else ReasoningPart)(text="".join([text for _, text in pieces]))
             for kind, pieces in groupby(self.draft or (), key=lambda piece: piece[0])
         ]
 
@@ -210,10 +210,6 @@ class RunState:
             error=ended.message if ended and ended.code else None,
             error_code=ended.code if ended else None,
         )
-
-
-def delta_part(kind: DeltaKind, text: str) -> Part:
-    return TextPart(text=text) if kind == "text" else ReasoningPart(text=text)
 
 
 def failure_of(result: ToolResult) -> ToolFailure:

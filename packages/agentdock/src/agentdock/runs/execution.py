@@ -140,5 +140,8 @@ def _result(call: ToolCall, value: object) -> ToolResult:
         rest = [item.text if type(item) is TextPart else item for item in items if type(item) not in _MEDIA]
         value = rest[0] if len(rest) == 1 else rest or ""
     return ToolResult(
-        tool_call_id=call.tool_call_id, name=call.name, output=normalize(value), media=normalize(media)
+        tool_call_id=call.tool_call_id,
+        name=call.name,
+        output=normalize(value),
+        media=media and normalize(media),
     )

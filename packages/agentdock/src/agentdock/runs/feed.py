@@ -4,21 +4,26 @@ import asyncio
 
 from agentdock_contracts import AgentDockError, AgentEvent
 
+from ..journal.narrator import Narrator, Told
+
 _KEEP = 2048
+BATCH = 64
+"""Events that are built at a time: few enough to be gone before the garbage collector looks."""
 
 
 class Feed:
     """It never waits for a reader. One that falls behind what is kept here reads the journal instead."""
 
-    def __init__(self, first_sequence: int) -> None:
+    def __init__(self, narrator: Narrator) -> None:
         self.closed = False
         self.error: AgentDockError | None = None
         """Why the phase closed without a last event."""
-        self._first = first_sequence
-        self._events: list[AgentEvent] = []
+        self._build = narrator.build
+        self._first = narrator.next_sequence
+        self._events: list[Told] = []
         self._readers: list[asyncio.Future[None]] = []
 
-    def publish(self, event: AgentEvent) -> None:
+    def publish(self, event: Told) -> None:
         self._events.append(event)
         if self._readers:
             self._wake()
@@ -39,7 +44,8 @@ class Feed:
         return after >= self._first - 1
 
     def since(self, after: int) -> list[AgentEvent]:
-        return self._events[after + 1 - self._first :]
+        start = after + 1 - self._first
+        return list(map(self._build, self._events[start : start + BATCH]))
 
     def changed(self) -> "asyncio.Future[None]":
         reader: asyncio.Future[None] = asyncio.get_running_loop().create_future()

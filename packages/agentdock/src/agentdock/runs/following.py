@@ -19,7 +19,7 @@ from ..journal.narrator import Narrator
 from ..journal.run_state import RunState
 from ..sessions.catalog import SESSIONS, Listing, is_of
 from ..values import InvalidValueError
-from .feed import Feed
+from .feed import BATCH, Feed
 from .phase import Phase
 
 if TYPE_CHECKING:
@@ -102,14 +102,13 @@ async def follow(
     runtime: "Runtime", listing: Listing, after: int, feed: Feed | None = None
 ) -> AsyncGenerator[list[AgentEvent], None]:
     """Events past `after`, as many at a time as there are, until the run ends or waits."""
-    async with aclosing(_stored_events(runtime, listing)) as stored:
+    async with aclosing(_stored_events(runtime, listing, lambda: after)) as stored:
         while True:
             if feed is None and (live := runtime.live_phase(listing)):
                 feed = live.writer.feed
             if not (feed and feed.covers(after)):
-                if (told := await anext(stored, None)) is None:
+                if not (events := await anext(stored, None)):
                     return
-                events = [event for event in told if event.logical_sequence > after]
             elif not (events := feed.since(after)):
                 if feed.error:
                     raise feed.error
@@ -121,13 +120,19 @@ async def follow(
                 after = events[-1].logical_sequence
 
 
-async def _stored_events(runtime: "Runtime", listing: Listing) -> AsyncGenerator[list[AgentEvent], None]:
+async def _stored_events(
+    runtime: "Runtime", listing: Listing, after: Callable[[], int]
+) -> AsyncGenerator[list[AgentEvent], None]:
+    """Events past `after()`, which moves on also while the reader is served by the feed."""
     narrator: Narrator | None = None
     async for run, entry in _stored_entries(runtime, listing):
         if entry.kind == "phase":
             narrator = Narrator(run, listing.address.session_id, entry)
         if narrator:
-            yield narrator.tell(entry)
+            told = narrator.tell(entry)
+            first = narrator.next_sequence - len(told)
+            while unseen := told[(start := max(after() + 1 - first, 0)) : start + BATCH]:
+                yield list(map(narrator.build, unseen))
 
 
 async def _stored_entries(runtime: "Runtime", listing: Listing) -> AsyncIterator[tuple[RunState, Entry]]:

@@ -47,24 +47,25 @@ async def _advance(phase: Phase) -> None:
         conclude(phase)
 
 
-async def _step(state: _State) -> Command[Literal["step", "pause"]]:
+async def _step(state: _State) -> Command[Literal["step", "pause"]] | None:
     phase = _phase.get()
     try:
         await phase.attempt(_advance(phase))
     except HaltedError:
-        return Command()
+        return None
     except Exception as error:
         # Past the node, LangGraph would store the exception's text.
         phase.fail(as_public(error))
-    update = _State(position=phase.writer.state.position)
     if phase.outcome is None:
-        return Command(update=update, goto="step")
-    return Command(update=update, goto="pause" if phase.outcome.kind == "paused" else ())
+        return Command(goto="step")
+    if phase.outcome.kind == "paused":
+        return Command(update=_State(position=phase.writer.state.position), goto="pause")
+    return None
 
 
-async def _pause(state: _State) -> Command[Literal["step"]]:
+async def _pause(state: _State) -> Command[Literal["step"]] | None:
     interrupt(state["position"])
-    return Command(goto="step") if _phase.get().outcome is None else Command()
+    return Command(goto="step") if _phase.get().outcome is None else None
 
 
 class Graph:
@@ -78,20 +79,23 @@ class Graph:
     async def drive(self, phase: Phase) -> None:
         """Step until the phase has an outcome or is halted. Run it in an empty context of its own."""
         _phase.set(phase)
-        config = RunnableConfig(
-            configurable={"thread_id": _thread(phase.writer.state.incarnation)}, recursion_limit=sys.maxsize
-        )
         with tracing_context(enabled=False):
             try:
                 if phase.resumed:
-                    await self._graph.ainvoke(Command(resume=True), config, durability="exit")
+                    await self._enter(phase, Command(resume=True))
             except Exception as error:
                 logger.warning("A graph checkpoint could not be used: %s", type(error).__name__)
             phase.resumed = False
             if phase.outcome is None and phase.halted is None:
-                await self._graph.ainvoke(
-                    _State(position=phase.writer.state.position), config, durability="exit"
-                )
+                await self._enter(phase, _State(position=phase.writer.state.position))
+
+    async def _enter(self, phase: Phase, start: _State | Command[Any]) -> None:
+        config = RunnableConfig(
+            configurable={"thread_id": _thread(phase.writer.state.incarnation)}, recursion_limit=sys.maxsize
+        )
+        # `ainvoke` would collect each step's updates and values, which nobody reads.
+        async for _ in self._graph.astream(start, config, stream_mode=[], durability="exit"):
+            pass
 
     async def forget(self, incarnation: str) -> None:
         """Remove a session's checkpoints."""

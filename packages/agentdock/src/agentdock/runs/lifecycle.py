@@ -88,6 +88,7 @@ async def _abort_on(signal: asyncio.Event, phase: Phase) -> None:
 async def _admit(phase: Phase, admit: Admit) -> bool:
     gate = Gate(phase)
     try:
+        await phase.order.runtime.turnstile.enter()
         phase.joined = await admit(phase, gate)
         return phase.joined is None
     except HaltedError:

@@ -6,13 +6,13 @@ from dataclasses import replace
 from secrets import token_urlsafe
 from typing import TYPE_CHECKING
 
-from agentdock_contracts import AgentClosedError, AgentDockError, AgentEvent, Usage
+from agentdock_contracts import AgentClosedError, AgentDockError, Usage
 from agentdock_models import DeltaKind
 
 from ..errors import as_public
 from ..journal.codec import encode_commit
 from ..journal.entries import CallProgressed, Deltas, Ended, Entry, Paused, PhaseOpened, ReplyOpened, Spent
-from ..journal.narrator import Narrator
+from ..journal.narrator import Narrator, Told
 from ..sessions.catalog import RUNS, Head, Listing, ended
 from ..sessions.held import HeldSession
 from ..sessions.leases import taken_over
@@ -53,7 +53,7 @@ class Writer:
         self._listing_version = listing_version
         self._closing = closing
         self._pending: list[Entry] = []
-        self._unsent: list[AgentEvent] = []
+        self._unsent: list[Told] = []
         self._deltas: Deltas | None = None
         self._texts: list[str] = []
         self._waiters: list[asyncio.Future[None]] = []
@@ -69,8 +69,8 @@ class Writer:
         self.run = self.state.run
         phase = PhaseOpened(phase_id=token_urlsafe(9), first_sequence=self.run.next_sequence, closing=closing)
         self.first_sequence = phase.first_sequence
-        self.feed = Feed(phase.first_sequence)
         self._narrator = Narrator(self.run, held.address.session_id, phase)
+        self.feed = Feed(self._narrator)
         self._stage(phase)
         self._unsent += self._narrator.tell(phase)
 
@@ -230,6 +230,7 @@ class Writer:
             held.hold.forget()
             runtime.cache.put(held.address.key, state)
             self.feed.close()
+            self.on_failure = None
 
     def _head(self) -> Head:
         run, now, previous = self.run, self.held.hold.now(), self.held.head
