@@ -1,5 +1,6 @@
 """OpenTelemetry spans for runs, model calls and tools, by the GenAI semantic conventions."""
 
+from asyncio import CancelledError
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -46,10 +47,14 @@ class Tracing(Observer):
             "agentdock.run.id": order.run_id,
             "agentdock.session.namespace": order.address.namespace,
         }
+        earlier = _about_usage(phase.writer.run.usage)
         with self._span("invoke_agent", self._agent_name, attributes) as span:
             yield
             if result := phase.result:
-                _set(span, {"agentdock.run.status": result.status, **_about_usage(result.usage)})
+                # A run's usage goes on across pauses, and a sum over its spans must count each token once.
+                total = _known(_about_usage(result.usage))
+                _set(span, {name: figure - (earlier[name] or 0) for name, figure in total.items()})
+                span.set_attribute("agentdock.run.status", result.status)
                 _fail(span, result.error_code)
 
     @contextmanager
@@ -107,6 +112,9 @@ class Tracing(Observer):
         ) as span:
             try:
                 yield span
+            except CancelledError:
+                span.set_attribute("agentdock.cancelled", True)
+                raise
             except BaseException as error:
                 _fail(span, getattr(error, "code", type(error).__name__))
                 raise
