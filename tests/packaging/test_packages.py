@@ -1,0 +1,76 @@
+"""What is shipped, and what importing it loads."""
+
+import shutil
+import subprocess
+import sys
+import zipfile
+from email import message_from_bytes
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+ROOT = Path(__file__).parents[2]
+PACKAGES = sorted(project.parent for project in ROOT.glob("packages/*/pyproject.toml"))
+
+
+def test_each_package_builds_a_typed_wheel_that_pins_the_others(tmp_path):
+    uv = shutil.which("uv") or ROOT / ".tools/uv/bin/uv"
+    subprocess.run(
+        [uv, "build", "--quiet", "--all-packages", "--wheel", "--out-dir", tmp_path], cwd=ROOT, check=True
+    )
+
+    versions, pins = set(), set()
+    for package in PACKAGES:
+        module, source = package.name.replace("-", "_"), package / "src"
+        (path,) = tmp_path.glob(f"{module}-*.whl")
+        with zipfile.ZipFile(path) as wheel:
+            shipped = {name for name in wheel.namelist() if ".dist-info/" not in name}
+            (about,) = [name for name in wheel.namelist() if name.endswith(".dist-info/METADATA")]
+            about = message_from_bytes(wheel.read(about))
+        modules = {file.relative_to(source).as_posix() for file in source.rglob("*.py")}
+        assert shipped >= modules | {f"{module}/py.typed"}
+        assert {name.partition("/")[0] for name in shipped} == {module}
+        versions.add(about["Version"])
+        needs = map(Requirement, about.get_all("Requires-Dist", ()))
+        pins |= {str(need.specifier) for need in needs if need.name.startswith("agentdock")}
+
+    (version,) = versions
+    assert pins == {f"=={version}"}
+
+
+def loaded_by(module):
+    """The distributions that a new interpreter loads for `import module`."""
+    code = f"import sys; before = set(sys.modules); import {module}; print(*sys.modules.keys() - before)"
+    names = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    owners = metadata.packages_distributions()
+    tops = {name.partition(".")[0] for name in names if not name.startswith("_sysconfigdata")}
+    return {
+        canonicalize_name(owner) for top in tops - sys.stdlib_module_names for owner in owners.get(top, [top])
+    }
+
+
+def with_dependencies(name):
+    needs = map(Requirement, metadata.requires(name) or ())
+    required = [need.name for need in needs if not need.marker or need.marker.evaluate({"extra": ""})]
+    return {canonicalize_name(name)}.union(*map(with_dependencies, required))
+
+
+def test_contracts_load_only_pydantic():
+    assert loaded_by("agentdock_contracts") - with_dependencies("pydantic") == {"agentdock-contracts"}
+
+
+def test_the_runtime_loads_no_provider_sdk_or_extra():
+    sdks = {
+        "anthropic",
+        "ollama",
+        "openai",
+        "langchain-anthropic",
+        "langchain-ollama",
+        "langchain-openai",
+        "mcp",
+    }
+    loaded = loaded_by("agentdock")
+    assert "agentdock-models" in loaded
+    assert loaded & sdks == set()
