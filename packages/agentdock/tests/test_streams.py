@@ -1,11 +1,20 @@
 import asyncio
 import gc
+import time
 
 import pytest
+from blockbuster import blockbuster_ctx
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentdock import AgentDock, AgentEventType, InvalidArgumentError, RunConflictError, RunNotFoundError
+from agentdock import (
+    AgentDock,
+    AgentEventType,
+    InvalidArgumentError,
+    RunConflictError,
+    RunNotFoundError,
+    tool,
+)
 from agentdock_contracts import MessagePartDeltaEvent, ReasoningPart, parse_agent_event, reduce_agent_events
 from agentdock_models import ModelError, ScriptedModel
 from support.agents import Desk, approve, call, collect
@@ -174,3 +183,26 @@ async def test_a_model_fault_gives_a_failed_result_with_its_exception(dock):
     assert (result.status, result.text, result.error) == ("failed", "So far ", "Overloaded.")
     assert isinstance(result.exception, ModelError)
     assert (await agent.run("Hi.", session_id="s")).text == "Hello."
+
+
+async def test_a_run_never_blocks_the_event_loop(dock, desk, provider, sqlite):
+    provider.queue([Call("lookup", {"order_id": "A"}), Call("refund", REFUND), Call("sync")], "Done.")
+    agent = dock(
+        provider.model(), *desk.tools, tool(lambda: time.sleep(0.01), name="sync"), checkpoint=sqlite.open()
+    )
+    with blockbuster_ctx(["agentdock", "agentdock_models", "agentdock_checkpoint_sqlite"]):
+        waiting = await agent.run("Refund.", session_id="s")
+        result = await agent.resume(waiting.run_id, approve(waiting), session_id="s")
+        await agent.close()
+    assert (result.status, result.tool_errors) == ("completed", [])
+
+
+async def test_a_burst_of_new_runs_is_admitted_a_few_at_a_time(dock):
+    agent = dock(lambda request: "Hello.")
+    burst = [asyncio.create_task(agent.run("Hi.", session_id=str(n))) for n in range(300)]
+    peak = 0
+    while not all(task.done() for task in burst):
+        peak = max(peak, len(agent.get_unfinished_run_ids()))
+        await asyncio.sleep(0)
+    assert 1 < peak < 150
+    assert {task.result().status for task in burst} == {"completed"}
