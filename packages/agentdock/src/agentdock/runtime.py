@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -71,8 +72,8 @@ class Runtime:
         self.ensure_connected()
         self.phases.setdefault(phase.order.run_key, []).append(phase)
         if self.session_ttl and time.monotonic() > self._next_sweep:
-            self._next_sweep = time.monotonic() + min(self.session_ttl, 60)
-            self.tasks.spawn(self._sweep(), context=Context())
+            self._next_sweep = math.inf
+            self.tasks.spawn(self._sweep(min(self.session_ttl, 60)), context=Context())
 
     def discharge(self, phase: Phase) -> None:
         order = phase.order
@@ -119,8 +120,12 @@ class Runtime:
         except TimeoutError:
             return
 
-    async def _sweep(self) -> None:
+    async def _sweep(self, interval: float) -> None:
+        began = time.monotonic()
         try:
             await sweep(self)
         except CheckpointError as error:
             logger.warning("Expired sessions could not be swept: %s", error)
+        finally:
+            # A sweep of a large store takes seconds, so it gets a fiftieth of the time at most.
+            self._next_sweep = began + max(interval, (time.monotonic() - began) * 50)

@@ -127,6 +127,11 @@ def head_of(document: Document | None) -> Head | None:
     return decode_body(_HEAD, document) if document and document.length else None
 
 
+def open_run_of(session: Document) -> FoundRun | None:
+    head = head_of(session)
+    return FoundRun(head.run, session) if head and head.run else None
+
+
 def listing_of(document: Document) -> Listing:
     return decode_body(_LISTING, document)
 

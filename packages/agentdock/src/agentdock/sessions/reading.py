@@ -25,7 +25,18 @@ from ..concurrency import each
 from ..journal.codec import read_commits
 from ..journal.entries import Ended, Entry, Paused
 from ..journal.run_state import RunState
-from .catalog import RUNS, SESSIONS, Address, FoundRun, head_of, list_tag, listing_of, verify
+from .catalog import (
+    RUNS,
+    SESSIONS,
+    Address,
+    FoundRun,
+    Head,
+    head_of,
+    list_tag,
+    listing_of,
+    open_run_of,
+    verify,
+)
 
 _T = TypeVar("_T")
 
@@ -34,14 +45,19 @@ _MAX_SCAN = 5000
 
 
 async def read_session(store: Store, address: Address) -> Session | None:
-    runs = [run async for _, run, entry in _entries(store, address) if entry.kind == "run"]
-    if not runs:
+    messages: list[Message] = []
+    open_run = None
+    async for _, run, _ in _entries(store, address):
+        open_run = None if run.ended else run
+        if run.ended:
+            messages += run.messages()
+    if not (messages or open_run):
         return None
     return Session(
         session_id=address.session_id,
-        messages=[message for run in runs for message in run.messages()],
-        pending_approvals=runs[-1].approval_requests,
-        open_run_id=None if runs[-1].ended else runs[-1].opened.run_id,
+        messages=messages + open_run.messages() if open_run else messages,
+        pending_approvals=open_run.approval_requests if open_run else [],
+        open_run_id=open_run.opened.run_id if open_run else None,
     )
 
 
@@ -89,42 +105,45 @@ async def _entries(store: Store, address: Address) -> AsyncIterator[tuple[int, R
 async def list_sessions(
     store: Store, namespace: str | None, limit: int, cursor: str | None
 ) -> Page[SessionInfo]:
-    async def describe(documents: list[Document]) -> list[SessionInfo]:
-        return [
-            SessionInfo(
-                session_id=head.address.session_id,
-                session_namespace=namespace,
-                status="orphaned" if head.status == "running" and not document.leased else head.status,
-                created_at=_time(head.created_at),
-                updated_at=_time(head.updated_at),
-            )
-            for document in documents
-            if (head := head_of(document))
-        ]
+    async def heads(documents: list[Document]) -> list[tuple[Head, bool] | None]:
+        return [(head, document.leased) if (head := head_of(document)) else None for document in documents]
 
-    return await _page(store, SESSIONS, list_tag(namespace), limit, cursor, describe)
+    found, next_cursor = await _page(store, SESSIONS, list_tag(namespace), limit, cursor, heads)
+    sessions = [
+        SessionInfo(
+            session_id=head.address.session_id,
+            session_namespace=namespace,
+            status="orphaned" if head.status == "running" and not leased else head.status,
+            created_at=_time(head.created_at),
+            updated_at=_time(head.updated_at),
+        )
+        for head, leased in found
+    ]
+    return Page(items=sessions, next_cursor=next_cursor)
 
 
 async def list_runs(
     store: Store, namespace: str | None, status: RunStatus | None, limit: int, cursor: str | None
 ) -> Page[RunInfo]:
-    async def describe(runs: list[FoundRun | None]) -> list[RunInfo]:
-        return await each([run_info(store, run) for run in runs if run and status in (None, run.status)])
+    def wanted(run: FoundRun | None) -> FoundRun | None:
+        return run if run and status in (None, run.status) else None
 
-    async def from_heads(documents: list[Document]) -> list[RunInfo]:
-        heads = [(head_of(document), document) for document in documents]
-        return await describe([FoundRun(head.run, document) for head, document in heads if head and head.run])
+    async def from_heads(documents: list[Document]) -> list[FoundRun | None]:
+        return [wanted(open_run_of(document)) for document in documents]
 
-    async def from_listings(documents: list[Document]) -> list[RunInfo]:
+    async def from_listings(documents: list[Document]) -> list[FoundRun | None]:
         keys = [listing_of(document).address.key for document in documents]
         sessions = await store.get_many(SESSIONS, list(set(keys)))
         pairs = zip(documents, keys, strict=True)
-        return await describe([await verify(store, document, sessions.get(key)) for document, key in pairs])
+        return [wanted(await verify(store, document, sessions.get(key))) for document, key in pairs]
 
     if status in ("running", "orphaned", "waiting_for_approval"):
         tag = list_tag(namespace, "running" if status == "orphaned" else status)
-        return await _page(store, SESSIONS, tag, limit, cursor, from_heads)
-    return await _page(store, RUNS, list_tag(namespace, status or ""), limit, cursor, from_listings)
+        runs, next_cursor = await _page(store, SESSIONS, tag, limit, cursor, from_heads)
+    else:
+        tag = list_tag(namespace, status or "")
+        runs, next_cursor = await _page(store, RUNS, tag, limit, cursor, from_listings)
+    return Page(items=await each([run_info(store, run) for run in runs]), next_cursor=next_cursor)
 
 
 async def run_info(store: Store, run: FoundRun) -> RunInfo:
@@ -157,22 +176,27 @@ async def _page(
     tag: str,
     limit: int,
     cursor: str | None,
-    describe: Callable[[list[Document]], Awaitable[list[_T]]],
-) -> Page[_T]:
-    """Newest first. `describe` may leave documents out, so this reads on until the page is full."""
+    select: Callable[[list[Document]], Awaitable[list[_T | None]]],
+) -> tuple[list[_T], str | None]:
+    """Newest first. `select` gives an item or `None` for each document, and this reads on to fill a page."""
     after = _decode_cursor(cursor)
     items: list[_T] = []
-    for _ in range(max(_MAX_SCAN // limit, 1)):
-        wanted = limit - len(items)
-        documents = await store.query(collection, tag, after=after, limit=wanted + 1, descending=True)
-        items += await describe(documents[:wanted])
-        if len(documents) <= wanted:
-            return Page(items=items)
-        after = Cursor(documents[wanted - 1].sort, documents[wanted - 1].key)
-        if len(items) == limit:
-            break
-    assert after is not None
-    return Page(items=items, next_cursor=urlsafe_b64encode(" ".join(after).encode()).decode())
+    size, scanned = limit + 1, 0
+    while scanned < _MAX_SCAN:
+        documents = await store.query(collection, tag, after=after, limit=size, descending=True)
+        for document, item in zip(documents, await select(documents), strict=True):
+            if len(items) == limit:
+                return items, _encode_cursor(after)
+            items += [] if item is None else [item]
+            after = Cursor(document.sort, document.key)
+        if len(documents) < size:
+            return items, None
+        size, scanned = min(size * 4, 1000), scanned + size
+    return items, _encode_cursor(after)
+
+
+def _encode_cursor(after: Cursor | None) -> str | None:
+    return urlsafe_b64encode(" ".join(after).encode()).decode() if after else None
 
 
 def _decode_cursor(cursor: str | None) -> Cursor | None:
