@@ -4,13 +4,15 @@ The session itself goes in one step. A reminder, written first, lets a later swe
 crash, or after the database expired the session on its own.
 """
 
+import asyncio
+import time
 from typing import TYPE_CHECKING
 
 from agentdock_checkpoint import Content, Document, time_key
 from agentdock_contracts import SessionBusyError
 
-from .catalog import ALL_IDLE, RUNS, SESSIONS, Address, list_tag, owner_tag
-from .leases import Hold
+from .catalog import ALL_IDLE, RUNS, SESSIONS, Address, list_tag, open_run_of, owner_tag
+from .leases import ADMISSION_PATIENCE, RETRY_INTERVAL, Hold
 
 if TYPE_CHECKING:
     from ..runtime import Runtime
@@ -19,9 +21,12 @@ _REMINDERS = "reminders"
 
 
 async def delete_session(runtime: "Runtime", address: Address) -> bool:
-    hold = await runtime.leases.acquire(address.key)
-    if not isinstance(hold, Hold):
-        raise SessionBusyError(f"Session {address.session_id!r} has a run in progress. Stop the run first.")
+    deadline = time.monotonic() + ADMISSION_PATIENCE
+    while not isinstance(hold := await runtime.leases.acquire(address.key), Hold):
+        run = open_run_of(hold)
+        if (run and run.status == "running") or time.monotonic() > deadline:
+            raise SessionBusyError(f"Session {address.session_id!r} has a run in progress. Stop it first.")
+        await asyncio.sleep(RETRY_INTERVAL)
     return await _delete(runtime, hold, wanted=hold.document.length > 0)
 
 
@@ -58,7 +63,7 @@ async def sweep(runtime: "Runtime") -> None:
         session = await store.get(SESSIONS, reminder.body.decode())
         if session is None or session.incarnation != reminder.key:
             await _remove_belongings(runtime, reminder.key)
-        else:
+        elif not session.leased:  # Its holder may be about to delete it.
             await remind(runtime, session, now + (runtime.session_ttl or 3600), expected=reminder.version)
     await store.purge()
 
@@ -67,7 +72,8 @@ async def _delete(runtime: "Runtime", hold: Hold, *, wanted: bool) -> bool:
     session, deleted = hold.document, False
     try:
         if wanted:
-            await remind(runtime, session, hold.now())
+            earlier = await runtime.store.get(_REMINDERS, session.incarnation)
+            await remind(runtime, session, hold.now(), expected=earlier.version if earlier else None)
             deleted = await runtime.store.delete(SESSIONS, session.key, lease=hold.lease)
     finally:
         if deleted:

@@ -1,5 +1,6 @@
 """Transcripts, history and lists."""
 
+import logging
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import UTC, datetime
@@ -18,6 +19,7 @@ from agentdock_contracts import (
     SessionCheckpoint,
     SessionHistory,
     SessionInfo,
+    StorageError,
     Usage,
 )
 
@@ -38,7 +40,10 @@ from .catalog import (
     verify,
 )
 
+logger = logging.getLogger("agentdock")
+
 _T = TypeVar("_T")
+_U = TypeVar("_U")
 
 _MAX_SCAN = 5000
 """Index entries that one call looks at. Past it, a page comes back short, with a cursor."""
@@ -47,10 +52,15 @@ _MAX_SCAN = 5000
 async def read_session(store: Store, address: Address) -> Session | None:
     messages: list[Message] = []
     open_run = None
-    async for _, run, _ in _entries(store, address):
-        open_run = None if run.ended else run
-        if run.ended:
-            messages += run.messages()
+    try:
+        async for _, run, _ in _entries(store, address):
+            open_run = None if run.ended else run
+            if run.ended:
+                messages += run.messages()
+    except StorageError as error:
+        if error.code != "session_deleted":
+            raise
+        return None
     if not (messages or open_run):
         return None
     return Session(
@@ -137,13 +147,16 @@ async def list_runs(
         pairs = zip(documents, keys, strict=True)
         return [wanted(await verify(store, document, sessions.get(key))) for document, key in pairs]
 
+    async def describe(runs: list[FoundRun]) -> list[RunInfo | None]:
+        return await each([run_info(store, run) for run in runs])
+
     if status in ("running", "orphaned", "waiting_for_approval"):
         tag = list_tag(namespace, "running" if status == "orphaned" else status)
         runs, next_cursor = await _page(store, SESSIONS, tag, limit, cursor, from_heads)
     else:
         tag = list_tag(namespace, status or "")
         runs, next_cursor = await _page(store, RUNS, tag, limit, cursor, from_listings)
-    return Page(items=await each([run_info(store, run) for run in runs]), next_cursor=next_cursor)
+    return Page(items=[info for info in await _readable(describe, runs) if info], next_cursor=next_cursor)
 
 
 async def run_info(store: Store, run: FoundRun) -> RunInfo:
@@ -184,7 +197,7 @@ async def _page(
     size, scanned = limit + 1, 0
     while scanned < _MAX_SCAN:
         documents = await store.query(collection, tag, after=after, limit=size, descending=True)
-        for document, item in zip(documents, await select(documents), strict=True):
+        for document, item in zip(documents, await _readable(select, documents), strict=True):
             if len(items) == limit:
                 return items, _encode_cursor(after)
             items += [] if item is None else [item]
@@ -193,6 +206,19 @@ async def _page(
             return items, None
         size, scanned = min(size * 4, 1000), scanned + size
     return items, _encode_cursor(after)
+
+
+async def _readable(
+    read: Callable[[list[_U]], Awaitable[list[_T | None]]], sources: list[_U]
+) -> list[_T | None]:
+    """One session that is damaged, or was just deleted, must not take a whole list with it."""
+    try:
+        return await read(sources)
+    except StorageError as error:
+        if len(sources) > 1:
+            return [item for source in sources for item in await _readable(read, [source])]
+        logger.warning("A list leaves out what it can't read: %s", error)
+        return [None]
 
 
 def _encode_cursor(after: Cursor | None) -> str | None:

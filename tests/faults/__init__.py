@@ -1,0 +1,1 @@
+"""The guarantees across processes, on each database, under real signals."""
