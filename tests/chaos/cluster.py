@@ -1,0 +1,62 @@
+"""Four replicas behind a load balancer, and the faults that befall them."""
+
+import asyncio
+import signal
+
+from faults.replicas import Replica
+
+WORKERS = 4
+LEASE = 1.5
+FAULTS = ("kill", "freeze", "restart")
+
+
+class Cluster:
+    def __init__(self, database, base_url, ledger, rng, counts, *, mixin=None):
+        self.replicas = []
+        self._database, self._rng, self._counts = database, rng, counts
+        self._arguments = (database.url, base_url, ledger)
+        self._options = {"mixin": mixin, "lease_ttl": LEASE, "latency": 0.02}
+        self._frozen = set()
+
+    async def __aenter__(self):
+        self.replicas = [await self._start() for _ in range(WORKERS)]
+        return self
+
+    async def __aexit__(self, *_):
+        for replica in self.replicas:
+            await replica.kill()
+
+    def pick(self):
+        """Any replica that isn't frozen now."""
+        return self._rng.choice([replica for replica in self.replicas if replica not in self._frozen])
+
+    async def kill(self):
+        victim, successor = self.pick(), await self._start()
+        self.replicas[self.replicas.index(victim)] = successor
+        await victim.kill()
+        self._counts["SIGKILL"] += 1
+
+    async def freeze(self):
+        """The busiest replica, at whatever instruction it is, until its sessions have been taken over."""
+        victim = max(self.replicas, key=lambda replica: len(replica.calls))
+        self._frozen.add(victim)
+        victim.signal(signal.SIGSTOP)
+        await asyncio.sleep(2 * LEASE)
+        await victim.thaw()
+        self._frozen.remove(victim)
+        self._counts["SIGSTOP"] += 1
+
+    async def restart(self):
+        """SQLite has no server, so there every process that has the file open dies at once."""
+        if server := self._database.server:
+            await asyncio.to_thread(server.kill)
+            await asyncio.to_thread(server.start)
+        elif self._database.url.startswith("sqlite:"):
+            victims, self.replicas = self.replicas, [await self._start() for _ in range(WORKERS)]
+            await asyncio.gather(*(victim.kill() for victim in victims))
+        else:
+            return
+        self._counts["database restarts"] += 1
+
+    async def _start(self):
+        return await Replica.start(*self._arguments, **self._options)
