@@ -17,6 +17,9 @@ demo: install
 test: install
 	$(BIN)/pytest -n 2 -ra
 
+test-live: install
+	tests/live/with-ollama $(BIN)/pytest -m live tests/live
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -1,5 +1,6 @@
 import asyncio
 import time
+from decimal import Decimal
 
 import pytest
 
@@ -389,3 +390,40 @@ async def test_time_used_before_a_suspension_still_counts(dock):
     agent = dock([call("transfer"), "Sorry."], transfer)
     waiting = await agent.run("Go.", session_id="s")
     assert codes(await agent.resume(waiting.run_id, approve(waiting), session_id="s")) == ["tool_timeout"]
+
+
+@pytest.mark.parametrize(("currency", "asks_again"), [("JPY", False), ("USD", True)])
+async def test_a_request_shows_defaults_and_one_that_changes_is_asked_for_again(
+    dock, sqlite, currency, asks_again
+):
+    def deployed(default, replies):
+        @tool(requires_approval=True)
+        def pay(amount: int, currency: str = default) -> str:
+            return f"{amount} {currency}"
+
+        return dock(replies, pay, checkpoint=sqlite.open())
+
+    result = await deployed("JPY", [call("pay", {"amount": 900})]).run("Pay.", session_id="s")
+    assert result.approval_requests[0].defaults == {"currency": "JPY"}
+
+    agent = deployed(currency, ["Done."])
+    result = await agent.resume(result.run_id, approve(result), session_id="s")
+    if asks_again:
+        assert result.approval_requests[0].defaults == {"currency": "USD"}
+        result = await agent.resume(result.run_id, approve(result), session_id="s")
+    assert result.tool_results[0].output == f"900 {currency}"
+
+
+async def test_a_rule_gets_typed_values(dock):
+    @tool(requires_approval=lambda call, context: call.input["amount"] > 10)
+    def pay(amount: Decimal) -> None: ...
+
+    result = await dock([call("pay", {"amount": "10.50"})], pay).run("Pay.", session_id="s")
+    assert result.status == "waiting_for_approval"
+
+
+async def test_a_resume_in_the_wrong_namespace_says_so(dock, desk):
+    agent = dock([call("refund", REFUND.input)], *desk.tools)
+    waiting = await agent.run("Refund.", session_id="s", session_namespace="acme")
+    with pytest.raises(InvalidResumeError, match="of namespace None has no run"):
+        await agent.resume(waiting.run_id, approve(waiting), session_id="s")

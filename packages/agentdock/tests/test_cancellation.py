@@ -5,7 +5,7 @@ import sys
 import anyio
 import pytest
 
-from agentdock import AgentClosedError, SessionBusyError, tool
+from agentdock import AgentClosedError, AgentDockError, SessionBusyError, tool
 from agentdock_models import ScriptedModel
 from support.agents import call, codes, collect, told, until
 from support.provider import HANG, Call
@@ -272,3 +272,76 @@ def test_a_program_that_never_closes_still_exits(provider, sqlite):
     command = [sys.executable, "-c", UNCLOSED, provider.base_url, sqlite.url]
     process = subprocess.run(command, capture_output=True, text=True, timeout=90)
     assert (process.returncode, process.stdout, process.stderr) == (0, "First.\nSecond.\n", "")
+
+
+@pytest.mark.parametrize("remote", [False, True])
+async def test_of_two_stops_one_says_that_it_ended_the_run(dock, desk, sqlite, remote):
+    owner = dock([call("slow")], *desk.tools, checkpoint=sqlite.open())
+    stopper = dock([], checkpoint=sqlite.open()) if remote else owner
+    handle = await owner.stream("Go.", session_id="s")
+    assert sorted(await asyncio.gather(*(stopper.stop(handle.run_id) for _ in range(2)))) == [False, True]
+
+
+async def test_a_stop_whose_caller_is_cancelled_still_happens(dock, desk, sqlite):
+    owner, other = (dock([call("slow")], *desk.tools, checkpoint=sqlite.open()) for _ in range(2))
+    handle = await owner.stream("Go.", session_id="s")
+    stopping = asyncio.create_task(other.stop(handle.run_id))
+    await asyncio.sleep(0)
+    stopping.cancel()
+    assert (await handle.result()).status == "cancelled"
+
+
+async def test_the_abort_signal_of_a_retried_request_cancels_the_run(dock, desk):
+    agent, signal = dock([call("slow")], *desk.tools), asyncio.Event()
+    await agent.stream("Go.", session_id="s", run_id="r")
+    joined = await agent.stream("Go.", session_id="s", run_id="r", abort_signal=signal)
+    signal.set()
+    assert (await joined.result()).status == "cancelled"
+
+
+async def test_a_prompt_that_is_already_cancelled_supersedes_nothing(dock, desk):
+    agent, signal = dock([call("refund", {"order_id": "A", "amount": 1})], *desk.tools), asyncio.Event()
+    waiting = await agent.run("Refund.", session_id="s")
+    signal.set()
+
+    result = await agent.run("No.", session_id="s", abort_signal=signal, on_pending_approval="supersede")
+    assert (result.status, (await agent.get_run(waiting.run_id)).status) == (
+        "cancelled",
+        "waiting_for_approval",
+    )
+
+
+async def test_a_queued_recovery_that_is_withdrawn_doesnt_call_the_run_cancelled(dock, desk, sqlite):
+    owner, other = (dock([call("slow"), "Done."], *desk.tools, checkpoint=sqlite.open()) for _ in range(2))
+    handle, signal = await owner.stream("Go.", session_id="s"), asyncio.Event()
+    signal.set()
+
+    with pytest.raises(AgentDockError) as withdrawn:
+        await other.recover(handle.run_id, session_id="s", on_busy="wait", abort_signal=signal)
+    desk.proceed.set()
+    assert (withdrawn.value.code, (await handle.result()).status) == ("run_aborted", "completed")
+
+
+async def test_deletes_that_race_each_other_and_close_all_return(dock, sqlite):
+    agent = dock(["Hello."], checkpoint=sqlite.open())
+    await agent.run("Hi.", session_id="s")
+    *deleted, _ = await asyncio.gather(agent.delete_session("s"), agent.delete_session("s"), agent.close())
+    assert sorted(deleted) == [False, True]
+
+
+async def test_a_double_submit_after_a_crash_joins(dock, desk, sqlite, monkeypatch):
+    crashing = dock([call("slow")], *desk.tools, checkpoint=(broken := sqlite.open()), lease_ttl=0.5)
+    await crashing.stream("Go.", session_id="s", run_id="lost")
+    await desk.entered.wait()
+    monkeypatch.setattr(broken, "renew", lambda *_: 1 / 0)
+    first, second = (dock(["Hello."], checkpoint=sqlite.open()) for _ in range(2))
+
+    async def orphaned():
+        return (await first.get_run("lost")).status == "orphaned"
+
+    await until(orphaned)
+    await second.initialize()
+    results = await asyncio.gather(
+        *(each.run("Hi.", session_id="s", run_id="r") for each in (first, first, second))
+    )
+    assert [result.text for result in results] == ["Hello."] * 3

@@ -4,7 +4,8 @@ import pytest
 
 from agentdock import ToolContext, Usage, tool
 from agentdock_models import ModelError, ScriptedModel
-from support.agents import Desk, approve, call, codes, until
+from support.agents import approve, call, codes, until
+from support.provider import Reply
 
 REFUND = call("refund", {"order_id": "A17", "amount": 25})
 DELEGATE = call("billing", {"task": "Refund order A17."})
@@ -117,14 +118,17 @@ async def test_a_child_that_fails_is_a_failed_call(family, desk):
     assert "Down. It had called lookup" in result.tool_errors[0].message
 
 
-async def test_a_child_that_is_asked_again_after_a_timeout_uses_the_same_keys(family):
-    desk = Desk(requires_approval=False)
-    child = [REFUND, call("slow"), REFUND, "Refunded.", REFUND, "Refunded."]
-    agent = family([DELEGATE] * 3 + ["Done."], child, *desk.tools, tool_options={"timeout": 1})
+async def test_a_child_whose_usage_is_unknown_cant_slip_past_a_limit(family, desk):
+    child = ScriptedModel(lambda request: call("lookup", {"order_id": "A"}))
+    agent = family([[DELEGATE, Usage(input_tokens=1, output_tokens=1, cost=0.001)]], child, *desk.tools)
+    result = await agent.run("Go.", session_id="s", usage_limits={"max_cost": 1})
+    assert (result.error_code, len(child.requests)) == ("agent_usage_limit", 1)
 
-    assert codes(await agent.run("Go.", session_id="s")) == ["tool_timeout"]
-    first, _, repeated, later = desk.keys
-    assert first == repeated != later
+
+async def test_a_childs_answer_that_was_cut_off_is_marked(family, provider):
+    provider.queue(Reply("Refund A17 but do NOT", finish="length"))
+    result = await family([DELEGATE, "Done."], provider.model()).run("Go.", session_id="s")
+    assert result.tool_results[0].output == "Refund A17 but do NOT\n[This answer was cut off.]"
 
 
 async def test_an_agent_that_calls_itself_for_ever_is_cut_off(dock):

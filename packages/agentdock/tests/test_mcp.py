@@ -236,7 +236,6 @@ async def test_a_call_cut_off_by_the_servers_death_is_not_repeated(ask, server, 
     assert outputs(later) == ["did a_b"]
 
 
-@pytest.mark.xfail(strict=True, reason="The runtime has no way yet for a tool to report an unknown outcome.")
 async def test_repeating_a_call_that_was_cut_off_warns_and_keeps_its_key(dock, server, remote):
     agent = dock([call("die"), call("die"), "Done."], *await server.tools(requires_approval=True))
     first = await agent.run("Go.", session_id="s")

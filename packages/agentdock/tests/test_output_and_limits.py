@@ -1,7 +1,8 @@
 from datetime import date
+from typing import Annotated
 
 import pytest
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel
 
 from agentdock import Usage, UsageLimits
 from agentdock_models import ScriptedModel
@@ -132,3 +133,17 @@ async def test_usage_has_cached_and_reasoning_tokens_and_a_cost(dock, provider):
 
     assert (usage.total_tokens, usage.cached_input_tokens, usage.reasoning_tokens) == (1100, 600, 40)
     assert usage.cost == pytest.approx((400 * 0.15 + 600 * 0.075 + 100 * 0.6) / 1e6)
+
+
+async def test_a_validator_runs_once_for_each_answer_and_its_faults_are_invalid_answers(dock):
+    stock = {"b": 1}
+    reserved = Annotated[str, AfterValidator(stock.pop)]
+    result = await dock(['"a"', '"b"']).run("Go.", session_id="s", output_type=reserved)
+    assert (result.status, result.output, result.steps_completed) == ("completed", 1, 2)
+
+
+async def test_a_schema_that_is_changed_between_runs_applies_as_it_now_is(dock):
+    agent, schema = dock(['"a"', '"a"', '"b"']), {"enum": ["a"]}
+    await agent.run("Go.", session_id="s", output_type=schema)
+    schema["enum"] = ["b"]
+    assert (await agent.run("Go.", session_id="s", output_type=schema)).output == "b"

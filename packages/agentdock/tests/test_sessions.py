@@ -210,7 +210,7 @@ async def test_a_system_prompt_is_stored_once_while_it_stays_the_same(dock, sqli
 
 async def test_a_prompt_may_be_a_list_of_parts(dock):
     model, image = ScriptedModel(["A cat."]), ImagePart(data=b"\x89PNG", media_type="image/png")
-    await dock(model).run([{"type": "text", "text": "What is this?"}, image], session_id="s")
+    await dock(model).run(["What is this?", image.model_dump()], session_id="s")
     assert model.requests[0].messages[0].content == [TextPart(text="What is this?"), image]
 
 
@@ -220,6 +220,7 @@ async def test_a_prompt_may_be_a_list_of_parts(dock):
         ({"prompt": " "}, "empty"),
         ({"prompt": []}, "empty"),
         ({"prompt": None}, "prompt"),
+        ({"prompt": [{"role": "user", "content": "Hi."}]}, "one message"),
         ({"prompt": [{"type": "tool-result", "tool_call_id": "c", "name": "refund"}]}, "prompt"),
         ({"prompt": [{"type": "image"}]}, "url or data"),
         ({"session_id": ""}, "session_id"),

@@ -198,11 +198,59 @@ async def test_a_run_never_blocks_the_event_loop(dock, desk, provider, sqlite):
 
 
 async def test_a_burst_of_new_runs_is_admitted_a_few_at_a_time(dock):
-    agent = dock(lambda request: "Hello.")
+    model = ScriptedModel(lambda request: "Hello.")
+    agent = dock(model)
     burst = [asyncio.create_task(agent.run("Hi.", session_id=str(n))) for n in range(300)]
     peak = 0
     while not all(task.done() for task in burst):
-        peak = max(peak, len(agent.get_unfinished_run_ids()))
+        before = len(model.requests)
         await asyncio.sleep(0)
-    assert 1 < peak < 150
+        peak = max(peak, len(model.requests) - before)
+    assert peak < 30
     assert {task.result().status for task in burst} == {"completed"}
+
+
+async def test_a_slow_reader_follows_a_run_that_was_resumed_meanwhile(dock, desk):
+    agent = dock([call("refund", REFUND), ["w " * 6000, call("slow")], "End."], *desk.tools)
+    waiting = await agent.run("Refund.", session_id="s", run_id="r")
+    reader = aiter(agent.events("r", session_id="s"))
+    events = [await anext(reader)]
+    handle = await agent.resume_stream("r", approve(waiting), session_id="s")
+    await desk.entered.wait()
+
+    async for event in reader:
+        events.append(event)
+        desk.proceed.set()
+    assert [event.logical_sequence for event in events] == list(range(1, len(events) + 1))
+    assert events[-1] == (await collect(handle))[-1]
+
+
+async def test_changing_what_a_run_returned_changes_nothing_that_runs(dock, desk):
+    model = ScriptedModel([call("refund", REFUND), "Done."])
+    agent = dock(model, *desk.tools)
+    handle = await agent.stream("Refund.", session_id="s")
+    events, waiting = await collect(handle), await handle.result()
+    requests = [*waiting.approval_requests, *events[-1].interrupt.actions]
+    calls = [*waiting.tool_calls, *waiting.content, *waiting.messages[1].content, *events[2].content]
+    for each in [*calls, events[3].tool_call, *(request.tool_call for request in requests)]:
+        each.input["amount"] *= 100
+    waiting.messages[0].content.clear()
+
+    await agent.resume(waiting.run_id, approve(waiting), session_id="s")
+
+    assert desk.effects == [("refund", "A17", 25)]
+    assert model.requests[1].messages[:2] == (await agent.get_session("s")).messages[:2]
+
+
+async def test_another_principal_cant_join_a_run(dock):
+    agent = dock(["Hello."])
+    await agent.run("Hi.", session_id="s", run_id="r", principal="user-1")
+    with pytest.raises(RunConflictError, match="principal"):
+        await agent.run("Hi.", session_id="s", run_id="r", principal="user-2")
+
+
+async def test_a_waiting_run_whose_listing_was_lost_is_found_again(dock, desk, sqlite):
+    agent = dock([call("refund", REFUND)], *desk.tools, checkpoint=sqlite.open())
+    waiting = await agent.run("Refund.", session_id="s", run_id="r")
+    sqlite.execute("DELETE FROM agentdock_documents WHERE collection = 'runs'")
+    assert await agent.run("Refund.", session_id="s", run_id="r") == waiting

@@ -265,7 +265,8 @@ async def test_tools_that_raise_hang_or_block_fail_alone(dock, desk, provider, c
     assert codes(result) == ["tool_execution_failed"] * 4 + ["tool_timeout"] * 2
     assert [each.name for each in result.tool_results] == ["lookup"]
     assert told(provider.requests[-1])[:2] == [
-        "The tool raised ValueError.",
+        "The tool raised ValueError. The call had started, so it may have taken effect. "
+        "Check before you repeat it.",
         "The order is already refunded.",
     ]
     assert signals[0].is_set()
@@ -423,3 +424,9 @@ async def test_media_in_a_result_reaches_the_model(dock):
 
     assert (result.tool_results[0].output, result.tool_results[0].media) == ("The screen.", [image])
     assert model.requests[1].messages[-1].content[0].media == [image]
+
+
+async def test_a_tool_with_no_timeout_outlasts_the_runs(dock):
+    patient = tool(lambda: asyncio.sleep(0.1, "done"), name="patient", timeout=None)
+    result = await dock([call("patient"), "Done."], patient).run("Go.", session_id="s", tool_timeout=0.01)
+    assert result.tool_results[0].output == "done"

@@ -9,7 +9,7 @@ from .options import ResumeOptions, RunOptions
 from .parts import MediaPart, TextPart
 from .results import Page, RunInfo, RunResult, RunStatus, Session, SessionHistory, SessionInfo
 
-Prompt: TypeAlias = str | Sequence[TextPart | MediaPart | Mapping[str, Any]]
+Prompt: TypeAlias = str | Sequence[str | TextPart | MediaPart | Mapping[str, Any]]
 Decisions: TypeAlias = Sequence[ApprovalDecision | Mapping[str, Any]]
 
 

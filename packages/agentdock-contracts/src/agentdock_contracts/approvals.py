@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Literal
 
-from pydantic import ConfigDict, StrictBool
+from pydantic import ConfigDict, Field, StrictBool
 
 from .base import Contract, Json
 from .parts import ToolCall
@@ -14,6 +14,8 @@ class ApprovalRequest(Contract):
 
     approval_id: str
     tool_call: ToolCall
+    defaults: dict[str, Json] = Field(default_factory=dict)
+    """What the tool will use for the arguments that the call leaves out."""
     warning: str | None = None
     """Set when an earlier call with the same tool and input may already have taken effect."""
     expires_at: datetime | None = None

@@ -31,7 +31,7 @@ from agentdock_contracts import (
 
 from .agent import AgentDock
 from .blocking import BlockingAgentDock, BlockingRunHandle
-from .runs.following import RunHandle
+from .runs.handle import RunHandle
 from .summarization import ContextManagement
 from .tools.context import ToolContext, ToolError
 from .tools.definition import Authorization, Tool, define_tool, tool

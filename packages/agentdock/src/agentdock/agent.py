@@ -46,10 +46,11 @@ from .options import (
     settle,
 )
 from .runs import admission
-from .runs.following import RunHandle, follow, one_by_one
+from .runs.following import follow, one_by_one
+from .runs.handle import RunHandle
 from .runs.lifecycle import Admit, complete, launch
-from .runs.phase import Order
 from .runs.stopping import stop
+from .runs.ticket import Order
 from .runtime import Runtime
 from .sessions import deletion, reading
 from .sessions.catalog import Address, look_up
@@ -164,7 +165,8 @@ class AgentDock:
     async def stop(self, run_id: str, *, session_namespace: str | None = None) -> bool:
         """Cancel a run that is running in any process, waiting or orphaned. Returns whether it did."""
         with self._in_use():
-            return await stop(self._runtime, self._run_key(run_id, session_namespace))
+            run_key = self._run_key(run_id, session_namespace)
+            return await self._runtime.see_through(stop(self._runtime, run_key))
 
     async def get_run(self, run_id: str, *, session_namespace: str | None = None) -> RunInfo | None:
         """A run's status, principal, usage and pending requests."""
@@ -217,7 +219,7 @@ class AgentDock:
         """Delete a session with its runs, and return whether it existed. One that is running is refused."""
         with self._in_use():
             work = deletion.delete_session(self._runtime, self._address(session_id, session_namespace))
-            return await asyncio.shield(self._runtime.tasks.spawn(work))
+            return await self._runtime.see_through(work)
 
     async def delete_idle_sessions(
         self, idle_for: Duration, *, session_namespace: str | None = None, all_namespaces: bool = False
@@ -266,14 +268,15 @@ class AgentDock:
     async def close(self, grace_period: Duration = 5) -> None:
         """Admit nothing new, let runs finish within `grace_period`, cancel the rest, and disconnect."""
         seconds = checked("grace_period", SECONDS_OR_ZERO, grace_period)
+        self._runtime.closing = True
         self._closing = self._closing or asyncio.create_task(self._close(seconds))
         if not self._closing.done():
             await asyncio.shield(self._closing)
 
     def get_unfinished_run_ids(self) -> list[str]:
         """Runs that this instance is executing, and after `close`, those whose end it couldn't store."""
-        executing = [phase.order.run_id for phase in self._runtime.live.values() if not phase.order.parent]
-        return executing + self._runtime.cut_off
+        orders = [ticket.order for ticket in self._runtime.unfinished() if not ticket.order.parent]
+        return list({order.run_key: order.run_id for order in orders}.values()) + self._runtime.cut_off
 
     async def __aenter__(self) -> Self:
         await self.initialize()
@@ -334,7 +337,7 @@ class AgentDock:
             yield events
 
     def _in_use(self) -> AbstractContextManager[None]:
-        if self._closing:
+        if self._runtime.closing:
             raise AgentClosedError("The agent is closed.")
         return storage_errors()
 

@@ -18,7 +18,7 @@ from agentdock_contracts import (
 )
 
 from .agent import AgentDock
-from .runs.following import RunHandle
+from .runs.handle import RunHandle
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

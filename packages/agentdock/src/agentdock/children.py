@@ -11,7 +11,7 @@ from .blueprint import Blueprint
 from .options import prompt_parts, settle
 from .runs import admission
 from .runs.lifecycle import complete
-from .runs.phase import Order
+from .runs.ticket import Order
 from .sessions.catalog import Address
 from .tools.context import ToolContext, ToolError
 from .tools.definition import Tool, ToolOptions, define_tool
@@ -36,7 +36,8 @@ async def _run_child(blueprint: Blueprint, task: str, ctx: ToolContext) -> RunRe
     parent = ctx._phase
     if parent is None or len(parent.lineage()) > MAX_DEPTH:
         raise ToolError(f"An agent runs as a tool only inside a run, at most {MAX_DEPTH} levels deep.")
-    child_id = parent.writer.run.turn[ctx.tool_call_id].message_id
+    call = parent.writer.run.turn[ctx.tool_call_id]
+    child_id = call.message_id
     above = parent.order.address
     options = {"run_id": child_id, "principal": parent.settings.principal}
     order = Order(
@@ -51,8 +52,7 @@ async def _run_child(blueprint: Blueprint, task: str, ctx: ToolContext) -> RunRe
         context=ctx.context,
         options=options,
         settings=settle(blueprint.defaults, options),
-        parent=parent,
-        parent_key=ctx.idempotency_key,
+        parent=(parent, call),
     )
     result = await complete(order, partial(admission.start, prompt=prompt_parts(task)))
     pending = [request.approval_id for request in result.approval_requests]
@@ -66,8 +66,11 @@ async def _run_child(blueprint: Blueprint, task: str, ctx: ToolContext) -> RunRe
 def _answer(result: RunResult, ctx: ToolContext) -> Json:
     if result.status == "waiting_for_approval":
         ctx.suspend(*result.approval_requests)
+    if result.status == "completed" and result.output is not None:
+        return result.output
     if result.status == "completed":
-        return result.text if result.output is None else result.output
+        cut = result.finish_reason in ("length", "content_filter")
+        return f"{result.text}\n[This answer was cut off.]" if cut else result.text
     done = ", ".join(dict.fromkeys(call.name for call in result.tool_calls))
     effects = f" It had called {done}, which may have taken effect." if done else ""
     raise ToolError(

@@ -32,6 +32,10 @@ class Tasks:
         if not task.cancelled():
             task.exception()
 
+    async def wait(self) -> None:
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+
     async def cancel(self, *, patience: float) -> None:
         for task in self._tasks:
             task.cancel()

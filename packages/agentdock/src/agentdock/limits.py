@@ -44,8 +44,8 @@ def _check(phase: "Phase", limits: UsageLimits) -> None:
         limit, used = getattr(limits, name), getattr(run.usage, figure)
         if limit is None:
             continue
-        if used is None and run.steps:
-            raise UsageLimitError(f"{name} can't be enforced, because this model's {figure} is unknown.")
+        if figure in run.unmeasured:
+            raise UsageLimitError(f"{name} can't be enforced, because a model's {figure} is unknown.")
         used = (used or 0) + (phase.calls_in_flight if figure == "requests" else 0)
         if used >= limit:
             raise UsageLimitError(

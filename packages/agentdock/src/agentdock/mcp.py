@@ -49,12 +49,6 @@ class McpError(AgentDockError):
     code = "mcp_unavailable"
 
 
-class _UnknownOutcomeError(ToolError):
-    """The server may have acted on a call, and gave no verdict."""
-
-    outcome_unknown = True
-
-
 class McpServer:
     """A server, made by `stdio` or `http`. It connects when needed, and any task may use or close it."""
 
@@ -167,8 +161,9 @@ class McpServer:
         except (mcp.MCPError, ValueError, RuntimeError) as error:
             if _was_refused(error):
                 raise ToolError(f"The MCP server didn't take the call: {_reason(error)}.") from error
-            raise _UnknownOutcomeError(
-                f"The MCP server gave no result ({_reason(error)}), so the outcome is unknown."
+            raise ToolError(
+                f"The MCP server gave no result ({_reason(error)}), so the outcome is unknown.",
+                outcome_unknown=True,
             ) from error
         return _output(result)
 

@@ -125,12 +125,24 @@ def checked_json(name: str, kind: TypeAdapter[_T], value: object) -> _T:
 
 def prompt_parts(prompt: Prompt) -> list[Part]:
     """The content of the user's message."""
+    items = [prompt] if isinstance(prompt, str) else prompt
+    if not isinstance(items, list | tuple) or any(_is_message(item) for item in items):
+        raise InvalidArgumentError(
+            "The prompt is one message: text, or a list of text and media parts. The session holds the "
+            "earlier messages, and system_prompt is an option."
+        )
     parts = checked_json(
-        "prompt", _PROMPT, [{"type": "text", "text": prompt}] if isinstance(prompt, str) else prompt
+        "prompt",
+        _PROMPT,
+        [{"type": "text", "text": each} if isinstance(each, str) else each for each in items],
     )
     if all(part.type == "text" and not part.text.strip() for part in parts):
         raise InvalidArgumentError("The prompt is empty. Give it text or media.")
     return parts
+
+
+def _is_message(item: object) -> bool:
+    return "role" in item if isinstance(item, Mapping) else hasattr(item, "role")
 
 
 def checked_decisions(approvals: Decisions) -> list[ApprovalDecision]:

@@ -5,6 +5,7 @@ answer, and needs nothing special of a provider.
 """
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic_core import from_json
@@ -24,16 +25,16 @@ class OutputType:
     """A Python type or a JSON Schema that the answer must fit."""
 
     def __init__(self, kind: object) -> None:
-        self.kind = kind
         self._shape = shape_of(kind, subject="output_type")
         self.schema = self._shape.schema
+        self.kind = self.schema if isinstance(kind, Mapping) else kind
         self.instruction = (
             "Your final answer, once you need no more tools, must be JSON that fits this schema, "
             f"with no other text:\n{as_text(self.schema)}"
         )
 
-    def read(self, text: str) -> Json:
-        """The JSON in an answer. Raises `InvalidValueError` if it doesn't fit."""
+    def read(self, text: str) -> tuple[Json, Any]:
+        """The JSON in an answer, and its typed form. Raises `InvalidValueError` if it doesn't fit."""
         text = text.strip()
         fenced = _FENCED.fullmatch(text)
         try:
@@ -41,8 +42,7 @@ class OutputType:
         except ValueError as error:
             raise InvalidValueError(f"it is not JSON ({error})") from None
         value = normalize(value)
-        self.typed(value)
-        return value
+        return value, self.typed(value)
 
     def typed(self, value: Json) -> Any:
         return self._shape.parse(value)

@@ -4,9 +4,10 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager, suppress
 from contextvars import Context
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from agentdock_checkpoint import CheckpointAdapter, CheckpointError, Document
@@ -15,6 +16,7 @@ from agentdock_contracts import AgentClosedError
 from .concurrency import Tasks, Turnstile
 from .runs.graph import Graph
 from .runs.phase import Phase
+from .runs.ticket import Ticket
 from .sessions.cache import SessionCache
 from .sessions.catalog import Address, Listing, head_of
 from .sessions.deletion import sweep
@@ -23,6 +25,8 @@ from .sessions.leases import LeaseKeeper
 from .sessions.poller import Poller
 
 logger = logging.getLogger("agentdock")
+
+_T = TypeVar("_T")
 
 _SHUTDOWN_PATIENCE = 3.0
 """Seconds that cancelled runs get to store their end."""
@@ -38,13 +42,15 @@ class Runtime:
         self.poller = Poller(self.store, self.tasks)
         self.cache = SessionCache(self.store)
         self.graph = Graph(checkpoint.saver)
-        self.phases: dict[str, list[Phase]] = {}
-        """By run key, from the call that asked for them."""
+        self.tickets: dict[str, list[Ticket]] = {}
+        """By run key."""
         self.live: dict[str, Phase] = {}
-        """By session key, those that hold their session."""
+        """By session key, the phases that hold their session."""
         self.queues: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self.cut_off: list[str] = []
         """Ids of runs whose end a shutdown kept from being stored."""
+        self.closing = False
+        self._chores = Tasks()
         self._shut_down = False
         self._next_sweep = 0.0
 
@@ -68,20 +74,30 @@ class Runtime:
             if not (held and held.kept):
                 await hold.release()
 
-    def enlist(self, phase: Phase) -> None:
-        self.ensure_connected()
-        self.phases.setdefault(phase.order.run_key, []).append(phase)
+    def enlist(self, ticket: Ticket) -> None:
+        # A run that is finishing within the grace period may still start children.
+        if self._shut_down or (self.closing and not ticket.order.parent):
+            raise AgentClosedError("The agent is closed.")
+        self.tickets.setdefault(ticket.order.run_key, []).append(ticket)
         if self.session_ttl and time.monotonic() > self._next_sweep:
             self._next_sweep = math.inf
             self.tasks.spawn(self._sweep(min(self.session_ttl, 60)), context=Context())
 
-    def discharge(self, phase: Phase) -> None:
-        order = phase.order
-        self.phases[order.run_key].remove(phase)
-        if not self.phases[order.run_key]:
-            del self.phases[order.run_key]
-        if self.live.get(order.address.key) is phase:
+    def discharge(self, ticket: Ticket) -> None:
+        order = ticket.order
+        self.tickets[order.run_key].remove(ticket)
+        if not self.tickets[order.run_key]:
+            del self.tickets[order.run_key]
+        if (live := self.live.get(order.address.key)) and live.ticket is ticket:
             del self.live[order.address.key]
+
+    async def see_through(self, chore: Coroutine[Any, Any, _T]) -> _T:
+        """Do work that must not be left half done, even if its caller is cancelled."""
+        task = self._chores.spawn(chore)
+        await asyncio.wait([task])
+        if task.cancelled():
+            raise AgentClosedError("The agent was closed before this was done.")
+        return task.result()
 
     def live_phase(self, listing: Listing) -> Phase | None:
         """The phase in which this process is running that run."""
@@ -91,8 +107,8 @@ class Runtime:
         own = phase.writer.listing
         return phase if (own.incarnation, own.position) == (listing.incarnation, listing.position) else None
 
-    def unfinished(self) -> list[Phase]:
-        return [phase for phases in self.phases.values() for phase in phases]
+    def unfinished(self) -> list[Ticket]:
+        return [ticket for tickets in self.tickets.values() for ticket in tickets]
 
     def ensure_connected(self) -> None:
         if self._shut_down:
@@ -100,25 +116,25 @@ class Runtime:
 
     async def shut_down(self, grace_period: float) -> None:
         reason = "The agent was closed."
-        for phase in self.unfinished():
-            if phase.queued:
-                phase.halt(reason)
+        for ticket in self.unfinished():
+            if ticket.queued:
+                ticket.halt(reason)
         await self._drain(grace_period)
-        for phase in self.unfinished():
-            phase.halt(reason)
+        for ticket in self.unfinished():
+            ticket.halt(reason)
         await self._drain(_SHUTDOWN_PATIENCE)
         self._shut_down = True
         self.poller.fail_followers(AgentClosedError("The agent is closed."))
+        await self._chores.cancel(patience=0.5)
         await self.tasks.cancel(patience=0.5)
 
     async def _drain(self, seconds: float) -> None:
-        try:
+        with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while phases := self.unfinished():
-                    for phase in phases:
-                        await phase.done.wait()
-        except TimeoutError:
-            return
+                while tickets := self.unfinished():
+                    for ticket in tickets:
+                        await ticket.done.wait()
+                await self._chores.wait()
 
     async def _sweep(self, interval: float) -> None:
         began = time.monotonic()

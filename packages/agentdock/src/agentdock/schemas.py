@@ -1,8 +1,10 @@
 """Checks JSON from a model against a Python type or a JSON Schema."""
 
+import logging
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
@@ -12,17 +14,34 @@ from agentdock_contracts import InvalidArgumentError, Json
 
 from .values import InvalidValueError, at_field, describe, normalize
 
+logger = logging.getLogger("agentdock")
 
-class Shape(Protocol):
+
+class Shape(ABC):
     """What a tool's input or a run's output must look like."""
 
     schema: dict[str, Json]
 
     def parse(self, value: Json) -> Any:
         """The value as its user wants it. Raises an `InvalidValueError` that names the wrong fields."""
+        try:
+            return self._parse(value)
+        except InvalidValueError:
+            raise
+        except Exception as error:
+            logger.error("A validator failed.", exc_info=error)
+            raise InvalidValueError(f"Checking it raised {type(error).__name__}.") from None
 
-    def dump(self, parsed: Any, *, minimal: bool = False) -> Json:
-        """A parsed value as JSON again; `minimal` leaves out what defaults supply."""
+    @abstractmethod
+    def _parse(self, value: Json) -> Any: ...
+
+    def dump(self, parsed: Any, *, minimal: bool = False) -> Any:
+        """A parsed value with its models as dicts; `minimal` leaves out what defaults supply."""
+        return parsed
+
+    def defaults_for(self, value: dict[str, Json]) -> dict[str, Json]:
+        """What parsing fills in for the fields that `value` leaves out."""
+        return {}
 
 
 def shape_of(kind: object, *, subject: str) -> Shape:
@@ -37,7 +56,7 @@ class _WithoutTitles(GenerateJsonSchema):
         return False
 
 
-class _TypeShape:
+class _TypeShape(Shape):
     def __init__(self, kind: Any, subject: str) -> None:
         try:
             self._adapter: TypeAdapter[Any] = TypeAdapter(kind)
@@ -48,7 +67,7 @@ class _TypeShape:
         models = [self.schema, *self.schema.get("$defs", {}).values()]
         self._takes_extras = any("properties" in each and each.get("additionalProperties") for each in models)
 
-    def parse(self, value: Json) -> Any:
+    def _parse(self, value: Json) -> Any:
         # Strict, so that what a reviewer reads is what runs: `true` never becomes 1, nor "12" a number.
         try:
             extra = None if self._takes_extras else "forbid"
@@ -56,18 +75,17 @@ class _TypeShape:
         except ValidationError as error:
             raise InvalidValueError(describe(error)) from None
 
-    def dump(self, parsed: Any, *, minimal: bool = False) -> Json:
+    def dump(self, parsed: Any, *, minimal: bool = False) -> Any:
         return self._adapter.dump_python(
-            parsed,
-            mode="json",
-            by_alias=True,
-            exclude_unset=minimal,
-            exclude_defaults=minimal,
-            warnings=False,
+            parsed, by_alias=True, exclude_unset=minimal, exclude_defaults=minimal, warnings=False
         )
 
+    def defaults_for(self, value: dict[str, Json]) -> dict[str, Json]:
+        fields = self.schema.get("properties", {}).items()
+        return {name: field["default"] for name, field in fields if "default" in field and name not in value}
 
-class _SchemaShape:
+
+class _SchemaShape(Shape):
     def __init__(self, schema: Mapping[str, Json], subject: str) -> None:
         # Imported here because it takes as long as the rest of the package, and typed tools don't need it.
         import jsonschema
@@ -87,15 +105,12 @@ class _SchemaShape:
         # An empty registry: a `$ref` is never fetched.
         self._validator = dialect(checked, registry=referencing.Registry())
 
-    def parse(self, value: Json) -> Any:
+    def _parse(self, value: Json) -> Any:
         errors = islice(self._validator.iter_errors(value), 10)
         if problems := [at_field(tuple(error.absolute_path), _brief(error.message)) for error in errors]:
             raise InvalidValueError("; ".join(problems))
         # A copy, so that a tool which changes its input can't change the session.
         return normalize(value)
-
-    def dump(self, parsed: Any, *, minimal: bool = False) -> Json:
-        return parsed
 
 
 def _brief(message: str) -> str:

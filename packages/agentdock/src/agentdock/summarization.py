@@ -90,12 +90,14 @@ class Summarizer:
         state = phase.writer.state
         messages = state.conversation.messages
         cut = self._cut(state, overhead, overflowed=overflowed)
-        if cut <= (messages[0].message_id == SUMMARY_ID):
+        only_the_summary = cut == 1 and messages[0].message_id == SUMMARY_ID
+        if cut == 0 or only_the_summary or (phase.summary_failed and not overflowed):
             return False
         try:
             text = await self._summarize(phase, messages[:cut])
         except ModelError as error:
             logger.warning("The conversation could not be summarized (%s): %s", error.code, error)
+            phase.summary_failed = True
             return False
         kept = cut < len(messages)
         phase.writer.add(
@@ -106,31 +108,21 @@ class Summarizer:
                 uncertain=dict(state.uncertain),
             )
         )
-        await phase.writer.commit()
+        await phase.writer.commits.wait()
         return True
 
     def _cut(self, state: SessionState, overhead: int, *, overflowed: bool) -> int:
         """How many messages to summarize."""
-        messages, sizes = state.conversation.messages, state.conversation.converted(message_tokens)
+        sizes = state.conversation.converted(message_tokens)
+        estimate = total = overhead + sum(sizes)
         if anchor := state.anchor:
             total = anchor.tokens + overhead - anchor.overhead + sum(sizes[anchor.messages :])
-        else:
-            total = overhead + sum(sizes)
         if total < self._trigger and not overflowed:
             return 0
-        # In estimated tokens: the provider's count shows by how much the estimate is off.
-        estimate = sum(sizes)
-        scale = min((overhead + estimate) / max(total, 1), 1)
-        room = max(self._trigger * scale - overhead, 0)
-        keep = min(self._keep * scale, room / 2, estimate / 4 if overflowed else estimate)
-        cut, kept = len(messages), 0
-        while cut and (kept + sizes[cut - 1] <= keep or cut == len(messages)):
-            cut -= 1
-            kept += sizes[cut]
-        if messages[cut].role == "tool":
-            # Results stay with their calls. The newest ones are summarized only if they can't be kept.
-            fits = kept + sizes[cut - 1] <= (estimate / 2 if overflowed else room)
-            cut += -1 if cut == len(messages) - 1 and fits else 1
+        # From here on in estimated tokens. The provider's count shows by how much they are too few.
+        scale = min(estimate / max(total, 1), 1)
+        room = sum(sizes) / 2 if overflowed else max(self._trigger * scale - overhead, 0)
+        cut = _first_kept(state.conversation.messages, sizes, min(self._keep * scale, room / 2), room)
         # A summary that frees almost nothing would be made again at every step.
         return cut if overflowed or sum(sizes[:cut]) >= self._trigger * scale / 10 else 0
 
@@ -165,6 +157,21 @@ class Summarizer:
         if not summary or reply.finish_reason in ("length", "content_filter"):
             raise ModelError("The summary is empty or was cut off.", code="model_empty_reply")
         return summary
+
+
+def _first_kept(messages: Sequence[Message], sizes: Sequence[int], keep: float, room: float) -> int:
+    """Where the newest `keep` tokens begin, moved so that results stay with their calls."""
+    last = len(messages) - 1
+    cut, kept = last, sizes[last]
+    while cut and kept + sizes[cut - 1] <= keep:
+        cut -= 1
+        kept += sizes[cut]
+    if messages[cut].role != "tool":
+        return cut
+    # The model is about to read the newest results, so they are summarized only if there is no room.
+    if cut == last and kept + sizes[cut - 1] <= room:
+        return cut - 1
+    return cut + 1
 
 
 def _written(part: Part) -> str:

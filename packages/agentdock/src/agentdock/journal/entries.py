@@ -84,6 +84,8 @@ class Spent(Timed):
 
     kind: Literal["spent"] = "spent"
     usage: Usage
+    finished: bool
+    """Whether the provider finished the call, and so had its chance to report every figure."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -91,8 +93,19 @@ class CallStarted(Timed):
     kind: Literal["started"] = "started"
     call_id: str
     key: str
-    fingerprint: str
-    """Equal for calls of the same tool with the same input."""
+    fingerprints: list[str]
+    """Of the tool and its input, and after an edit also of the input that the model gave."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Delegated(Timed):
+    """A child agent that works for the call `call_id` is starting a call, or knows its outcome."""
+
+    kind: Literal["delegated"] = "delegated"
+    call_id: str
+    key: str
+    fingerprints: list[str]
+    settled: bool
 
 
 @dataclass(slots=True, kw_only=True)
@@ -117,6 +130,8 @@ class CallAnswered(Timed):
     result: ToolResult
     shown: int | None = None
     """How many characters of it the model may see."""
+    uncertain: bool | None = None
+    """The call failed, and may have taken effect all the same."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -145,7 +160,7 @@ class Summarized(Timed):
     first_kept: str | None = None
     base: int
     """The position from which the session's state can be rebuilt."""
-    uncertain: dict[str, str]
+    uncertain: dict[str, list[str]]
     """What the entries before `base` add to that state."""
 
 
@@ -167,6 +182,7 @@ Entry: TypeAlias = (
     | Corrected
     | Spent
     | CallStarted
+    | Delegated
     | CallProgressed
     | CallSuspended
     | CallAnswered

@@ -4,6 +4,7 @@ Events are numbered by counting them, so which events an entry gives is part of 
 """
 
 from collections.abc import Sequence
+from copy import deepcopy
 from datetime import UTC, datetime
 from typing import Any, TypeAlias
 
@@ -12,7 +13,7 @@ from agentdock_contracts import AgentEvent, TextPart, Usage
 from agentdock_models import DeltaKind
 
 from .entries import CallAnswered, Deltas, Ended, Entry, PhaseOpened, Replied
-from .run_state import RunState, failure_of
+from .run_state import RunState, detached, failure_of
 
 Told: TypeAlias = AgentEvent | tuple[int, str, DeltaKind, str, int]
 """An event, or the makings of a delta's: its logical sequence, message id, kind, text and time.
@@ -59,9 +60,12 @@ class Narrator:
                 return self._answer(entry)
             case "paused":
                 usage = self._usage_updated(at)
-                return [usage, self._event(contracts.InterruptRequiredEvent, at, interrupt=entry.interrupt)]
+                return [
+                    usage,
+                    self._event(contracts.InterruptRequiredEvent, at, interrupt=deepcopy(entry.interrupt)),
+                ]
             case "resolved":
-                fields = {"interrupt_id": entry.interrupt_id, "decisions": entry.decisions}
+                fields = {"interrupt_id": entry.interrupt_id, "decisions": deepcopy(entry.decisions)}
                 return [self._event(contracts.InterruptResolvedEvent, at, **fields)]
             case "ended":
                 untold = self._run.usage.requests and self._run.usage is not self._usage
@@ -88,17 +92,18 @@ class Narrator:
         return events
 
     def _reply(self, entry: Replied) -> list[AgentEvent]:
+        content = detached(entry.content)
         completed = self._event(
             contracts.MessageCompletedEvent,
             entry.at,
             message_id=self._run.message_id,
             role="assistant",
-            content=entry.content,
+            content=content,
             status=entry.status,
         )
         if entry.finish_reason is None:
             return [completed]
-        calls = [part for part in entry.content if part.type == "tool-call"]
+        calls = [part for part in content if part.type == "tool-call"]
         called = [self._event(contracts.ToolCalledEvent, entry.at, tool_call=call) for call in calls]
         return [completed, *(called or [self._usage_updated(entry.at)])]
 

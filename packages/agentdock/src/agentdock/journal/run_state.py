@@ -1,7 +1,10 @@
 """One run, as its entries tell it."""
 
+from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import Any
 
 from agentdock_contracts import (
     ApprovalRequest,
@@ -18,7 +21,17 @@ from agentdock_contracts import (
 )
 from agentdock_models import DeltaKind
 
-from .entries import CallAnswered, CallStarted, CallSuspended, Ended, Entry, Paused, Replied, RunOpened
+from .entries import (
+    CallAnswered,
+    CallStarted,
+    CallSuspended,
+    Delegated,
+    Ended,
+    Entry,
+    Paused,
+    Replied,
+    RunOpened,
+)
 
 CRASH_JUMP = 1_000_000_000
 """How far `logical_sequence` jumps after a crash: past any event that was sent but not stored."""
@@ -32,18 +45,18 @@ class CallState:
 
     call: ToolCall
     message_id: str
+    request: ApprovalRequest | None = None
     approval: RecordedDecision | None = None
+    edited: bool = False
     started: CallStarted | None = None
     running: bool = False
     """It was entered and has neither answered nor suspended. Seen by a later phase, this means a crash."""
     suspended: CallSuspended | None = None
     decisions: list[RecordedDecision] = field(default_factory=list)
     """The answers to its latest suspension."""
+    delegated: dict[str, Delegated] = field(default_factory=dict)
+    """By key, the calls that child agents have made for it."""
     answer: CallAnswered | None = None
-
-    @property
-    def edited(self) -> bool:
-        return self.approval is not None and self.approval.approved and self.approval.input is not None
 
     @property
     def questions(self) -> list[ApprovalRequest]:
@@ -72,6 +85,8 @@ class RunState:
         self.steps = 0
         self.corrections = 0
         self.usage = _NO_USAGE
+        self.unmeasured: set[str] = set()
+        """The figures of `usage` that some finished call didn't report."""
         self.decisions: list[RecordedDecision] = []
         self.paused: Paused | None = None
         self.ended: Ended | None = None
@@ -95,7 +110,7 @@ class RunState:
 
     @property
     def approval_requests(self) -> list[ApprovalRequest]:
-        return list(self.paused.interrupt.actions) if self.paused else []
+        return deepcopy(self.paused.interrupt.actions) if self.paused else []
 
     def open_calls(self) -> list[CallState]:
         return [state for state in self.turn.values() if state.answer is None]
@@ -127,7 +142,9 @@ class RunState:
             case "resolved":
                 self._resolved(entry.decisions)
             case "spent":
-                self.usage += entry.usage
+                self._count(entry.usage, finished=entry.finished)
+            case "delegated":
+                self.turn[entry.call_id].delegated[entry.key] = entry
             case "correction":
                 self._ids += 1
                 self.corrections += 1
@@ -135,10 +152,15 @@ class RunState:
                 content: list[Part] = [TextPart(text=entry.text)]
                 self.timeline.append(Message(message_id=self.message_id, role="system", content=content))
 
+    def _count(self, usage: Usage, *, finished: bool) -> None:
+        self.usage = usage if self.usage is _NO_USAGE else self.usage + usage
+        if finished:
+            self.unmeasured.update([figure for figure, value in vars(usage).items() if value is None])
+
     def _replied(self, entry: Replied) -> None:
         self._ids += 1
         self.draft, self.last_reply = None, entry
-        self.usage = entry.usage if self.usage is _NO_USAGE else self.usage + entry.usage
+        self._count(entry.usage, finished=entry.finish_reason is not None)
         self.steps += entry.finish_reason is not None
         if entry.status == "discarded":
             return
@@ -157,14 +179,15 @@ class RunState:
 
     def _resolved(self, decisions: list[RecordedDecision]) -> None:
         assert self.paused is not None
-        for call_id, decision in zip(self.paused.call_ids, decisions, strict=True):
+        answered = zip(self.paused.call_ids, self.paused.interrupt.actions, decisions, strict=True)
+        for call_id, request, decision in answered:
             state = self.turn[call_id]
             if state.suspended:
                 state.decisions.append(decision)
                 continue
-            state.approval = decision
-            if state.edited:
-                state.call = state.call.model_copy(update={"input": decision.input})
+            state.request, state.approval = request, decision
+            if decision.approved and decision.input is not None:
+                state.call, state.edited = state.call.model_copy(update={"input": decision.input}), True
         self.decisions += decisions
         self.paused = None
 
@@ -196,20 +219,34 @@ class RunState:
             run_id=self.opened.run_id,
             session_id=session_id,
             status=ended.status if ended else "waiting_for_approval",
-            content=self.reply.content if self.reply else [],
+            content=detached(self.reply.content) if self.reply else [],
             output=ended and ended.output,
-            messages=self.messages(),
-            tool_calls=[state.call for state in calls],
+            messages=[_detached_message(message) for message in self.messages()],
+            tool_calls=detached([state.call for state in calls]),
             tool_results=[result for result in results if result.error_code is None],
             tool_errors=[failure_of(result) for result in results if result.error_code],
             approval_requests=self.approval_requests,
-            decisions=self.decisions,
+            decisions=deepcopy(self.decisions),
             steps_completed=self.steps,
             usage=self.usage,
             finish_reason=self.last_reply.finish_reason if self.last_reply else None,
             error=ended.message if ended and ended.code else None,
             error_code=ended.code if ended else None,
         )
+
+
+def detached(parts: Sequence[Any]) -> list[Any]:
+    """Parts for the application, which may change a call's input without changing what runs."""
+    return [
+        part.model_copy(update={"input": deepcopy(part.input)}) if part.type == "tool-call" else part
+        for part in parts
+    ]
+
+
+def _detached_message(message: Message) -> Message:
+    if message.role == "tool":
+        return message
+    return message.model_copy(update={"content": detached(message.content)})
 
 
 def failure_of(result: ToolResult) -> ToolFailure:

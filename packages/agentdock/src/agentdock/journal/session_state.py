@@ -2,14 +2,15 @@
 
 from typing import NamedTuple
 
-from agentdock_contracts import Json, Message, TextPart, ToolErrorCode, ToolResult
+from agentdock_contracts import Json, Message, TextPart, ToolResult
 from agentdock_models import Conversation
 
 from ..values import as_text
-from .entries import CallAnswered, Entry, Replied, RunOpened, Summarized
+from .entries import CallAnswered, CallStarted, Delegated, Entry, Replied, RunOpened, Summarized
 from .run_state import CallState, RunState
 
 SUMMARY_ID = "summary"
+_MAX_UNCERTAIN = 1000
 
 
 class Anchor(NamedTuple):
@@ -34,8 +35,8 @@ class SessionState:
         self.origins: list[int] = []
         """For each message of the conversation, the position of its run."""
         self.anchor: Anchor | None = None
-        self.uncertain: dict[str, str] = {}
-        """By fingerprint, the idempotency keys of calls that may or may not have taken effect."""
+        self.uncertain: dict[str, list[str]] = {}
+        """By idempotency key, the fingerprints of calls that may or may not have taken effect."""
         self.options: tuple[dict[str, Json], int] | None = None
         """The latest options that were stored in full, and their position."""
         self.run: RunState | None = None
@@ -78,30 +79,28 @@ class SessionState:
             self._show(run, run.reply)
 
     def _answered(self, run: RunState, entry: CallAnswered) -> None:
-        state, code = run.turn[entry.result.tool_call_id], entry.result.error_code
-        if state.started and may_have_taken_effect(state, code):
-            self.uncertain[state.started.fingerprint] = state.started.key
-        elif (
-            state.started
-            and code is None
-            and self.uncertain.get(state.started.fingerprint) == state.started.key
-        ):
-            del self.uncertain[state.started.fingerprint]
+        state, succeeded = run.turn[entry.result.tool_call_id], entry.result.error_code is None
+        if state.started and (succeeded or entry.uncertain):
+            self._note(state.started, certain=succeeded)
+        for call in state.delegated.values():
+            # Unless the child got to give its answer, the model doesn't know what it did.
+            self._note(call, certain=succeeded and call.settled)
         if not run.unanswered:
             results = [_as_shown(state) for state in run.turn.values()]
             self._show(run, Message(message_id=state.message_id, role="tool", content=list(results)))
 
+    def _note(self, call: CallStarted | Delegated, *, certain: bool) -> None:
+        earlier = self.uncertain.pop(call.key, [])
+        if not certain:
+            self.uncertain[call.key] = list(dict.fromkeys(earlier + call.fingerprints))
+        if len(self.uncertain) > _MAX_UNCERTAIN:
+            del self.uncertain[next(iter(self.uncertain))]
+
     def _summarized(self, run: RunState, entry: Summarized) -> None:
         messages = self.conversation.messages
-        ids = [message.message_id for message in messages]
+        places = {message.message_id: place for place, message in enumerate(messages)}
         # Read from a later base, an early summary names a message that isn't here; the later one follows.
-        cut = (
-            ids.index(entry.first_kept)
-            if entry.first_kept in ids
-            else len(ids)
-            if not entry.first_kept
-            else 0
-        )
+        cut = places.get(entry.first_kept, 0) if entry.first_kept else len(messages)
         text = f"A summary of the earlier conversation, which it replaces:\n\n{entry.text}"
         summary = Message(message_id=SUMMARY_ID, role="user", content=[TextPart(text=text)])
         self.conversation = Conversation([summary, *messages[cut:]])
@@ -110,11 +109,6 @@ class SessionState:
         )
         self.origins = [entry.base, *self.origins[cut:]]
         self.base, self.uncertain, self.anchor, self.size = entry.base, dict(entry.uncertain), None, 0
-
-
-def may_have_taken_effect(state: CallState, code: ToolErrorCode | None) -> bool:
-    """Whether a call that ends with `code` started, and gave no readable verdict of its own."""
-    return state.started is not None and code not in (None, "tool_execution_failed")
 
 
 def _as_shown(state: CallState) -> ToolResult:

@@ -4,20 +4,23 @@ from agentdock_contracts import ToolErrorCode, ToolResult, Usage
 
 from ..journal.entries import CallAnswered, Ended, Entry, Replied
 from ..journal.run_state import CallState, RunState
-from ..journal.session_state import may_have_taken_effect
 from ..values import clean_text
 
 _CUT_OFF = Usage(requests=1, unreported_requests=1)
 
 
-def failure(state: CallState, code: ToolErrorCode, message: str, *, shown: int | None = None) -> CallAnswered:
-    if may_have_taken_effect(state, code):
+def failure(
+    state: CallState, code: ToolErrorCode, message: str, *, shown: int | None = None, certain: bool = False
+) -> CallAnswered:
+    """Once a call has started, only the tool itself can be `certain` that it had no effect."""
+    uncertain = state.started is not None and not certain
+    if uncertain:
         message += " The call had started, so it may have taken effect. Check before you repeat it."
     call = state.call
     result = ToolResult(
         tool_call_id=call.tool_call_id, name=call.name, output=clean_text(message), error_code=code
     )
-    return CallAnswered(result=result, shown=shown)
+    return CallAnswered(result=result, shown=shown, uncertain=uncertain or None)
 
 
 def outcome_unknown(state: CallState) -> CallAnswered:

@@ -1,15 +1,13 @@
 """What a call must pass before it may start: validation, authorization and the approval rule."""
 
 import asyncio
-import json
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from hashlib import sha256
-from secrets import token_hex
 from typing import Any
 
-from agentdock_contracts import Json, ToolCall, ToolErrorCode
+from agentdock_contracts import ToolCall, ToolErrorCode
 
 from ..concurrency import call
 from ..journal.run_state import CallState
@@ -17,6 +15,7 @@ from ..tools.definition import Authorization, Tool
 from ..values import InvalidValueError
 from .answers import failure, outcome_unknown
 from .phase import Phase
+from .repeats import earlier_keys, fingerprint
 
 logger = logging.getLogger("agentdock")
 
@@ -29,10 +28,9 @@ class CheckedCall:
     tool: Tool
     parsed: Any
     needs_approval: bool
-    fingerprint: str
-    key: str
-    repeats: bool
-    """An earlier call with the same tool and input may have taken effect."""
+    fingerprints: list[str]
+    earlier_keys: list[str]
+    """Of calls with the same tool and input that may have taken effect."""
 
 
 class RefusalError(Exception):
@@ -56,18 +54,6 @@ async def check(phase: Phase, state: CallState) -> CheckedCall | None:
         return None
 
 
-def parse_input(tool: Tool, value: Json) -> Any:
-    try:
-        return tool.shape.parse(value)
-    except InvalidValueError as error:
-        raise RefusalError("tool_input_invalid", f"Invalid arguments. {error}") from None
-    except Exception as error:
-        logger.error("Validating the input of tool %r failed.", tool.name, exc_info=error)
-        raise RefusalError(
-            "tool_input_invalid", f"Checking the arguments raised {type(error).__name__}."
-        ) from None
-
-
 async def _check(phase: Phase, state: CallState) -> CheckedCall:
     asked, approval = state.call, state.approval
     if approval and not approval.approved:
@@ -81,28 +67,49 @@ async def _check(phase: Phase, state: CallState) -> CheckedCall:
     if asked.malformed_input is not None:
         message = f"The arguments are not one complete JSON object: {asked.malformed_input[:200]}"
         raise RefusalError("tool_input_invalid", message)
-    parsed = parse_input(tool, asked.input)
-    rule = False if approval or state.started else tool.requires_approval
+    try:
+        parsed = tool.shape.parse(asked.input)
+    except InvalidValueError as error:
+        raise RefusalError("tool_input_invalid", f"Invalid arguments. {error}") from None
+    needs_approval = await _apply_rules(phase, state, tool, parsed)
+    own = fingerprint(tool, parsed)
+    return CheckedCall(
+        state=state,
+        tool=tool,
+        parsed=parsed,
+        needs_approval=needs_approval,
+        fingerprints=[own, *_fingerprint_before_edit(state, tool)],
+        earlier_keys=earlier_keys(phase, own),
+    )
+
+
+async def _apply_rules(phase: Phase, state: CallState, tool: Tool, parsed: object) -> bool:
+    """Authorize the call, and return whether it needs approval."""
+    rule = tool.requires_approval
+    if state.started:
+        rule = False
+    elif state.request:
+        # A default that has changed since the request is something that nobody approved.
+        shown, now = state.request.defaults, tool.shape.defaults_for(state.call.input)
+        rule = any(shown[name] != now[name] for name in shown.keys() & now.keys())
     if tool.authorize or callable(rule):
         # The rules judge what the tool will get: defaults filled in, and validators applied.
-        judged = asked.model_copy(update={"input": tool.shape.dump(parsed)})
+        judged = state.call.model_copy(update={"input": tool.shape.dump(parsed)})
         if tool.authorize:
             await _authorize(phase, tool.authorize, judged)
         if callable(rule):
             rule = await _consult(phase, rule, judged, "The approval rule")
     if not isinstance(rule, bool):
         raise RefusalError("authorization_failed", "The approval rule gave no verdict.")
-    fingerprint = _digest(tool.name, tool.shape.dump(parsed, minimal=True))[:16]
-    earlier = phase.writer.state.uncertain.get(fingerprint)
-    return CheckedCall(
-        state=state,
-        tool=tool,
-        parsed=parsed,
-        needs_approval=rule,
-        fingerprint=fingerprint,
-        key=state.started.key if state.started else earlier or _new_key(phase, state, fingerprint),
-        repeats=earlier is not None,
-    )
+    return rule
+
+
+def _fingerprint_before_edit(state: CallState, tool: Tool) -> list[str]:
+    """The model may repeat what it asked for, and not what the reviewer made of it."""
+    if state.edited and state.request:
+        with suppress(InvalidValueError):
+            return [fingerprint(tool, tool.shape.parse(state.request.tool_call.input))]
+    return []
 
 
 async def _authorize(phase: Phase, authorize: Callable[..., object], judged: ToolCall) -> None:
@@ -132,29 +139,3 @@ async def _consult(phase: Phase, rule: Callable[..., object], judged: ToolCall, 
     except BaseException as error:
         logger.error("%s of tool %r failed.", subject, judged.name, exc_info=error)
         raise RefusalError("authorization_failed", f"{subject} raised {type(error).__name__}.") from None
-
-
-def _new_key(phase: Phase, state: CallState, fingerprint: str) -> str:
-    if phase.order.parent_key is None:
-        return token_hex(16)
-    # A child that is started again for a call of uncertain outcome gives its own calls the same keys again.
-    twins = [
-        item.message_id
-        for item in phase.writer.run.timeline
-        if isinstance(item, CallState)
-        and (item.call.name, item.call.input) == (state.call.name, state.call.input)
-    ]
-    return _digest(phase.order.parent_key, fingerprint, twins.index(state.message_id))[:32]
-
-
-def _digest(*values: Json) -> str:
-    """The same for equal JSON, whatever its keys' order, and whether 25 is written as 25.0."""
-    return sha256(json.dumps(_canonical(list(values)), sort_keys=True).encode()).hexdigest()
-
-
-def _canonical(value: Json) -> Json:
-    if isinstance(value, dict):
-        return {key: _canonical(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_canonical(item) for item in value]
-    return int(value) if isinstance(value, float) and value.is_integer() else value

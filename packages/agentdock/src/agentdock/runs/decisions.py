@@ -7,15 +7,15 @@ from agentdock_contracts import ApprovalDecision, ApprovalRequest, InvalidResume
 
 from ..journal.entries import Resolved
 from ..sessions.held import HeldSession
-from .checks import RefusalError, parse_input
-from .phase import Phase
+from ..values import InvalidValueError
+from .ticket import Order
 
 
 def has_expired(request: ApprovalRequest, now: datetime) -> bool:
     return request.expires_at is not None and request.expires_at <= now
 
 
-def resolve(phase: Phase, held: HeldSession, decisions: list[ApprovalDecision]) -> Resolved:
+def resolve(order: Order, held: HeldSession, decisions: list[ApprovalDecision]) -> Resolved:
     """The entry that answers the pause. Raises unless there is exactly one decision for each request."""
     run = held.state.run
     assert run is not None
@@ -34,25 +34,24 @@ def resolve(phase: Phase, held: HeldSession, decisions: list[ApprovalDecision]) 
     recorded = [_record(request, by_id[request.approval_id], now) for request in requests]
     # A child's pause was already answered in its parent, so there a bad edit fails the call instead.
     for call_id, decision in zip(run.paused.call_ids, recorded, strict=True):
-        if not phase.order.parent and not run.turn[call_id].suspended:
-            _check_edit(phase, run.turn[call_id].call.name, decision)
+        if not order.parent and not run.turn[call_id].suspended:
+            _check_edit(order, run.turn[call_id].call.name, decision)
     return Resolved(interrupt_id=run.paused.interrupt.interrupt_id, decisions=recorded)
 
 
 def _record(request: ApprovalRequest, decision: ApprovalDecision, now: datetime) -> RecordedDecision:
-    if decision.approved and has_expired(request, now):
-        reason = "The request expired before it was approved."
-        return RecordedDecision(
-            approval_id=request.approval_id, approved=False, reason=reason, decided_at=now
-        )
-    return RecordedDecision(**dict(decision), decided_at=now)
+    late = {"approved": False, "reason": "The request expired before it was approved."}
+    overruled = late if decision.approved and has_expired(request, now) else {}
+    return RecordedDecision.model_validate({**dict(decision), **overruled, "decided_at": now})
 
 
-def _check_edit(phase: Phase, name: str, decision: RecordedDecision) -> None:
+def _check_edit(order: Order, name: str, decision: RecordedDecision) -> None:
     """A reviewer's typo shouldn't use up the approval."""
-    tool = phase.order.blueprint.registry.get_tool(name)
+    tool = order.blueprint.registry.get_tool(name)
     if tool and decision.approved and decision.input is not None:
         try:
-            parse_input(tool, decision.input)
-        except RefusalError as error:
-            raise InvalidResumeError(f"The edit of {name!r} is refused. {error}", code=error.code) from None
+            tool.shape.parse(decision.input)
+        except InvalidValueError as error:
+            raise InvalidResumeError(
+                f"The edit of {name!r} is invalid. {error}", code="tool_input_invalid"
+            ) from None

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from agentdock_contracts import (
     ImagePart,
     TextPart,
     ToolCall,
+    ToolErrorCode,
     ToolResult,
     VideoPart,
 )
@@ -29,6 +31,7 @@ from ..values import InvalidValueError, clean_text, normalize
 from .answers import failure
 from .checks import CheckedCall
 from .phase import Phase
+from .repeats import choose_key, note_settled, note_start
 
 logger = logging.getLogger("agentdock")
 
@@ -37,29 +40,39 @@ _MAX_PROGRESS_CHARS = 100_000
 _REQUESTS = TypeAdapter(list[ApprovalRequest])
 
 
-def new_request(call: ToolCall, warning: str | None = None) -> ApprovalRequest:
-    return ApprovalRequest(approval_id=f"apr_{token_hex(12)}", tool_call=call, warning=warning)
+def new_request(call: ToolCall, **details: Any) -> ApprovalRequest:
+    return ApprovalRequest(approval_id=f"apr_{token_hex(12)}", tool_call=call, **details)
 
 
 async def execute(phase: Phase, call: CheckedCall) -> None:
     writer, state = phase.writer, call.state
-    for ancestor in phase.lineage()[1:]:
-        await ancestor.writer.held.hold.confirm()
-    writer.add(CallStarted(call_id=state.call.tool_call_id, key=call.key, fingerprint=call.fingerprint))
-    await writer.commit()
+    key = state.started.key if state.started else choose_key(phase, call.earlier_keys)
+    started = CallStarted(call_id=state.call.tool_call_id, key=key, fingerprints=call.fingerprints)
+    writer.add(started)
+    await note_start(phase, started)
+    await writer.commits.wait()
     with phase.order.blueprint.observer.around_call(phase, state):
-        await _run(phase, call)
-    writer.flush()
+        await _run(phase, call, key)
+    writer.commits.now()
+    # A repeat that fails says nothing of the call that it repeated.
+    if (
+        (answer := state.answer)
+        and not answer.uncertain
+        and not (answer.result.error_code and call.earlier_keys)
+    ):
+        note_settled(phase, started)
 
 
-async def _run(phase: Phase, call: CheckedCall) -> None:
-    state, ctx = call.state, _context(phase, call)
-    timeout = call.tool.timeout or phase.settings.tool_timeout
+async def _run(phase: Phase, call: CheckedCall, key: str) -> None:
+    state, ctx = call.state, _context(phase, call, key)
+    timeout = call.tool.timeout or phase.settings.tool_timeout or math.inf
     began = time.monotonic() - (state.suspended.elapsed if state.suspended else 0)
     task = phase.order.runtime.tasks.spawn(_invoke(call, ctx))
     try:
         # Not `wait_for`, which would hang on a tool that ignores its cancellation.
-        await asyncio.wait([task], timeout=timeout and began + timeout - time.monotonic())
+        await asyncio.wait(
+            [task], timeout=None if timeout == math.inf else began + timeout - time.monotonic()
+        )
         if not task.done():
             phase.writer.add(failure(state, "tool_timeout", f"The call took more than {timeout:g} s."))
     finally:
@@ -75,12 +88,12 @@ async def _invoke(call: CheckedCall, ctx: ToolContext) -> object:
     return await call.tool.invoke(call.parsed, ctx)
 
 
-def _context(phase: Phase, call: CheckedCall) -> ToolContext:
+def _context(phase: Phase, call: CheckedCall, key: str) -> ToolContext:
     order = phase.order
     return ToolContext(
         context=order.context,
         tool_call_id=call.state.call.tool_call_id,
-        idempotency_key=call.key,
+        idempotency_key=key,
         run_id=order.run_id,
         session_id=order.address.session_id,
         session_namespace=order.address.namespace,
@@ -113,7 +126,10 @@ def _outcome(
     except Suspension as suspension:
         questions = suspension.questions
     except ToolError as error:
-        return failure(state, "tool_execution_failed", str(error) or "The tool failed.", shown=shown)
+        code: ToolErrorCode = "tool_outcome_unknown" if error.outcome_unknown else "tool_execution_failed"
+        return failure(
+            state, code, str(error) or "It failed.", shown=shown, certain=not error.outcome_unknown
+        )
     except BaseException as error:
         # The exception's text may hold secrets, so only the log gets it.
         logger.error("Tool %r failed.", call.name, exc_info=error)

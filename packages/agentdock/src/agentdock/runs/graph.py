@@ -25,7 +25,8 @@ from langsmith import tracing_context
 
 from ..errors import as_public
 from .model_step import call_model, conclude
-from .phase import HaltedError, Phase
+from .phase import Phase
+from .ticket import HaltedError
 from .tool_step import settle_calls
 
 logger = logging.getLogger("agentdock")
@@ -50,8 +51,9 @@ async def _advance(phase: Phase) -> None:
 async def _step(state: _State) -> Command[Literal["step", "pause"]] | None:
     phase = _phase.get()
     try:
-        await phase.attempt(_advance(phase))
-    except HaltedError:
+        await phase.ticket.attempt(_advance(phase))
+    except HaltedError as error:
+        phase.ticket.halt(str(error))
         return None
     except Exception as error:
         # Past the node, LangGraph would store the exception's text.
@@ -86,7 +88,7 @@ class Graph:
             except Exception as error:
                 logger.warning("A graph checkpoint could not be used: %s", type(error).__name__)
             phase.resumed = False
-            if phase.outcome is None and phase.halted is None:
+            if phase.outcome is None and phase.ticket.halted is None:
                 await self._enter(phase, _State(position=phase.writer.state.position))
 
     async def _enter(self, phase: Phase, start: _State | Command[Any]) -> None:

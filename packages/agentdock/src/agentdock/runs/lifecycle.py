@@ -1,4 +1,4 @@
-"""The life of a phase, in a task that the runtime owns: admission, the loop, and the last write."""
+"""The life of a ticket, in a task that the runtime owns: admission, the loop, and the last write."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -11,128 +11,133 @@ from agentdock_contracts import AgentClosedError, AgentDockError, RunResult
 from ..errors import as_public
 from ..journal.entries import Ended
 from ..sessions.catalog import FoundRun
-from .following import RunHandle, result_of
+from .following import final_state
 from .gate import Gate
-from .phase import HaltedError, Order, Phase
-from .stopping import STOPPED
+from .handle import RunHandle
+from .phase import Phase
+from .stopping import STOPPED, stop
+from .ticket import Admission, Order, Ticket
 
-Admit: TypeAlias = Callable[[Phase, Gate], Awaitable[FoundRun | None]]
+Admit: TypeAlias = Callable[[Ticket, Gate], Awaitable["Admission | None"]]
 
 
-async def launch(order: Order, admit: Admit) -> RunHandle:
-    """Begin a phase. The run goes on whatever becomes of the caller."""
-    return await _handle(_spawn(order, admit), lambda: launch(order, admit))
+async def launch(order: Order, admit: Admit, tickets: list[Ticket] | None = None) -> RunHandle:
+    """Begin a phase or join a run, which goes on whatever becomes of the caller."""
+    ticket = Ticket(order)
+    order.runtime.enlist(ticket)
+    order.runtime.tasks.spawn(_live(ticket, admit)).add_done_callback(lambda _: _bury(ticket))
+    if tickets is not None:
+        tickets.append(ticket)
+    await ticket.admitted.wait()
+    if isinstance(ticket.admission, AgentDockError):
+        raise ticket.admission
+    return RunHandle(ticket, lambda: launch(order, admit, tickets))
 
 
 async def complete(order: Order, admit: Admit) -> RunResult:
     """The same, up to its result. Cancelling this cancels the run, unless it only joined one."""
-    phase = _spawn(order, admit)
-
-    async def again() -> RunHandle:
-        nonlocal phase
-        phase = _spawn(order, admit)
-        return await _handle(phase, again)
-
+    tickets: list[Ticket] = []
     try:
-        return await (await _handle(phase, again)).result()
+        return await (await launch(order, admit, tickets)).result()
     except asyncio.CancelledError:
-        phase.halt("Its caller was cancelled.")
+        tickets[-1].halt("Its caller was cancelled.")
         # The end of the run is usually stored in a moment, and the program may be about to exit.
         with suppress(TimeoutError):
             async with asyncio.timeout(5):
-                await phase.done.wait()
+                await tickets[-1].done.wait()
         raise
 
 
-def _spawn(order: Order, admit: Admit) -> Phase:
-    phase = Phase(order)
-    order.runtime.enlist(phase)
-    order.runtime.tasks.spawn(_live(phase, admit)).add_done_callback(lambda _: _bury(phase))
-    return phase
-
-
-async def _handle(phase: Phase, again: Callable[[], Awaitable[RunHandle]]) -> RunHandle:
-    await phase.admitted.wait()
-    if phase.error and not hasattr(phase, "writer"):
-        raise phase.error
-    return RunHandle(phase, again)
-
-
-async def _live(phase: Phase, admit: Admit) -> None:
-    order = phase.order
+async def _live(ticket: Ticket, admit: Admit) -> None:
+    runtime, signal = ticket.order.runtime, ticket.order.settings.abort_signal
     with ExitStack() as stack:
-        if signal := phase.settings.abort_signal:
-            stack.callback(order.runtime.tasks.spawn(_abort_on(signal, phase)).cancel)
+        if signal:
+            stack.callback(runtime.tasks.spawn(_abort_on(signal, ticket)).cancel)
             await asyncio.sleep(0)
-        if not await _admit(phase, admit):
-            return
-        writer = phase.writer
-        order.runtime.live[order.address.key] = phase
-        phase.admitted.set()
-        writer.on_failure = writer.held.hold.on_lost = lambda: phase.halt("It can no longer be stored.")
-        stack.callback(order.runtime.poller.on_stop(writer.listing, lambda: phase.halt(STOPPED)))
-        stack.enter_context(order.blueprint.observer.around_phase(phase))
-        phase.context = copy_context()
-        try:
-            await asyncio.create_task(order.runtime.graph.drive(phase), context=Context())
-        except Exception as error:
-            phase.fail(as_public(error))
-        await _finish(phase)
+        ticket.admission = admission = await _admit(ticket, admit)
+        if isinstance(admission, Phase):
+            await _drive(admission)
+        elif signal and isinstance(admission, FoundRun) and admission.status == "running":
+            runtime.tasks.spawn(_stop_joined_on(signal, ticket.order, admission))
 
 
-async def _abort_on(signal: asyncio.Event, phase: Phase) -> None:
-    await signal.wait()
-    phase.halt("Its abort signal was set.")
-
-
-async def _admit(phase: Phase, admit: Admit) -> bool:
-    gate = Gate(phase)
+async def _admit(ticket: Ticket, admit: Admit) -> "Admission | AgentDockError":
+    gate = Gate(ticket)
     try:
-        await phase.order.runtime.turnstile.enter()
-        phase.joined = await admit(phase, gate)
-        return phase.joined is None
-    except HaltedError:
-        phase.result = RunResult(
-            run_id=phase.order.run_id, session_id=phase.order.address.session_id, status="cancelled"
-        )
+        await ticket.order.runtime.turnstile.enter()
+        while (admission := await admit(ticket, gate)) is None:
+            pass
+        return admission
     except Exception as error:
-        phase.error = as_public(error)
+        return as_public(error)
     finally:
         gate.leave()
-    return False
 
 
-async def _finish(phase: Phase) -> None:
-    writer, outcome = phase.writer, phase.outcome
-    try:
-        if outcome and outcome.kind == "paused" and phase.halted is None:
-            await writer.pause(outcome)
-        elif outcome and outcome.kind == "ended":
-            await writer.end(outcome)
+async def _drive(phase: Phase) -> None:
+    ticket, writer, runtime = phase.ticket, phase.writer, phase.order.runtime
+    runtime.live[phase.order.address.key] = phase
+    ticket.admitted.set()
+    writer.held.hold.on_lost = lambda: ticket.halt("It can no longer be stored.")
+    with (
+        runtime.poller.on_stop(writer.listing, lambda: ticket.halt(STOPPED)),
+        phase.order.blueprint.observer.around_phase(phase),
+    ):
+        ticket.context = copy_context()
+        try:
+            await asyncio.create_task(runtime.graph.drive(phase), context=Context())
+        except Exception as error:
+            phase.fail(as_public(error))
+        try:
+            await _store_outcome(phase)
+        except Exception as error:
+            _lose(phase, as_public(error))
         else:
-            await writer.end(Ended(status="cancelled", message=phase.halted))
-    except Exception as error:
-        _lose(phase, as_public(error))
+            result = writer.run.result(phase.order.address.session_id)
+            phase.result = result.model_copy(update={"output": phase.answer, "exception": phase.error})
+
+
+async def _store_outcome(phase: Phase) -> None:
+    outcome, halted = phase.outcome, phase.ticket.halted
+    if outcome and outcome.kind == "paused" and halted is None:
+        await phase.writer.pause(outcome)
+    elif outcome and outcome.kind == "ended":
+        await phase.writer.end(outcome)
     else:
-        phase.result = result_of(writer.run, phase, phase.error)
+        await phase.writer.end(Ended(status="cancelled", message=halted))
+
+
+async def _abort_on(signal: asyncio.Event, ticket: Ticket) -> None:
+    await signal.wait()
+    ticket.halt("Its abort signal was set.")
+
+
+async def _stop_joined_on(signal: asyncio.Event, order: Order, run: FoundRun) -> None:
+    tasks = order.runtime.tasks
+    waits = [tasks.spawn(signal.wait()), tasks.spawn(final_state(order.runtime, run.listing))]
+    _, pending = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+    for task in pending:
+        task.cancel()
+    if waits[1] in pending:
+        await stop(order.runtime, order.run_key)
 
 
 def _lose(phase: Phase, error: AgentDockError) -> None:
     """The end of the phase couldn't be stored, so whatever it was, the result is a failure."""
-    phase.writer.abandon(error)
+    phase.writer.commits.fail(error)
     unstored = phase.writer.run.result(phase.order.address.session_id)
     failure = {"status": "failed", "error": str(error), "error_code": error.code, "exception": error}
     phase.result = unstored.model_copy(update={**failure, "output": None, "approval_requests": []})
 
 
-def _bury(phase: Phase) -> None:
+def _bury(ticket: Ticket) -> None:
     """Runs however the task ended, also if it was cancelled before its first line."""
-    cut_off = phase.result is None and phase.joined is None
-    if cut_off and hasattr(phase, "writer"):
-        _lose(phase, AgentClosedError("The agent was shut down before the run's end was stored."))
-        phase.order.runtime.cut_off.append(phase.order.run_id)
-    elif cut_off:
-        phase.error = phase.error or AgentClosedError("The agent was shut down before the run began.")
-    phase.order.runtime.discharge(phase)
-    phase.admitted.set()
-    phase.done.set()
+    runtime, admission = ticket.order.runtime, ticket.admission
+    if admission is None:
+        ticket.admission = AgentClosedError("The agent was shut down before the run began.")
+    elif isinstance(admission, Phase) and admission.result is None:
+        _lose(admission, AgentClosedError("The agent was shut down before the run's end was stored."))
+        runtime.cut_off.append(ticket.order.run_id)
+    runtime.discharge(ticket)
+    ticket.admitted.set()
+    ticket.done.set()

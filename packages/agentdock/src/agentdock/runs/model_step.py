@@ -13,7 +13,7 @@ from .phase import Phase
 
 async def call_model(phase: Phase) -> None:
     writer, summarizer = phase.writer, phase.order.blueprint.summarizer
-    await writer.commit()
+    await writer.commits.wait()
     if writer.run.steps >= phase.settings.max_steps:
         message = f"The model gave no final answer in {writer.run.steps} calls, which is max_steps."
         raise AgentDockError(message, code="agent_step_limit")
@@ -38,7 +38,8 @@ def conclude(phase: Phase) -> None:
     run = phase.writer.run
     assert run.reply is not None
     try:
-        phase.outcome = Ended(status="completed", output=phase.output and phase.output.read(run.reply.text))
+        output, phase.answer = phase.output.read(run.reply.text) if phase.output else (None, None)
+        phase.outcome = Ended(status="completed", output=output)
     except InvalidValueError as error:
         if run.corrections >= MAX_CORRECTIONS:
             message = f"The answer didn't fit output_type in {run.corrections + 1} tries: {error}"

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from agentdock_checkpoint import Document
 
 from ..journal.entries import Ended
-from ..sessions.catalog import FoundRun, look_up
+from ..sessions.catalog import FoundRun, look_up, open_run_of
 from ..sessions.held import HeldSession
 from .writer import Writer
 
@@ -25,39 +25,46 @@ async def close_open_run(runtime: "Runtime", held: HeldSession, ending: Ended, *
 
 async def stop(runtime: "Runtime", run_key: str) -> bool:
     """Returns once the run has ended, with whether that was this call's doing."""
-    arriving = [phase for phase in runtime.phases.get(run_key, ()) if not phase.admitted.is_set()]
+    # A request that is being admitted, or waits for its session, may have no journal yet.
+    arriving = [ticket for ticket in runtime.tickets.get(run_key, ()) if not ticket.admitted.is_set()]
     _, found = await look_up(runtime.store, run_key)
-    if found is None:
-        # It has no journal yet: it is being admitted, or waits for its session.
-        for phase in arriving:
-            phase.halt(STOPPED)
-            await phase.done.wait()
-        return any(phase.result and phase.result.status == "cancelled" for phase in arriving)
-    if found.status == "waiting_for_approval":
+    if found and found.status == "waiting_for_approval":
         return await _stop_waiting(runtime, run_key, found)
-    asked = False
-    listing = found.listing
-    while found and found.status in ("running", "orphaned", "waiting_for_approval"):
-        if (live := runtime.live_phase(listing)) and live.halted is None:
-            live.halt(STOPPED)
-            await live.done.wait()
-        elif found.session.leased:
-            await runtime.poller.request_stop(listing)
-            await runtime.poller.changed(found.session)
-        else:
-            await _close(runtime, found)
-        asked = True
+    mine = False
+    if found is None and arriving:
+        for ticket in arriving:
+            mine |= ticket.halt(STOPPED)
+        for ticket in arriving:
+            await ticket.done.wait()
         _, found = await look_up(runtime.store, run_key)
-    if asked:
-        await runtime.poller.withdraw_stop(listing)
-    return asked and found is not None and found.status == "cancelled"
+        if found is None:
+            return mine and not any(isinstance(ticket.admission, Exception) for ticket in arriving)
+    while found and found.status in ("running", "orphaned", "waiting_for_approval"):
+        mine |= await (_ask_owner(runtime, found) if found.session.leased else _close(runtime, found))
+        _, found = await look_up(runtime.store, run_key)
+    return mine and found is not None and found.status == "cancelled"
+
+
+async def _ask_owner(runtime: "Runtime", found: FoundRun) -> bool:
+    """Returns once the phase is over or its process is dead, with whether this was the first to ask."""
+    if live := runtime.live_phase(found.listing):
+        first = live.ticket.halt(STOPPED)
+        await live.ticket.done.wait()
+        return first
+    first = await runtime.poller.request_stop(found.listing)
+    current: FoundRun | None = found
+    while current and current.session.leased and current.listing.phase_id == found.listing.phase_id:
+        session = await runtime.poller.changed(current.session)
+        current = open_run_of(session) if session else None
+    await runtime.poller.withdraw_stop(found.listing)
+    return first
 
 
 async def _stop_waiting(runtime: "Runtime", run_key: str, found: FoundRun) -> bool:
     """If a resume gets in first, it has won, and its approved calls are left to finish."""
     while not await _close(runtime, found):
         _, current = await look_up(runtime.store, run_key)
-        if current is None or current.listing.pause_position is None:
+        if current is None or current.status != "waiting_for_approval":
             return False
         found = current
         if found.session.leased:

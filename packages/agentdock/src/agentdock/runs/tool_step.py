@@ -19,14 +19,7 @@ async def settle_calls(phase: Phase) -> None:
     run = phase.writer.run
     checked = await each([check(phase, state) for state in run.open_calls() if not state.questions])
     ready = [call for call in checked if call]
-    requests = [
-        (
-            call.state.call.tool_call_id,
-            new_request(call.state.call, _REPEAT_WARNING if call.repeats else None),
-        )
-        for call in ready
-        if call.needs_approval
-    ]
+    requests = [(call.state.call.tool_call_id, _request(call)) for call in ready if call.needs_approval]
     if not requests:
         queue = iter(ready)
         workers = min(len(ready), phase.settings.max_concurrent_tools or len(ready))
@@ -34,6 +27,11 @@ async def settle_calls(phase: Phase) -> None:
     requests += [(state.call.tool_call_id, asked) for state in run.open_calls() for asked in state.questions]
     if requests:
         phase.outcome = _pause(phase, requests)
+
+
+def _request(call: CheckedCall) -> ApprovalRequest:
+    asked, warning = call.state.call, _REPEAT_WARNING if call.earlier_keys else None
+    return new_request(asked, defaults=call.tool.shape.defaults_for(asked.input), warning=warning)
 
 
 async def _work_through(phase: Phase, queue: Iterator[CheckedCall]) -> None:

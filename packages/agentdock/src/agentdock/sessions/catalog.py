@@ -55,6 +55,7 @@ class Listing:
     updated_at: float
     usage: Usage | None = None
     error_code: str | None = None
+    phase_id: str | None = None
     pause_position: int | None = None
 
     def content(self) -> Content:
@@ -167,4 +168,5 @@ async def look_up(store: Store, run_key: str) -> tuple[Document | None, FoundRun
 
 
 def ended(listing: Listing, status: ResultStatus, usage: Usage, code: str | None, now: float) -> Listing:
-    return replace(listing, status=status, usage=usage, error_code=code, updated_at=now, pause_position=None)
+    closed = replace(listing, phase_id=None, pause_position=None)
+    return replace(closed, status=status, usage=usage, error_code=code, updated_at=now)

@@ -15,6 +15,10 @@ from .catalog import SESSIONS
 
 logger = logging.getLogger("agentdock")
 
+ADMISSION_PATIENCE = 2.0
+"""Seconds to wait for a holder that runs nothing yet, and may be about to refuse its own caller."""
+RETRY_INTERVAL = 0.02
+
 
 class Hold:
     """A lease that this process holds."""
@@ -23,7 +27,7 @@ class Hold:
         self.lease = lease
         self.document = acquired.document
         """The session as it was when the lease was granted."""
-        self.on_lost: Callable[[], None] | None = None
+        self.on_lost: Callable[[], object] | None = None
         self.safe_until = asked_at + keeper.ttl
         self._keeper = keeper
         self._clock_offset = acquired.now - time.monotonic()
@@ -42,6 +46,13 @@ class Hold:
         self.on_lost = None
         self._keeper.holds.pop(self.lease, None)
 
+    def lose(self) -> None:
+        """The lease is gone, or of no more use."""
+        self.safe_until, on_lost = 0, self.on_lost
+        self.forget()
+        if on_lost:
+            on_lost()
+
     async def release(self) -> None:
         self.forget()
         store = self._keeper.store
@@ -54,7 +65,7 @@ class Hold:
 
 
 class LeaseKeeper:
-    """Renews all of an agent's leases in one batch, in a task that no tool can delay."""
+    """Renews all of an agent's leases in one batch, in a task that waits for no tool."""
 
     def __init__(self, store: Store, tasks: Tasks, ttl: float) -> None:
         self.store = store
@@ -80,11 +91,8 @@ class LeaseKeeper:
         for hold in holds:
             if hold.lease in kept:
                 hold.safe_until = asked_at + self.ttl
-                continue
-            hold.safe_until, on_lost = 0, hold.on_lost
-            hold.forget()
-            if on_lost:
-                on_lost()
+            else:
+                hold.lose()
         return kept
 
     async def _keep_renewing(self) -> None:

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import Context
 
 from agentdock_checkpoint import CheckpointError, Content, Document, Store, make_key
@@ -25,7 +26,7 @@ class Poller:
         self._store = store
         self._tasks = tasks
         self._followers: dict[asyncio.Future[Document | None], Document] = {}
-        self._stoppable: dict[str, Callable[[], None]] = {}
+        self._stoppable: dict[str, Callable[[], object]] = {}
         self._following: asyncio.Task[None] | None = None
         self._listening: asyncio.Task[None] | None = None
 
@@ -45,17 +46,21 @@ class Poller:
             if not follower.done():
                 follower.set_exception(error)
 
-    def on_stop(self, listing: Listing, stop: Callable[[], None]) -> Callable[[], object]:
-        """Call `stop` when any process asks for it. Returns the function that ends this."""
-        key = _stop_key(listing)
-        self._stoppable[key] = stop
+    @contextmanager
+    def on_stop(self, listing: Listing, stop: Callable[[], object]) -> Iterator[None]:
+        """Call `stop` if any process asks for it."""
+        self._stoppable[_stop_key(listing)] = stop
         if self._listening is None or self._listening.done():
             self._listening = self._tasks.spawn(self._listen(), context=Context())
-        # A later phase of the same run may have taken the key by then.
-        return lambda: self._stoppable.get(key) is stop and self._stoppable.pop(key)
+        try:
+            yield
+        finally:
+            del self._stoppable[_stop_key(listing)]
 
-    async def request_stop(self, listing: Listing) -> None:
-        await self._store.put(_STOPS, _stop_key(listing), Content(tags=(_STOPS,), ttl=600), expected=None)
+    async def request_stop(self, listing: Listing) -> bool:
+        """Returns whether this was the first to ask."""
+        request = Content(tags=(_STOPS,), ttl=600)
+        return bool(await self._store.put(_STOPS, _stop_key(listing), request, expected=None))
 
     async def withdraw_stop(self, listing: Listing) -> None:
         await self._store.delete(_STOPS, _stop_key(listing))
@@ -95,4 +100,5 @@ class Poller:
 
 
 def _stop_key(listing: Listing) -> str:
-    return make_key(listing.incarnation, str(listing.position))
+    """A request is for one phase, so one that is left behind can't stop a later resume."""
+    return make_key(listing.phase_id or "")

@@ -16,7 +16,14 @@ ContextT = TypeVar("ContextT", default=Any)
 
 
 class ToolError(Exception):
-    """Fails a call with a message for the model. Other exceptions' text is withheld."""
+    """Fails a call with a message for the model. Other exceptions' text is withheld.
+
+    It also says that the call had no effect, unless `outcome_unknown` is set.
+    """
+
+    def __init__(self, message: str = "", *, outcome_unknown: bool = False) -> None:
+        super().__init__(message)
+        self.outcome_unknown = outcome_unknown
 
 
 class Suspension(BaseException):

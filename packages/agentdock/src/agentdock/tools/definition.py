@@ -1,6 +1,7 @@
 """Tools, from a function's signature or from a schema."""
 
 import inspect
+import math
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
@@ -43,7 +44,7 @@ class ToolOptions(TypedDict, total=False):
     authorize: Authorizer | None
     """`authorize(call, context)` runs before approval is asked for, and again on resume."""
     timeout: Duration | None
-    """Replaces the run's `tool_timeout`."""
+    """Replaces the run's `tool_timeout`; `None` for no limit."""
     idempotent: bool
     """Whether a call that a crash cut off may run again, with the same `idempotency_key`."""
 
@@ -148,7 +149,6 @@ def _build(
         _check_arity(name, "authorize", authorize, "(call, context)")
     if not isinstance(idempotent := options.get("idempotent", False), bool):
         raise InvalidArgumentError(f"idempotent of tool {name!r} must be True or False.")
-    timeout = options.get("timeout")
     return Tool(
         schema=ToolSchema(name=name, description=clean_text(description), parameters=shape.schema),
         function=function,
@@ -156,9 +156,13 @@ def _build(
         invoke=invoke,
         requires_approval=requires_approval,
         authorize=authorize,
-        timeout=None if timeout is None else checked(f"timeout of tool {name!r}", SECONDS, timeout),
+        timeout=_timeout(name, options["timeout"]) if "timeout" in options else None,
         idempotent=idempotent,
     )
+
+
+def _timeout(name: str, given: Duration | None) -> float:
+    return math.inf if given is None else checked(f"timeout of tool {name!r}", SECONDS, given)
 
 
 def _check_arity(name: str, option: str, function: Callable[..., object], parameters: str) -> None:

@@ -1,0 +1,92 @@
+"""Recognizing a call that repeats one which may already have taken effect, so that it gets the same key.
+
+A child agent's calls are noted in the journals above it too. If the child is cut off, a call that its parent
+or another child makes later is then known for a repeat.
+"""
+
+import json
+from collections.abc import Iterator
+from decimal import Decimal
+from hashlib import sha256
+from secrets import token_hex
+
+from pydantic import Secret, SecretBytes, SecretStr
+from pydantic_core import to_jsonable_python
+
+from agentdock_contracts import Json
+
+from ..journal.entries import CallStarted, Delegated
+from ..journal.run_state import CallState
+from ..tools.definition import Tool
+from .phase import Phase
+from .ticket import HaltedError
+
+
+def fingerprint(tool: Tool, parsed: object) -> str:
+    """Equal for inputs that mean the same, whatever their keys' order or their numbers' spelling."""
+    canonical = json.dumps([tool.name, _canonical(tool.shape.dump(parsed, minimal=True))], sort_keys=True)
+    return sha256(canonical.encode()).hexdigest()[:16]
+
+
+def earlier_keys(phase: Phase, fingerprint: str) -> list[str]:
+    """The keys of the calls that this one would repeat, oldest first."""
+    own = phase.writer.state.uncertain
+    retried = {key for _, call in _callers(phase) for key in call.delegated if key not in own}
+    return [
+        key
+        for member in phase.lineage()
+        for key, fingerprints in member.writer.state.uncertain.items()
+        if fingerprint in fingerprints and key not in retried
+    ]
+
+
+def choose_key(phase: Phase, earlier: list[str]) -> str:
+    """An earlier key goes to one call of a turn, since two calls mean two effects."""
+    taken = (
+        {state.started.key for state in phase.writer.run.turn.values() if state.started} if earlier else ()
+    )
+    return next((key for key in earlier if key not in taken), None) or token_hex(16)
+
+
+async def note_start(phase: Phase, started: CallStarted) -> None:
+    """Stored under the callers' leases, so a child whose parent was taken over starts nothing."""
+    for caller, call in _callers(phase):
+        if not _note(caller, call, started, settled=False):
+            raise HaltedError("The parent's call has ended.")
+        await caller.writer.commits.wait()
+
+
+def note_settled(phase: Phase, started: CallStarted) -> None:
+    for caller, call in _callers(phase):
+        _note(caller, call, started, settled=True)
+
+
+def _note(caller: Phase, call: CallState, started: CallStarted, *, settled: bool) -> bool:
+    if caller.writer.sealed or call.answer:
+        return False
+    call_id, key, fingerprints = call.call.tool_call_id, started.key, started.fingerprints
+    caller.writer.add(Delegated(call_id=call_id, key=key, fingerprints=fingerprints, settled=settled))
+    return True
+
+
+def _callers(phase: Phase) -> Iterator[tuple[Phase, CallState]]:
+    return (member.order.parent for member in phase.lineage() if member.order.parent)
+
+
+def _canonical(value: object) -> Json:
+    match value:
+        case str() | int() | None:
+            return value
+        case dict():
+            return {str(key): _canonical(item) for key, item in value.items()}
+        case list() | tuple():
+            return [_canonical(item) for item in value]
+        case set() | frozenset():
+            return sorted((_canonical(item) for item in value), key=repr)
+        case float():
+            return int(value) if value.is_integer() else value
+        case Decimal():
+            return str(value.normalize())
+        case Secret() | SecretStr() | SecretBytes():
+            return _canonical(value.get_secret_value())
+    return to_jsonable_python(value, bytes_mode="hex", fallback=str)
