@@ -77,7 +77,7 @@ class Clients:
         if result := _stored_result(call):
             self.acknowledged.append(result)
         elif error is None and isinstance(call.result(), RunResult) and not call.result().messages:
-            self.unstarted.add(subject)
+            self.unstarted.add(call.result().run_id)
         elif error is None and call.result() is True:
             self.stopped.append(subject)
         elif isinstance(error, AgentDockError) and error.code in _EXPECTED:
