@@ -10,8 +10,9 @@ from agentdock_contracts import ImagePart, Json, MediaPart, Part, Role, ToolCall
 from .assembler import PART_CHARS, Assembler, Draft, Tokens
 from .exchange import ModelRequest
 from .failures import provider_error
+from .schemas import answer_format
 from .values import plain
-from .wire import WireDriver, answer_format, as_url, citation, count, filename, joined_text
+from .wire import WireDriver, as_url, citation, count, filename, joined_text
 
 _AUDIO_FORMATS = {"mpeg": "mp3", "x-wav": "wav", "wave": "wav", "mp4": "m4a"}
 

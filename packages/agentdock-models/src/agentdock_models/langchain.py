@@ -23,8 +23,9 @@ from .failures import provider_error, redacted, secrets_in
 from .history import History
 from .langchain_chunks import ChunkReader
 from .options import CallOptions
+from .schemas import function_schema
 from .values import clean
-from .wire import filename, function_schema, joined_text, without_tool_settings
+from .wire import filename, joined_text, without_tool_settings
 
 _MAX_IDLE_CONNECTIONS = 100
 _STATUSES = {

@@ -10,8 +10,9 @@ from functools import partial
 from agentdock_contracts import ImagePart, Json, MediaPart, Part, Role, text_of
 
 from .assembler import Assembler, Tokens
-from .exchange import ModelRequest
+from .exchange import ModelRequest, ToolSchema
 from .failures import provider_error
+from .schemas import ollama_schema
 from .wire import WireDriver, count, joined_text
 
 
@@ -24,6 +25,9 @@ class OllamaDriver(WireDriver):
     def known_window(self) -> int | None:
         # What the model could take is beside the point: the server loads it with a window of its own choice.
         return count(self.params.get("options", {}).get("num_ctx")) or None
+
+    def tool(self, tool: ToolSchema) -> dict[str, Json]:
+        return ollama_schema(tool)
 
     def takes(self, part: MediaPart) -> bool:
         return part.type == "image" and _image(part) is not None

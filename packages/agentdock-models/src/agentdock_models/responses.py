@@ -9,8 +9,9 @@ from agentdock_contracts import CustomPart, ImagePart, Json, MediaPart, Part, Ro
 from .assembler import Assembler, Draft, Tokens
 from .exchange import ModelRequest, ToolSchema
 from .failures import provider_error
+from .schemas import answer_format, function_schema
 from .values import plain
-from .wire import WireDriver, answer_format, as_url, citation, count, filename, function_schema
+from .wire import WireDriver, as_url, citation, count, filename
 
 
 class ResponsesDriver(WireDriver):

@@ -17,6 +17,7 @@ from .driver import Driver
 from .exchange import ModelError, ModelRequest, ToolSchema
 from .history import History
 from .options import CallOptions
+from .schemas import function_schema
 from .values import clean, plain
 
 if TYPE_CHECKING:
@@ -116,23 +117,9 @@ class WireDriver(Driver):
         return self._tools[tool]
 
 
-def function_schema(tool: ToolSchema) -> dict[str, Json]:
-    """A tool in OpenAI's form, which the others have adopted."""
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return {"type": "function", "function": function}
-
-
 def without_tool_settings(fields: Mapping[str, Json]) -> dict[str, Json]:
     """OpenAI refuses these settings in a request with no tools, such as one for a summary."""
     return {key: value for key, value in fields.items() if key not in _NEED_TOOLS}
-
-
-def answer_format(schema: dict[str, Json] | None) -> dict[str, Json]:
-    """Asks OpenAI for an answer in this schema. Empty unless the root is an object, which OpenAI needs."""
-    if not schema or schema.get("type") != "object":
-        return {}
-    # Strict mode refuses most schemas as people write them: optional fields, open objects, defaults.
-    return {"name": "answer", "schema": schema, "strict": False}
 
 
 def citation(source: Mapping[str, Json]) -> CitationPart:

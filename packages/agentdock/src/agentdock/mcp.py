@@ -110,7 +110,7 @@ class McpServer:
             define_tool(
                 name=_legal_name(prefix + name),
                 description=tool.description or tool.title or "",
-                input=_with_properties(tool.input_schema),
+                input=tool.input_schema,
                 run=partial(self._call, name),
                 **options | policies.get(name, {}),
             )
@@ -306,11 +306,6 @@ def _legal_name(name: str) -> str:
     if legal == name and 0 < len(name) <= 64:
         return name
     return f"{legal[:55]}_{hashlib.sha256(name.encode()).hexdigest()[:8]}"
-
-
-def _with_properties(schema: dict[str, Json]) -> dict[str, Json]:
-    """OpenAI refuses an object that doesn't list its properties. This says the same with an empty list."""
-    return schema if "properties" in schema else {"properties": {}, "additionalProperties": True, **schema}
 
 
 def _output(result: types.CallToolResult) -> object:
