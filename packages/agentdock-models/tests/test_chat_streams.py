@@ -274,3 +274,12 @@ def test_events_are_found_wherever_the_network_splits_them(cuts, newline):
         reader.feed(body[start:end])
     reader.end()
     assert found == [{"a": "é\u2028"}, {"b": 2}, {"c": 3}]
+
+
+@both_drivers
+@pytest.mark.parametrize(
+    "reason", ["MALFORMED_FUNCTION_CALL", "function_call_filter: MALFORMED_FUNCTION_CALL"]
+)
+async def test_a_call_that_the_provider_could_not_read_is_no_answer(provider, wire, reason):
+    provider.queue(Reply("I'll refund it now.", finish=reason))
+    assert reason in str(await failure(provider.model(wire=wire)))

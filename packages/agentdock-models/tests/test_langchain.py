@@ -9,7 +9,7 @@ from langchain_core.messages import AIMessage
 
 from agentdock_contracts import CitationPart, InvalidArgumentError, text_of
 from agentdock_models import AgentDockModel
-from support.provider import Call, HttpError, Raw, Reply, Think, signature
+from support.provider import END, Call, HttpError, Raw, Reply, Think, signature
 from support.provider.asking import after, ask, calls, failure
 
 
@@ -19,6 +19,38 @@ async def test_a_model_with_no_finish_signal_ends_with_its_stream():
     reply = await ask(model, tools=(), deltas=deltas)
     assert (text_of(reply.content), reply.finish_reason, len(deltas)) == ("Good day", "stop", 3)
     assert (reply.usage.unreported_requests, model.context_window) == (1, None)
+
+
+async def test_a_stream_is_cut_if_it_lacks_the_finish_signal_that_its_integration_promises():
+    class Promising(GenericFakeChatModel):
+        def _requires_finish_signal(self):
+            return True
+
+    model = AgentDockModel.from_langchain(Promising(messages=iter(["Good da"])))
+    assert (await failure(model, tools=())).code == "model_stream_cut"
+
+
+async def test_a_turn_that_anthropic_paused_is_no_answer(provider):
+    paused = {"type": "message_delta", "delta": {"stop_reason": "pause_turn"}, "usage": {"output_tokens": 3}}
+    provider.queue(["Let me search", Raw(paused), END])
+    error = await failure(provider.model(wire="langchain-anthropic"))
+    assert (error.code, "pause_turn" in str(error)) == ("model_stream_cut", True)
+
+
+@pytest.mark.parametrize("wire", ["responses", "langchain-responses"])
+async def test_an_incomplete_response_is_cut_by_a_limit_or_fails(provider, wire):
+    def incomplete(reason):
+        head = {"id": "resp_1", "object": "response", "created_at": 1, "model": "test-model", "output": []}
+        tools = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+        response = {**head, **tools, "status": "incomplete", "incomplete_details": {"reason": reason}}
+        return ["So", Call("refund", ""), Raw({"type": "response.incomplete", "response": response}), END]
+
+    provider.queue(*map(incomplete, ["reasoning_deadline_exceeded", "max_messages", "steered", None]))
+    model = provider.model(wire=wire)
+    for _ in range(2):
+        reply = await ask(model)
+        assert (reply.finish_reason, calls(reply)[0].malformed_input) == ("length", "")
+    assert [(await failure(model)).code for _ in range(2)] == ["model_stream_cut"] * 2
 
 
 async def test_a_model_that_cannot_call_tools_says_so():

@@ -25,10 +25,13 @@ _FINISH_REASONS: dict[str, FinishReason] = {
     "stop_sequence": "stop",
     "completed": "stop",
     "tool_calls": "stop",
+    "tool_call": "stop",
     "tool_use": "stop",
     "length": "length",
     "max_tokens": "length",
     "max_output_tokens": "length",
+    "max_messages": "length",
+    "reasoning_deadline_exceeded": "length",
     "model_length": "length",
     "model_context_window_exceeded": "length",
     "content_filter": "content_filter",
@@ -36,7 +39,11 @@ _FINISH_REASONS: dict[str, FinishReason] = {
     "refusal": "content_filter",
     "safety": "content_filter",
 }
-_FAILURES = {"error", "failed", "abort", "cancelled", "network_error", "insufficient_system_resource"}
+_FAILURES = {
+    *("error", "failed", "abort", "cancelled", "network_error", "insufficient_system_resource"),
+    *("incomplete", "steered", "pause_turn"),  # The model had more to say.
+    *("malformed_function_call", "malformed_tool_use", "malformed_model_output"),  # A call was lost.
+}
 
 
 @dataclass(slots=True, kw_only=True)
@@ -180,7 +187,7 @@ class Assembler:
 
     def finish(self, reason: str) -> None:
         """Take the provider's finish signal. A later `stop` doesn't hide an earlier `length`."""
-        if reason.lower() in _FAILURES:
+        if reason.lower().removeprefix("function_call_filter: ") in _FAILURES:
             self.finish_reason = None
             raise ModelError(f"The provider ended its reply with {reason!r}.", code="model_stream_cut")
         if self.finish_reason in (None, "stop", "other"):

@@ -88,10 +88,9 @@ class LangChainDriver(Driver):
             if failure.code != "model_stream_cut" or reply.finish_reason is None:
                 headers = getattr(getattr(error, "request", None), "headers", {})
                 raise redacted(failure, self.secrets | secrets_in(headers)) from None
-        required = model.require_finish_signal
-        reader.end(
-            finish_required=self._openai or self.provider == "anthropic" if required is None else required
-        )
+        # These two promise a finish signal only at their maker's address, but a gateway can cut a stream too.
+        expected = (self._openai or self.provider == "anthropic") and model.require_finish_signal is None
+        reader.end(finish_required=expected or model._requires_finish_signal())
 
     async def close(self) -> None:
         """The chat model's client is the application's to close."""

@@ -13,7 +13,7 @@ from .assembler import Assembler, Draft, Tokens
 from .values import plain
 from .wire import citation, count
 
-_FINISH_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
+_FINISH_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "normalized_finish_reason")
 _REASONING = ("thinking", "redacted_thinking", "reasoning", "reasoning_content")
 # These repeat what `tool_call_chunks` has.
 _CALLS = ("tool_use", "function_call", "tool_call", "tool_call_chunk", "custom_tool_call")
@@ -143,7 +143,7 @@ class ChunkReader:
         self._tier = metadata.get("service_tier") or self._tier
         reason = next((metadata[key] for key in _FINISH_KEYS if metadata.get(key)), None)
         if reason == "incomplete":
-            reason = (metadata.get("incomplete_details") or {}).get("reason", reason)
+            reason = (metadata.get("incomplete_details") or {}).get("reason") or reason
         if reason:
             self._reply.finish(str(reason))
 
