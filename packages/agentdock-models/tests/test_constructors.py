@@ -168,6 +168,7 @@ RESPONSES_USAGE = {
 }
 # gpt-4o costs $2.50 for a million tokens in, $1.25 if they are cached, and $10 for a million out.
 GPT_4O_COST = (600 * 2.5 + 400 * 1.25 + 100 * 10) / 1e6
+UPSTREAM = {"cost_details": {"upstream_inference_cost": 5}}
 
 
 @pytest.mark.parametrize(
@@ -178,6 +179,8 @@ GPT_4O_COST = (600 * 2.5 + 400 * 1.25 + 100 * 10) / 1e6
         ("responses", RESPONSES_USAGE, GPT_4O_COST),
         ("langchain-responses", RESPONSES_USAGE, GPT_4O_COST),
         ("openrouter", {**CHAT_USAGE, "cost": 0.25}, 0.25),
+        ("openrouter", {**CHAT_USAGE, "cost": 0.25, **UPSTREAM, "is_byok": False}, 0.25),
+        ("openrouter", {**CHAT_USAGE, "cost": 0.25, **UPSTREAM, "is_byok": True}, 5.25),
         ("compatible", CHAT_USAGE, None),
     ],
 )
@@ -186,6 +189,22 @@ async def test_usage_has_cached_and_reasoning_tokens_and_cost(provider, wire, re
     usage = (await ask(provider.model("gpt-4o", wire=wire))).usage
     assert (usage.total_tokens, usage.cached_input_tokens, usage.reasoning_tokens) == (1100, 400, 30)
     assert usage.cost == pytest.approx(cost)
+
+
+@pytest.mark.parametrize("wire", ["openai", "langchain-chat"])
+async def test_reasoning_that_only_the_total_includes_is_counted_as_output(provider, wire):
+    provider.queue(Reply("Hi", usage={"prompt_tokens": 1000, "completion_tokens": 10, "total_tokens": 1300}))
+    usage = (await ask(provider.model("gpt-4o", wire=wire))).usage
+    assert (usage.output_tokens, usage.total_tokens) == (300, 1300)
+    assert usage.cost == pytest.approx((1000 * 2.5 + 300 * 10) / 1e6)
+
+
+@pytest.mark.parametrize("wire", ["openai", "langchain-chat"])
+async def test_audio_in_a_prompt_has_its_own_price(provider, wire):
+    counts = {"prompt_tokens": 1000, "completion_tokens": 0, "prompt_tokens_details": {"audio_tokens": 900}}
+    provider.queue(Reply("Hi", usage=counts))
+    usage = (await ask(provider.model("gpt-audio", wire=wire))).usage
+    assert usage.cost == pytest.approx((100 * 2.5 + 900 * 32) / 1e6)
 
 
 async def test_figures_that_make_no_sense_do_not_fail_the_reply(provider):

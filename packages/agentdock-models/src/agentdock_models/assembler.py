@@ -64,6 +64,9 @@ class Tokens:
 
     input: int | None = None
     output: int | None = None
+    total: int | None = None
+    audio: int | None = None
+    """The part of the input that is audio, which has a price of its own."""
     cached: int | None = None
     cache_write: int | None = None
     reasoning: int | None = None

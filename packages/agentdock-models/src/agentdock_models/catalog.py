@@ -36,10 +36,14 @@ class Listing:
         from genai_prices import Usage
 
         provider, model = found
-        cache = {"cache_read_tokens": tokens.cached, "cache_write_tokens": tokens.cache_write}
+        parts = {
+            "cache_read_tokens": tokens.cached,
+            "cache_write_tokens": tokens.cache_write,
+            "input_audio_tokens": tokens.audio,
+        }
         context = {"service_tier": tokens.tier} if tokens.tier not in (None, "default") else None
         try:
-            counts = {name: count for name, count in cache.items() if count}
+            counts = {name: count for name, count in parts.items() if count}
             usage = Usage(input_tokens=tokens.input, output_tokens=tokens.output, **counts)
             return float(model.calc_price(usage, provider, price_context=context).total_price)
         except ValueError:  # The provider's figures contradict each other.

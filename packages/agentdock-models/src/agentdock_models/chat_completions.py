@@ -193,16 +193,26 @@ class _Reader:
     def _tokens(self, usage: dict[str, Json], tier: str | None) -> Tokens:
         read = usage.get("prompt_tokens_details") or {}
         written = usage.get("completion_tokens_details") or {}
-        cost = usage.get("cost") if self._priced else None
         return Tokens(
             input=count(usage.get("prompt_tokens")),
             output=count(usage.get("completion_tokens")),
+            total=count(usage.get("total_tokens")),
+            audio=count(read.get("audio_tokens")),
             cached=count(read.get("cached_tokens", usage.get("prompt_cache_hit_tokens"))),
             cache_write=count(read.get("cache_write_tokens")),
             reasoning=count(written.get("reasoning_tokens")),
-            cost=cost if isinstance(cost, int | float) and 0 <= cost < math.inf else None,
+            cost=_charged(usage) if self._priced else None,
             tier=tier,
         )
+
+
+def _charged(usage: dict[str, Json]) -> float | None:
+    """What OpenRouter says that a call cost. With the user's own key, `cost` is only its fee."""
+    charges: list[Json] = [usage.get("cost")]
+    if usage.get("is_byok"):
+        charges.append((usage.get("cost_details") or {}).get("upstream_inference_cost"))
+    known = all(isinstance(charge, int | float) and 0 <= charge < math.inf for charge in charges)
+    return sum(charges) if known else None
 
 
 def _continues(block: dict[str, Json], fragment: dict[str, Json]) -> bool:

@@ -147,6 +147,9 @@ class Driver(ABC):
     async def _usage(self, tokens: Tokens) -> Usage:
         if tokens.input is None and tokens.output is None:
             return Usage(requests=1, unreported_requests=1, cost=tokens.cost)
+        if tokens.input is not None and tokens.total and tokens.total - tokens.input > (tokens.output or 0):
+            # xAI and Gemini bill reasoning as output, but count it only in the total.
+            tokens = replace(tokens, output=tokens.total - tokens.input)
         return Usage(
             requests=1,
             input_tokens=tokens.input,

@@ -66,6 +66,8 @@ class ChunkReader:
             self._reply.tokens = Tokens(
                 input=count(self._usage["input_tokens"]),
                 output=count(self._usage["output_tokens"]),
+                total=count(self._usage.get("total_tokens")),
+                audio=_total(read, "audio"),
                 cached=_total(read, "cache_read"),
                 cache_write=_total(read, "cache_creation", "m_input_tokens", "h_input_tokens"),
                 reasoning=_total(self._usage.get("output_token_details", {}), "reasoning"),
