@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import traceback
 from contextlib import suppress
 from pathlib import Path
 
@@ -278,11 +279,17 @@ async def test_a_server_that_is_down_or_turns_us_away_has_done_nothing(ask, serv
         (down,) = (await ask(tools, call("a_b"))).tool_errors
     assert down.message == "The MCP server didn't take the call: HTTP request failed: ConnectError."
 
-    await remote.start()
-    async with remote.connect(headers={"Authorization": f"Bearer {TOKEN}\n"}) as broken:
-        with pytest.raises(McpError, match="can't be reached") as failure:
-            await broken.tools()
-    assert TOKEN not in str(failure.value)
+
+@pytest.mark.parametrize("value", [f"{TOKEN}\n", f"{TOKEN} ", f"{TOKEN}é", TOKEN.encode(), None])
+def test_a_header_that_cannot_be_sent_is_named_and_not_shown(value):
+    with pytest.raises(InvalidArgumentError, match="'Authorization'") as failure:
+        McpServer.http("http://localhost/mcp", headers={"Authorization": value})
+    assert TOKEN not in "".join(traceback.format_exception(failure.value))
+
+
+def test_a_variable_that_is_not_text_is_named():
+    with pytest.raises(InvalidArgumentError, match="'KEY'"):
+        McpServer.stdio("program", env={"KEY": None})
 
 
 async def test_a_stdio_server_gets_only_the_environment_that_it_is_given(ask, remote, monkeypatch):

@@ -69,8 +69,9 @@ class McpServer:
         connect_timeout: Duration = 30,
     ) -> Self:
         """A program to start, with no shell. It gets `env`, and of ours only `PATH`, `HOME` and the like."""
+        env = _settings(env, r"[^\0]*", "The environment variable {!r} must be text with no NUL.")
         program = mcp.StdioServerParameters(
-            command=os.fspath(command), args=[os.fspath(arg) for arg in args], env=dict(env or {}), cwd=cwd
+            command=os.fspath(command), args=[os.fspath(arg) for arg in args], env=env, cwd=cwd
         )
         return cls(Path(command).name, partial(mcp.stdio_client, program), connect_timeout)
 
@@ -79,9 +80,11 @@ class McpServer:
         cls, url: str, *, headers: Mapping[str, str] | None = None, connect_timeout: Duration = 30
     ) -> Self:
         """A server that speaks streamable HTTP. `headers` go with every request."""
+        complaint = "The header {!r} must be printable ASCII text, with no space or line break at its ends."
+        headers = _settings(headers, r"(?! )[ -~]*(?<! )", complaint)
         with suppress(httpx2.InvalidURL):
             if (address := httpx2.URL(url)).scheme in ("http", "https") and address.host:
-                return cls(address.host, partial(_over_http, url, dict(headers or {})), connect_timeout)
+                return cls(address.host, partial(_over_http, url, headers), connect_timeout)
         raise InvalidArgumentError("The URL of an MCP server looks like https://host/mcp.")
 
     async def tools(
@@ -280,6 +283,14 @@ async def _over_http(url: str, headers: dict[str, str]) -> AsyncIterator[Any]:
         ) as streams,
     ):
         yield streams
+
+
+def _settings(given: Mapping[str, str] | None, legal: str, complaint: str) -> dict[str, str]:
+    """Checked here because the libraries' errors would quote the value, which may be a key."""
+    for name, value in (given or {}).items():
+        if not (isinstance(value, str) and re.fullmatch(legal, value)):
+            raise InvalidArgumentError(complaint.format(name))
+    return dict(given or {})
 
 
 def _was_refused(error: Exception) -> bool:
