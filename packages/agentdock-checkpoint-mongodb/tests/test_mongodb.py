@@ -98,3 +98,14 @@ async def test_the_database_may_be_the_path_of_the_url(mongodb):
 def test_a_blocking_client_is_refused():
     with pytest.raises(ValueError, match="asynchronous"):
         MongoDBCheckpoint(client=MongoClient(connect=False))
+
+
+@pytest.mark.parametrize(("delay", "option"), [(1.2, ""), (2.2, "&serverSelectionTimeoutMS=20000")])
+async def test_a_server_whose_handshake_is_slow_is_reached(mongodb, delay, option):
+    class Distant(Proxy):
+        async def _link(self, *streams):
+            await asyncio.sleep(delay)
+            await super()._link(*streams)
+
+    async with Distant(mongodb) as proxy, MongoDBCheckpoint(proxy.url + option) as adapter:
+        assert await adapter.store.get("c", "k") is None

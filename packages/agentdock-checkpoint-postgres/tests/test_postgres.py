@@ -1,5 +1,6 @@
 """What is particular to PostgreSQL: pools, schemas and rights."""
 
+import asyncio
 from urllib.parse import urlsplit
 
 import asyncpg
@@ -8,6 +9,7 @@ import pytest
 from agentdock_checkpoint import CheckpointError, Content, Cursor
 from agentdock_checkpoint.conformance import run_conformance
 from agentdock_checkpoint_postgres import PostgresCheckpoint
+from support.databases import Proxy
 
 
 async def test_a_supplied_pool_conforms_and_stays_open(postgres):
@@ -73,3 +75,13 @@ def test_a_schema_name_that_is_not_plain_is_refused(schema):
 def test_a_url_or_a_pool_is_needed():
     with pytest.raises(ValueError, match="either a url or a pool"):
         PostgresCheckpoint()
+
+
+async def test_connections_that_go_silent_are_replaced(postgres):
+    await postgres.open().initialize()
+    async with Proxy(postgres) as proxy:
+        store = proxy.open(outage_timeout=3).store
+        await asyncio.gather(*[store.put("c", key, Content(body=b"kept"), expected=None) for key in "kab"])
+        trap = proxy.trap("silence")
+        found = await store.get_many("c", ["k", "silence"])
+        assert (trap.sprung.done(), found["k"].body) == (True, b"kept")

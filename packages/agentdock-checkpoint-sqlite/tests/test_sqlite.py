@@ -112,3 +112,22 @@ async def test_event_loops_in_several_threads_share_an_adapter(sqlite):
 
     await asyncio.gather(write("a"), *[asyncio.to_thread(asyncio.run, write(tag)) for tag in "bc"])
     assert len(await store.query("c", "t", limit=100)) == 60
+
+
+async def test_event_loops_that_start_together_open_one_connection(tmp_path):
+    opened, together = [], threading.Barrier(4)
+
+    class Counted(SqliteCheckpoint):
+        async def connect(self):
+            opened.append(self)
+            await asyncio.sleep(0.1)
+            await super().connect()
+
+    def use():
+        together.wait()
+        return asyncio.run(adapter.store.get("c", "k"))
+
+    adapter = Counted(tmp_path / "db")
+    assert await asyncio.gather(*[asyncio.to_thread(use) for _ in range(4)]) == [None] * 4
+    await adapter.close()
+    assert len(opened) == 1

@@ -74,7 +74,8 @@ class PurgesLeasedDocuments(MemoryCheckpoint):
     async def purge(self):
         for row in self._rows.values():
             row.leased_until = 0
-        await super().purge()
+        async for _ in super().purge():
+            yield
 
 
 class KeepsOldIndexEntries(MemoryCheckpoint):

@@ -128,7 +128,7 @@ async def test_a_write_survives_a_crash_in_the_instant_after_it_returns(database
 
 @pytest.mark.parametrize("database", ["postgres", "mongodb", "redis"], indirect=True)
 async def test_a_long_outage_fails_clearly_and_the_adapter_works_afterwards(database):
-    server, adapter = own_server(database), database.open(outage_timeout=2.5)
+    server, adapter = own_server(database), database.open(outage_timeout=3.5)
     await adapter.store.put("c", "k", Content(), expected=None)
     server.kill()
     with pytest.raises(CheckpointUnavailableError, match=rf"couldn't reach its database .*{server.port}"):

@@ -144,10 +144,11 @@ async def test_idle_connections_that_were_dropped_are_replaced(proxy):
     assert await asyncio.gather(*[store.append(lease, 0, [b"0"]) for lease, _ in leases]) == [True] * 8
 
 
-async def test_a_server_that_stops_answering_is_given_up_on(proxy):
+async def test_a_server_that_stops_answering_is_given_up_on(proxy, database):
+    await database.open().initialize()
     store = proxy.open(outage_timeout=2).store
     await store.open()
-    proxy.trap("unanswered")
+    proxy.trap("unanswered").sprung.add_done_callback(lambda _: proxy.trap("unanswered"))  # And a second try.
     started = time.monotonic()
     with pytest.raises(CheckpointUnavailableError, match="didn't answer"):
         await store.get("c", "unanswered")

@@ -1,12 +1,15 @@
-"""What the store and `open_checkpoint` refuse before any database is asked."""
+"""What the store and `open_checkpoint` do with no database to ask."""
 
+import asyncio
 import importlib.metadata
+import sys
 
 import pytest
 
 from agentdock_checkpoint import (
     MAX_BYTES,
     CheckpointError,
+    CheckpointUnavailableError,
     Content,
     MemoryCheckpoint,
     make_key,
@@ -87,3 +90,58 @@ def test_a_malformed_url_is_refused_without_being_quoted(url):
 def test_an_adapters_option_leaves_the_rest_of_the_url_as_it_was():
     url = "db://me:a%2Fb@localhost/app?a=%20&own=x%3Ay&b="
     assert take_url_option(url, "own", schemes=("db",)) == ("db://me:a%2Fb@localhost/app?a=%20&b=", "x:y")
+
+
+async def test_threads_that_share_a_memory_adapter_lose_no_update():
+    store = MemoryCheckpoint().store
+    await store.put("c", "k", Content(), expected=None)
+
+    async def count():
+        written = 0
+        for _ in range(2000):
+            seen = await store.get("c", "k")
+            content = Content(body=seen.body + b"x", tags=("t",))
+            written += bool(await store.put("c", "k", content, expected=seen.version))
+        return written
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        written = await asyncio.gather(*[asyncio.to_thread(asyncio.run, count()) for _ in range(4)])
+    finally:
+        sys.setswitchinterval(interval)
+    assert len((await store.get("c", "k")).body) == sum(written)
+
+
+async def test_a_purge_that_always_fails_halfway_gives_up():
+    class HalfReachable(MemoryCheckpoint):
+        def is_transient(self, error):
+            return True
+
+        async def purge(self):
+            yield
+            raise ConnectionError
+
+    with pytest.raises(CheckpointUnavailableError, match="purge"):
+        await HalfReachable().store.purge()
+
+
+async def test_a_purge_may_outlast_the_outage_timeout_and_starts_again_after_a_fault():
+    done = []
+
+    class Slow(MemoryCheckpoint):
+        def is_transient(self, error):
+            return True
+
+        async def purge(self):
+            for batch in range(8):
+                await asyncio.sleep(0.1)
+                done.append(batch)
+                if done == [0, 1, 2, 3]:
+                    raise ConnectionError
+                yield
+
+    store = Slow().store
+    store.outage_timeout = 1
+    await store.purge()
+    assert done == [*range(4), *range(8)]

@@ -6,7 +6,7 @@ and further on in the log, and below the length the record with the highest epoc
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from datetime import UTC, timedelta
 from typing import Any, NamedTuple
 
@@ -73,7 +73,9 @@ class MongoDBCheckpoint(CheckpointAdapter):
     async def connect(self) -> None:
         if self._url is not None:
             # The store does the waiting, and it needs to hear why a server can't be reached.
-            self._client = AsyncMongoClient(self._url, serverSelectionTimeoutMS=1000)
+            given = "serverselectiontimeoutms=" in self._url.lower()
+            options: Fields = {} if given else {"serverSelectionTimeoutMS": 2000}
+            self._client = AsyncMongoClient(self._url, **options)
         try:
             # A standalone server that is asked for a majority answers before its journal is flushed.
             hello = await self._client.admin.command("hello")
@@ -226,7 +228,7 @@ class MongoDBCheckpoint(CheckpointAdapter):
             return []
         return list({row["position"]: row["body"] for row in rows}.values())
 
-    async def purge(self) -> None:
+    async def purge(self) -> AsyncIterator[None]:
         """Also removes the records of a writer or a deletion that was cut short."""
         await self._heads.delete_many(
             {"expires_at": {"$lte": await self.now() * 1000}, "$expr": {"$not": [LIVE]}}
@@ -240,6 +242,7 @@ class MongoDBCheckpoint(CheckpointAdapter):
             heads = await self._heads.find(owners, {"incarnation": 1}, batch_size=_BATCH + 1).to_list(None)
             if orphans := logs - set(map(log_of, heads)):
                 await self._records.delete_many({"log": {"$in": list(orphans)}})
+            yield
 
     async def _attempt(
         self, lease: Lease, reservation: _Reservation, records: Sequence[bytes], changes: Fields

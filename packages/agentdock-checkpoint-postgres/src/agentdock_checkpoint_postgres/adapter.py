@@ -3,7 +3,7 @@
 import asyncio
 import re
 import ssl
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
 
@@ -58,6 +58,7 @@ class PostgresCheckpoint(CheckpointAdapter):
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,63}", self.schema):
             raise ValueError(f"schema must be 1 to 63 letters, digits, _ or -, not {self.schema!r}.")
         self._url = url
+        self._patience = self.store.outage_timeout / 2
         if pool is not None:
             self._pool = pool
         self._tables = f'"{self.schema}".agentdock'
@@ -167,22 +168,25 @@ class PostgresCheckpoint(CheckpointAdapter):
         rows = await self._fetch(sql, document.collection, document.key, document.incarnation, start, stop)
         return [body for (body,) in rows]
 
-    async def purge(self) -> None:
+    async def purge(self) -> AsyncIterator[None]:
         sql = f"""DELETE FROM {self._tables}_documents WHERE (collection, key) IN (
             SELECT collection, key FROM {self._tables}_documents
             WHERE expires_at <= {NOW} AND leased_until <= {NOW} LIMIT {_PURGE_BATCH} FOR UPDATE SKIP LOCKED
         ) RETURNING 1"""
         while len(await self._fetch(sql)) == _PURGE_BATCH:
-            pass
+            yield
 
     async def _fetch(self, sql: str, *values: object) -> list[asyncpg.Record]:
         async with self._pool.acquire() as connection:
             try:
-                return await connection.fetch(sql, *values)
-            except asyncio.CancelledError:
+                return await connection.fetch(sql, *values, timeout=self._patience)
+            except (asyncio.CancelledError, TimeoutError) as error:
                 # The pool would wait for the server to confirm the cancel, which a frozen one never does.
                 with suppress(asyncpg.InterfaceError):
                     connection.terminate()
+                if isinstance(error, TimeoutError):
+                    # A failover or a firewall that silenced this connection has silenced the idle ones too.
+                    await self._pool.expire_connections()
                 raise
 
 

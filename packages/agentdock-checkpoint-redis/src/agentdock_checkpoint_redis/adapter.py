@@ -9,7 +9,7 @@ and so can never become valid. A writer that was frozen commits with all its ent
 import asyncio
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from secrets import token_urlsafe
@@ -185,7 +185,7 @@ class RedisCheckpoint(CheckpointAdapter):
         values = (document.incarnation, start, stop - 1)
         return list(await self._send(self._script(scripts.READ, document.collection, document.key, *values)))
 
-    async def purge(self) -> None:
+    async def purge(self) -> AsyncIterator[None]:
         """Redis removes expired documents itself. This removes the index entries that they leave."""
         prefix = f"{self.prefix}:index "
         async for name in self._client.scan_iter(f"{prefix}*", count=1000):
@@ -194,6 +194,9 @@ class RedisCheckpoint(CheckpointAdapter):
             while entries := await self._entries(index, reached, _BATCH, descending=False):
                 await self._check(scripts.IS_STALE, index, collection, entries)
                 reached = Cursor(*entries[-1].split(" ")[:2])
+                yield
+                if len(entries) < _BATCH:
+                    break
 
     async def _write(
         self, script: str, collection: str, key: str, content: Content, version: str, *values: object

@@ -4,7 +4,7 @@ import json
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -168,11 +168,11 @@ class SqliteCheckpoint(CheckpointAdapter):
         rows = await self._select(sql, document.collection, document.key, document.incarnation, start, stop)
         return [body for (body,) in rows]
 
-    async def purge(self) -> None:
+    async def purge(self) -> AsyncIterator[None]:
         sql = """DELETE FROM agentdock_documents WHERE id IN
             (SELECT id FROM agentdock_documents WHERE expires_at <= ?1 AND leased_until <= ?1 LIMIT ?2)"""
         while await self._change(Mode.FLUSHED, sql, _PURGE_BATCH) == _PURGE_BATCH:
-            pass
+            yield
 
     def _open(self) -> sqlite3.Connection:
         self.path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,7 @@
 """The contract that each database implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from datetime import timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
@@ -137,8 +137,8 @@ class CheckpointAdapter(ABC):
         """
 
     @abstractmethod
-    async def purge(self) -> None:
-        """Reclaim the space of expired documents."""
+    def purge(self) -> AsyncIterator[None]:
+        """Reclaim the space of expired documents, yielding after each batch to show that it isn't stuck."""
 
 
 def _seconds(name: str, duration: float | timedelta) -> float:

@@ -1,13 +1,29 @@
 """The adapter that keeps everything in this process."""
 
+import threading
 import time
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
+from functools import wraps
 from itertools import islice
+from typing import Any, TypeVar, cast
 
 from .adapter import CheckpointAdapter
 from .documents import Acquisition, Content, Cursor, Document, Lease
+
+_Method = TypeVar("_Method", bound=Callable[..., Awaitable[Any]])
+
+
+def _atomic(method: _Method) -> _Method:
+    """No primitive ever waits, so only another thread could come between its steps."""
+
+    @wraps(method)
+    async def locked(self: "MemoryCheckpoint", *args: Any, **kwargs: Any) -> Any:
+        with self._lock:
+            return await method(self, *args, **kwargs)
+
+    return cast(_Method, locked)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -33,6 +49,7 @@ class MemoryCheckpoint(CheckpointAdapter):
         super().__init__()
         self._rows: dict[tuple[str, str], _Row] = {}
         self._indexes: dict[tuple[str, str], list[Cursor]] = {}
+        self._lock = threading.RLock()
         self._clock_offset = time.time() - time.monotonic()
 
     async def connect(self) -> None:
@@ -47,9 +64,11 @@ class MemoryCheckpoint(CheckpointAdapter):
     async def now(self) -> float:
         return self._now()
 
+    @_atomic
     async def get(self, collection: str, keys: Sequence[str]) -> list[Document]:
         return [self._view(collection, key, row) for key in keys if (row := self._find(collection, key))]
 
+    @_atomic
     async def query(
         self, collection: str, tag: str, *, after: Cursor | None, limit: int, descending: bool
     ) -> list[Document]:
@@ -62,6 +81,7 @@ class MemoryCheckpoint(CheckpointAdapter):
         found = (self._view(collection, key, row) for key in keys if (row := self._find(collection, key)))
         return list(islice(found, limit))
 
+    @_atomic
     async def put(
         self, collection: str, key: str, content: Content, *, version: str, expected: str | None
     ) -> bool:
@@ -71,6 +91,7 @@ class MemoryCheckpoint(CheckpointAdapter):
         self._write(collection, key, row or self._create(collection, key, version), content, version)
         return True
 
+    @_atomic
     async def delete(self, collection: str, key: str, *, expected: str | None, token: str | None) -> bool:
         row = self._find(collection, key)
         if row is None or expected not in (None, row.version) or token not in (None, row.token):
@@ -78,6 +99,7 @@ class MemoryCheckpoint(CheckpointAdapter):
         self._remove(collection, key)
         return True
 
+    @_atomic
     async def acquire(self, lease: Lease, ttl: float) -> Acquisition:
         now = self._now()
         row = self._find(lease.collection, lease.key)
@@ -89,16 +111,19 @@ class MemoryCheckpoint(CheckpointAdapter):
             row.token, row.leased_until = lease.token, now + ttl
         return Acquisition(granted, self._view(lease.collection, lease.key, row), now)
 
+    @_atomic
     async def renew(self, leases: Sequence[Lease], ttl: float) -> list[Lease]:
         held = {lease: row for lease in leases if (row := self._held(lease))}
         for row in held.values():
             row.leased_until = self._now() + ttl
         return list(held)
 
+    @_atomic
     async def release(self, lease: Lease) -> None:
         if row := self._held(lease):
             row.token, row.leased_until = None, 0
 
+    @_atomic
     async def append(
         self,
         lease: Lease,
@@ -119,14 +144,17 @@ class MemoryCheckpoint(CheckpointAdapter):
             await self.release(lease)
         return True
 
+    @_atomic
     async def read(self, document: Document, start: int, stop: int) -> list[bytes]:
         row = self._find(document.collection, document.key)
         return row.records[start:stop] if row and row.incarnation == document.incarnation else []
 
-    async def purge(self) -> None:
-        now = self._now()
-        for collection, key in [name for name, row in self._rows.items() if row.is_expired(now)]:
-            self._remove(collection, key)
+    async def purge(self) -> AsyncIterator[None]:
+        with self._lock:
+            now = self._now()
+            for collection, key in [name for name, row in self._rows.items() if row.is_expired(now)]:
+                self._remove(collection, key)
+        yield
 
     def _now(self) -> float:
         return time.monotonic() + self._clock_offset

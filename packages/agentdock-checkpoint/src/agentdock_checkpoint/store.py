@@ -3,8 +3,9 @@
 import asyncio
 import random
 import re
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from secrets import token_urlsafe
 from typing import TYPE_CHECKING, TypeVar
 
@@ -19,6 +20,7 @@ _T = TypeVar("_T")
 _NAME = re.compile(rf"[!-z|~]{{0,{MAX_NAME}}}")
 _FIRST_CONTACT = 3
 """Seconds to keep trying a database that has never answered, where a wrong URL is the likely cause."""
+_MAX_PURGE_RESTARTS = 3
 
 
 class Store:
@@ -29,10 +31,10 @@ class Store:
 
     def __init__(self, adapter: "CheckpointAdapter", *, outage_timeout: float) -> None:
         self._adapter = adapter
-        self._outage_timeout = outage_timeout
+        self.outage_timeout = outage_timeout
         self._connected = False
         self._ever_connected = False
-        self._connecting = asyncio.Lock()
+        self._connecting = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
 
     async def open(self) -> None:
@@ -40,7 +42,7 @@ class Store:
 
     async def close(self) -> None:
         self._enter_loop()
-        async with self._connecting:
+        async with self._alone():
             if self._connected:
                 self._connected = False
                 await self._adapter.disconnect()
@@ -157,7 +159,26 @@ class Store:
         return (await self._call(lambda: self._adapter.read(document, start, stop)))[0]
 
     async def purge(self) -> None:
-        await self._call(self._adapter.purge)
+        """This takes as long as the data needs: `outage_timeout` applies to each batch."""
+        batches = self._adapter.purge()
+
+        async def advance() -> bool:
+            nonlocal batches
+            try:
+                return await anext(batches, "end") != "end"
+            except Exception:
+                batches = self._adapter.purge()
+                raise
+
+        restarts = 0
+        while restarts <= _MAX_PURGE_RESTARTS:
+            more, retried = await self._call(advance)
+            if not more:
+                return
+            restarts += retried
+        raise CheckpointUnavailableError(
+            f"{type(self._adapter).__name__} kept losing its database in a purge."
+        )
 
     async def _call(self, operation: Callable[[], Awaitable[_T]]) -> tuple[_T, bool]:
         """The operation's result, and whether an earlier try may already have taken effect."""
@@ -167,7 +188,7 @@ class Store:
         loop = self._enter_loop()
         started = loop.time()
         with suppress(TimeoutError):
-            async with asyncio.timeout_at(started + self._outage_timeout):
+            async with asyncio.timeout_at(started + self.outage_timeout):
                 while self._ever_connected or failure is None or loop.time() < started + _FIRST_CONTACT:
                     try:
                         if not self._connected:
@@ -181,7 +202,7 @@ class Store:
                         failure = error
                     await asyncio.sleep(pause * random.uniform(0.5, 1.5))
                     pause = min(pause * 2, 0.5)
-        cause = _describe(failure) if failure else "it didn't answer"
+        cause = _describe(failure) if failure and str(failure) else "it didn't answer"
         raise CheckpointUnavailableError(
             f"{name} couldn't reach its database for {loop.time() - started:.1f} s: {cause}"
         ) from failure
@@ -196,12 +217,23 @@ class Store:
                         f"This {type(self._adapter).__name__} is connected on another event loop. "
                         "Close it there first, or make an adapter for each loop."
                     )
-                self._connected = False
-            self._loop, self._connecting = loop, asyncio.Lock()
+                self._connected, self._connecting = False, threading.Lock()
+            self._loop = loop
         return loop
 
+    @asynccontextmanager
+    async def _alone(self) -> AsyncIterator[None]:
+        """Connect or disconnect one at a time. An `asyncio.Lock` can't be shared by several loops."""
+        lock = self._connecting
+        while not lock.acquire(blocking=False):  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        try:
+            yield
+        finally:
+            lock.release()
+
     async def _connect(self) -> None:
-        async with self._connecting:
+        async with self._alone():
             if not self._connected:
                 await self._adapter.connect()
                 self._connected = self._ever_connected = True
