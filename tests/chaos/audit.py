@@ -44,7 +44,11 @@ async def audit(agent, ledger, provider, clients, sessions, counts):
     return {
         "repeated effects": ledger.repeated(),
         "unapproved effects": ledger.unapproved(),
-        "lost acknowledged turns": [each.run_id for each in clients.acknowledged if not is_kept(each)],
+        "lost acknowledged turns": [
+            f"{each.run_id}: told {each.status}, now {getattr(runs.get(each.run_id), 'status', 'unknown')}"
+            for each in clients.acknowledged
+            if not is_kept(each)
+        ],
         "stuck sessions": stuck,
         "approvals used twice": [
             approval_id

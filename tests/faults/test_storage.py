@@ -6,10 +6,11 @@ from datetime import timedelta
 import pytest
 
 from agentdock import InvalidArgumentError, RunNotFoundError, SessionBusyError, StorageError
-from agentdock_checkpoint import Content
+from agentdock_checkpoint import Content, open_checkpoint
 from support.agents import codes, collect
 from support.databases import Proxy
 
+from .deployment import SHORT
 from .shop import answer
 
 servers = pytest.mark.parametrize("database", ["postgres", "mongodb", "redis"], indirect=True)
@@ -83,15 +84,16 @@ async def test_a_run_goes_on_through_a_crash_of_the_database(site):
 
 @servers
 async def test_a_long_outage_fails_the_run_and_it_is_recovered_afterwards(site):
+    server = server_of(site)
     await site.agent.run("hello", session_id="s")
-    async with Proxy(site.database) as proxy:
-        agent = site.local(proxy.open(outage_timeout=3), lease_ttl=1)
-        handle = await agent.stream("o1 ship notify", session_id="s", run_id="r")
-        await site.effect("o1", "ship")
-        proxy.trap("ship done")
-        site.ledger.release()
-        result = await handle.result()
-        await agent.close(0)
+    agent = site.local(open_checkpoint(site.database.url, outage_timeout=4), lease_ttl=SHORT)
+    handle = await agent.stream("o1 ship notify", session_id="s", run_id="r")
+    await site.effect("o1", "ship")
+
+    await asyncio.to_thread(server.kill)
+    site.ledger.release()
+    result = await handle.result()
+    await asyncio.to_thread(server.start)
 
     assert (result.status, result.error_code) == ("failed", "storage_unavailable")
     assert site.ledger.count("o1", "notify") == 0
