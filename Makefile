@@ -34,6 +34,9 @@ format: install
 build: $(UV)
 	$(UV) build --quiet --all-packages --out-dir dist
 
+chaos: install
+	PYTHONPATH=tests $(BIN)/python -m chaos $(ARGS)
+
 bench: install
 	$(UV) venv --quiet --allow-existing --python .venv .tools/bench
 	$(UV) pip install --quiet --compile-bytecode --python .tools/bench -r tests/benchmarks/requirements.txt

@@ -31,6 +31,9 @@ from .tool_step import settle_calls
 
 logger = logging.getLogger("agentdock")
 
+_TURNS_PER_STEP = 4
+"""A graph step adds a quarter to the CPU of a turn and stores nothing, so each takes several turns."""
+
 _phase: ContextVar[Phase] = ContextVar("phase")
 
 
@@ -40,12 +43,15 @@ class _State(TypedDict):
 
 async def _advance(phase: Phase) -> None:
     run = phase.writer.run
-    if not run.unanswered and not run.answered:
-        await call_model(phase)
-    if run.unanswered:
-        await settle_calls(phase)
-    elif run.answered:
-        conclude(phase)
+    for _ in range(_TURNS_PER_STEP):
+        if not run.unanswered and not run.answered:
+            await call_model(phase)
+        if run.unanswered:
+            await settle_calls(phase)
+        elif run.answered:
+            conclude(phase)
+        if phase.outcome or phase.ticket.halted is not None:
+            return
 
 
 async def _step(state: _State) -> Command[Literal["step", "pause"]] | None:
