@@ -430,3 +430,16 @@ async def test_a_tool_with_no_timeout_outlasts_the_runs(dock):
     patient = tool(lambda: asyncio.sleep(0.1, "done"), name="patient", timeout=None)
     result = await dock([call("patient"), "Done."], patient).run("Go.", session_id="s", tool_timeout=0.01)
     assert result.tool_results[0].output == "done"
+
+
+class Folder(BaseModel):
+    name: str
+    folders: list["Folder"] = []
+
+
+async def test_an_input_model_may_refer_to_itself(dock, provider):
+    make = define_tool(
+        name="make", description="", input=Folder, run=lambda input, ctx: input.folders[0].name
+    )
+    provider.queue(Call("make", {"name": "a", "folders": [{"name": "b"}]}), "Done.")
+    assert (await dock(provider.model(), make).run("Go.", session_id="s")).tool_results[0].output == "b"

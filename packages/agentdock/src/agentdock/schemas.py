@@ -63,6 +63,9 @@ class _TypeShape(Shape):
             self.schema = self._adapter.json_schema(schema_generator=_WithoutTitles)
         except PydanticUserError as error:
             raise InvalidArgumentError(f"{subject} has no JSON Schema: {error.message}") from error
+        if reference := self.schema.pop("$ref", None):
+            # The root of a model that refers to itself is only a reference, which providers refuse.
+            self.schema |= self.schema["$defs"][reference.rpartition("/")[2]]
         self.schema.pop("title", None)
         models = [self.schema, *self.schema.get("$defs", {}).values()]
         self._takes_extras = any("properties" in each and each.get("additionalProperties") for each in models)
