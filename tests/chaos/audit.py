@@ -45,7 +45,7 @@ async def audit(agent, ledger, provider, clients, sessions, counts):
         "repeated effects": ledger.repeated(),
         "unapproved effects": ledger.unapproved(),
         "lost acknowledged turns": [
-            f"{each.run_id}: told {each.status}, now {getattr(runs.get(each.run_id), 'status', 'unknown')}"
+            f"{each.run_id}, told {each.error or each.status}"
             for each in clients.acknowledged
             if not is_kept(each)
         ],

@@ -4,6 +4,8 @@ import asyncio
 from datetime import timedelta
 
 import pytest
+from bson import Int64
+from pymongo.errors import OperationFailure
 
 from agentdock import InvalidArgumentError, RunNotFoundError, SessionBusyError, StorageError
 from agentdock_checkpoint import Content, open_checkpoint
@@ -80,6 +82,16 @@ async def test_a_run_goes_on_through_a_crash_of_the_database(site):
     assert (result.text, codes(result)) == (answer("o1"), [])
     assert (await site.agent.get_session("s")).messages == result.messages
     assert await following == await collect(site.agent.events("r", session_id="s"))
+
+
+async def test_a_write_that_pymongo_numbers_by_mistake_after_a_restart_is_tried_again(mongodb):
+    write = {"insert": "any", "documents": [{}], "txnNumber": Int64(1)}
+    if mongodb.server is None:
+        pytest.skip("A server that the environment names may not be standalone.")
+    with mongodb.client() as client, pytest.raises(OperationFailure) as refusal:
+        client[mongodb.name].command(write)
+
+    assert mongodb.open().is_transient(refusal.value)
 
 
 @servers

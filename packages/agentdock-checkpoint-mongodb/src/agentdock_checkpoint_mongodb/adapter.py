@@ -103,6 +103,9 @@ class MongoDBCheckpoint(CheckpointAdapter):
             failures = [*error.details["writeErrors"], *error.details["writeConcernErrors"]]
             return all(failure["code"] in _TRANSIENT_CODES for failure in failures)
         if isinstance(error, errors.OperationFailure):
+            # While it reconnects, PyMongo can send a standalone server a write meant for a replica set.
+            if error.code == 20 and "Transaction numbers" in str(error):
+                return True
             # Two upserts of one new key can collide, and the second try finds the document.
             return error.code in _TRANSIENT_CODES or isinstance(error, errors.DuplicateKeyError)
         return isinstance(error, errors.ConnectionFailure)
