@@ -84,7 +84,7 @@ class MongoDBCheckpoint(CheckpointAdapter):
                 self._client.get_default_database("agentdock").name if self._name is None else self._name,
                 codec_options=CodecOptions(tz_aware=True, tzinfo=UTC),
                 read_preference=ReadPreference.PRIMARY,
-                read_concern=ReadConcern("local"),
+                read_concern=ReadConcern("majority" if replicated else "local"),
                 write_concern=WriteConcern("majority" if replicated else 1, j=True),
             )
             self._heads = self._database.agentdock_documents

@@ -33,6 +33,9 @@ async def open_run(
     """Begin a new run. Returns `None` if someone else claimed its id first."""
     order, runtime, state = ticket.order, ticket.order.runtime, held.state
     ending = _ending_for_open_run(ticket, held)
+    if order.parent:
+        # A child that outlived its parent's session would never be deleted.
+        await order.parent[0].writer.held.hold.confirm()
     if runtime.session_ttl and held.head is None and not order.address.owner:
         await remind(runtime, held.hold.document, held.hold.now() + runtime.session_ttl)
     listing, version = await _claim(order, held, prompt, claim.version if claim else None)
