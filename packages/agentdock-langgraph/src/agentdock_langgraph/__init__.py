@@ -1,0 +1,1 @@
+"""Presents LangGraph graphs and Agentdock agents to agentdock-server."""

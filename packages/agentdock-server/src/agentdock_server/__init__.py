@@ -1,0 +1,1 @@
+"""A self-hosted Agent Protocol server, and HTTP for Agentdock agents."""
