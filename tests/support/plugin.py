@@ -2,7 +2,7 @@
 
 from hypothesis import settings
 
-pytest_plugins = ["support.agents", "support.databases", "support.provider"]
+pytest_plugins = ["support.agents", "support.databases", "support.provider", "support.serving"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

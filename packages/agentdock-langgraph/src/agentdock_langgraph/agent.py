@@ -1,0 +1,186 @@
+"""A LangGraph graph as the server's `AgentGraph`."""
+
+import copy
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import aclosing, asynccontextmanager, contextmanager
+from typing import Any
+
+from langchain_core.utils.pydantic import create_model_v2 as create_model
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.errors import InvalidUpdateError
+from langgraph.types import StateUpdate
+from langgraph_sdk.runtime import _ExecutionRuntime, _ReadRuntime
+
+from agentdock_checkpoint.saver import CheckpointSaver
+from agentdock_server import AgentGraph, ApiError, Chunk, GraphRun, Json, Scope, Storage
+
+from . import cloning, running
+from .commands import to_command
+from .factories import Compiled, Factory, compiled
+from .running import config_of
+from .states import checkpoint_of, state_of
+
+
+def langgraph_agent(graph: object) -> AgentGraph:
+    """Present a compiled graph, a builder, or a factory of either. The server supplies its checkpointer."""
+    return LangGraphAgent(Factory(graph) if callable(graph) else compiled(graph))
+
+
+class LangGraphAgent:
+    """See `agentdock_server.FullGraph` for what each method does."""
+
+    _saver: cloning.Saver
+    _store: Any
+
+    def __init__(self, source: Compiled | Factory) -> None:
+        self._source = source
+
+    def attach(self, storage: Storage) -> AgentGraph:
+        agent = LangGraphAgent(self._source)
+        # LangGraph's own serializer, so that a graph can store all that it can on LangGraph's server.
+        agent._saver = storage.checkpointer
+        if storage.checkpointer is None:
+            agent._saver = CheckpointSaver(storage.checkpoint.store, serde=JsonPlusSerializer())
+        agent._store = storage.store
+        if not isinstance(self._source, Factory):
+            agent._source = agent._bind(self._source)
+        for method, needs in (("rollback", "adelete_for_runs"), ("prune_thread", "aprune")):
+            if not cloning.implements(agent._saver, needs):
+                setattr(agent, method, None)
+        return agent
+
+    def check_run(self, run: GraphRun) -> None:
+        if isinstance(self._source, Factory):
+            return
+        targets = [to if isinstance(to, str) else to["node"] for to in (run.command or {}).get("goto", ())]
+        for field, nodes in (
+            ("interrupt_before", run.interrupt_before),
+            ("interrupt_after", run.interrupt_after),
+            ("command.goto", targets),
+        ):
+            if unknown := set(nodes or ()) - {*self._source.nodes, "*", "__end__"}:
+                raise ApiError(422, f"{field}: The graph has no node {min(unknown)[:80]!r}.")
+
+    async def stream(self, run: GraphRun) -> AsyncIterator[Chunk]:
+        async with (
+            self._open(run.scope, "threads.create_run", run) as graph,
+            aclosing(running.stream(graph, self._saver, run)) as chunks,
+        ):
+            async for chunk in chunks:
+                yield chunk
+
+    async def get_state(self, scope: Scope, *, subgraphs: bool = False) -> Json:
+        async with self._open(scope, "threads.read") as graph:
+            return state_of(await graph.aget_state(config_of(scope), subgraphs=subgraphs))
+
+    async def get_state_history(
+        self, scope: Scope, *, limit: int, before: str | None, metadata: Json
+    ) -> list[Json]:
+        async with self._open(scope, "threads.read") as graph:
+            states = graph.aget_state_history(
+                config_of(scope),
+                limit=limit,
+                before={"configurable": {"checkpoint_id": before}} if before else None,
+                filter=metadata or None,
+            )
+            return [state_of(state) async for state in states]
+
+    async def update_state(self, scope: Scope, values: Any, *, as_node: str | None) -> Json:
+        async with self._open(scope, "threads.update") as graph:
+            config = config_of(scope)
+            config["configurable"].setdefault("checkpoint_ns", "")
+            with _refusing("values"):
+                return checkpoint_of(await graph.aupdate_state(config, values, as_node)) or {}
+
+    async def bulk_update_state(self, scope: Scope, supersteps: Sequence[Sequence[Json]]) -> None:
+        def update(given: Json) -> StateUpdate:
+            values: Any = to_command(given["command"]) if given.get("command") else given.get("values")
+            return StateUpdate(values, given["as_node"])
+
+        async with self._open(scope, "threads.update") as graph:
+            with _refusing("supersteps"):
+                await graph.abulk_update_state(
+                    config_of(scope), [[*map(update, step)] for step in supersteps]
+                )
+
+    async def rollback(self, scope: Scope, run_id: str) -> None:
+        await self._saver.adelete_for_runs([run_id])
+
+    async def copy_thread(self, scope: Scope, target: str) -> None:
+        await cloning.copy_thread(self._saver, scope.thread_id, target)
+
+    async def prune_thread(self, scope: Scope) -> None:
+        await self._saver.aprune([scope.thread_id], strategy="keep_latest")
+
+    async def delete_thread(self, scope: Scope) -> None:
+        await self._saver.adelete_thread(scope.thread_id)
+
+    async def get_graph(self, scope: Scope, *, xray: int | bool) -> Json:
+        async with self._open(scope, "assistants.read") as graph:
+            return (await graph.aget_graph(config_of(scope), xray=xray)).to_json()
+
+    async def get_schemas(self, scope: Scope) -> Json:
+        async with self._open(scope, "assistants.read") as graph:
+            return _schemas(graph)
+
+    async def get_subgraphs(self, scope: Scope, *, namespace: str | None, recurse: bool) -> dict[str, Json]:
+        async with self._open(scope, "assistants.read") as graph:
+            found = graph.get_subgraphs(namespace=namespace, recurse=recurse)
+            return {name: {"graph_id": scope.graph_id, **_schemas(inner)} for name, inner in found}
+
+    @asynccontextmanager
+    async def _open(self, scope: Scope, access: Any, run: GraphRun | None = None) -> AsyncIterator[Compiled]:
+        if not isinstance(self._source, Factory):
+            yield _with_namespace(self._source, scope)
+            return
+        known: Json = {"access_context": access, "user": scope.user, "store": self._store}
+        runtime = _ExecutionRuntime(**known, context=scope.context) if run else _ReadRuntime(**known)
+        async with self._source.open(config_of(scope, run), runtime) as graph:
+            yield _with_namespace(self._bind(graph), scope)
+
+    def _bind(self, graph: Compiled) -> Compiled:
+        bound = copy.copy(graph)
+        bound.checkpointer = self._saver
+        bound.store = graph.store if self._store is None else self._store
+        return bound
+
+
+def _with_namespace(graph: Compiled, scope: Scope) -> Compiled:
+    """The graph, once it is known to have the subgraph that the scope names."""
+    namespace = scope.checkpoint.get("checkpoint_ns", "")
+    if namespace and namespace.split("|")[0].partition(":")[0] not in graph.nodes:
+        raise ApiError(404, f"checkpoint_ns: The graph has no subgraph {namespace[:80]!r}.")
+    return graph
+
+
+@contextmanager
+def _refusing(field: str) -> Iterator[None]:
+    """What the graph's channels and reducers raise for an update that doesn't fit them."""
+    try:
+        yield
+    except (InvalidUpdateError, ValueError, TypeError, KeyError, NotImplementedError) as error:
+        raise ApiError(422, f"{field}: The graph refused the update. {error}") from error
+
+
+def _schemas(graph: Any) -> Json:
+    def schema(make: Callable[[], Any]) -> Any:
+        # A state may hold types that JSON Schema can't describe, and the other schemas are still of use.
+        try:
+            return make()
+        except Exception:
+            return None
+
+    context = schema(lambda: graph.get_context_jsonschema())
+    return {
+        "input_schema": schema(lambda: graph.get_input_jsonschema()),
+        "output_schema": schema(lambda: graph.get_output_jsonschema()),
+        "state_schema": schema(lambda: _state_schema(graph)),
+        "config_schema": context,
+        "context_schema": context,
+    }
+
+
+def _state_schema(graph: Any) -> Json:
+    # From the channels, since pydantic refuses `typing.TypedDict` before Python 3.12.
+    fields: Json = {name: (graph.channels[name].UpdateType, None) for name in graph.stream_channels_list}
+    return create_model("State", field_definitions=fields).model_json_schema()

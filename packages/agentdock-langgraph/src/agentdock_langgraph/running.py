@@ -1,0 +1,134 @@
+"""Doing a run on a compiled graph, and continuing one whose process died."""
+
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import asdict, replace
+from typing import Any, cast
+from uuid import UUID
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.errors import ParentCommand
+from langgraph.types import Command, StateSnapshot
+
+from agentdock_server import Chunk, GraphRun, Json, Scope
+
+from .chunks import Translator
+from .cloning import Saver
+from .commands import to_command
+from .factories import Compiled
+
+_NO_TASK = str(UUID(int=0))
+"""The task under which LangGraph stores a command's writes."""
+
+
+def config_of(scope: Scope, run: GraphRun | None = None) -> RunnableConfig:
+    """The client's config, under what the server knows to be true."""
+    ids: Json = {"graph_id": scope.graph_id, "assistant_id": scope.assistant_id, "thread_id": scope.thread_id}
+    ids = {name: value for name, value in ids.items() if value} | ({"run_id": run.run_id} if run else {})
+    configurable = {**scope.config.get("configurable", {}), **scope.checkpoint, **ids}
+    if user := scope.user:
+        configurable["langgraph_auth_user"] = user
+        configurable["langgraph_auth_permissions"] = list(user.permissions)
+        configurable["langgraph_auth_user_id"] = user.identity
+        configurable.setdefault("user_id", user.identity)
+    config: Json = {**scope.config, "configurable": configurable}
+    config["metadata"] = {**scope.config.get("metadata", {}), **run.metadata, **ids} if run else ids
+    if run:
+        config["run_id"] = UUID(run.run_id)
+        configurable["__pregel_strict_resume"] = run.strict_resume and run.attempt == 1
+    return cast(RunnableConfig, config)
+
+
+async def stream(graph: Compiled, saver: Saver, run: GraphRun) -> AsyncGenerator[Chunk, None]:
+    translator = Translator(run)
+    if run.attempt > 1:
+        latest = replace(run.scope, checkpoint={})
+        state = await graph.aget_state(config_of(latest))
+        if (state.metadata or {}).get("run_id") != run.run_id:
+            run = await _without_stored_writes(saver, run)
+        elif await _at_breakpoint(graph, run, state):
+            for mode, data in (("values", state.values), ("updates", {"__interrupt__": []})):
+                if mode in run.stream_mode:
+                    yield Chunk(mode, data)
+            return
+        else:
+            run = replace(run, scope=latest, input=None, command=None)
+    try:
+        async with aclosing(_items(graph, run, translator)) as items:
+            async for item in items:
+                for chunk in [item] if isinstance(item, Chunk) else translator.translate(item):
+                    yield chunk
+    except ParentCommand as command:
+        # The parent is the graph that called this server through `RemoteGraph`.
+        yield Chunk("command", {**asdict(command.args[0]), "graph": Command.PARENT})
+    except Exception as error:
+        for chunk in translator.fail(error):
+            yield chunk
+        raise
+
+
+def _items(graph: Compiled, run: GraphRun, translator: Translator) -> AsyncGenerator[Any, None]:
+    pending = () if run.scope.checkpoint else run.pending_interrupts
+    given = to_command(run.command, pending) if run.command else run.input
+    options: Json = {
+        "context": _context(graph, run.scope.context),
+        "stream_mode": translator.modes,
+        "subgraphs": translator.subgraphs,
+        "interrupt_before": run.interrupt_before,
+        "interrupt_after": run.interrupt_after,
+        "durability": run.durability,
+    }
+    source: Any = _with_events if "events" in run.stream_mode else type(graph).astream
+    items: AsyncGenerator[Any, None] = source(graph, given, config_of(run.scope, run), **options)
+    return items
+
+
+async def _with_events(
+    graph: Compiled, given: Any, config: RunnableConfig, **options: Any
+) -> AsyncGenerator[Any, None]:
+    """The other modes' items arrive as the root's own stream events."""
+    events: Any = graph.astream_events(given, config, version="v2", **options)
+    async with aclosing(events):
+        async for event in events:
+            if event["event"] == "on_chain_stream" and not event["parent_ids"]:
+                yield event["data"]["chunk"]
+            if "langsmith:hidden" not in event.get("tags", ()):
+                yield Chunk("events", event)
+
+
+def _context(graph: Compiled, context: Json) -> Json | None:
+    """The context mirrors `configurable`, which may have keys that a dataclass would refuse."""
+    fields = getattr(graph.context_schema, "__dataclass_fields__", None)
+    if fields is not None:
+        return {name: value for name, value in context.items() if name in fields}
+    return context if context or graph.context_schema else None
+
+
+async def _without_stored_writes(saver: Saver, run: GraphRun) -> GraphRun:
+    """A command's update is stored before any checkpoint is, and must not be applied twice."""
+    if not run.command or not (run.command.get("update") or run.command.get("goto")):
+        return run
+    saved = await saver.aget_tuple(
+        {"configurable": {"thread_id": run.scope.thread_id, **run.scope.checkpoint}}
+    )
+    writes = saved.pending_writes or () if saved else ()
+    if not any(task == _NO_TASK and channel != "__resume__" for task, channel, _ in writes):
+        return run
+    resume = run.command.get("resume")
+    return replace(run, command=None if resume is None else {"resume": resume})
+
+
+async def _at_breakpoint(graph: Compiled, run: GraphRun, state: StateSnapshot) -> bool:
+    """Continuing passes over a breakpoint, so one that the dead process reached must be honoured here."""
+    if not state.next or (state.metadata or {}).get("source") != "loop":
+        return False
+    if _names(run.interrupt_before or graph.interrupt_before_nodes, state.next):
+        return True
+    after = run.interrupt_after or graph.interrupt_after_nodes
+    if not after or not state.parent_config:
+        return False
+    return _names(after, [task.name for task in (await graph.aget_state(state.parent_config)).tasks])
+
+
+def _names(breakpoints: Sequence[str], nodes: Sequence[str]) -> bool:
+    return any(node != "__start__" and (breakpoints == "*" or node in breakpoints) for node in nodes)

@@ -1,0 +1,81 @@
+"""The ASGI application."""
+
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+from langgraph_sdk import Auth
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from agentdock_checkpoint import CheckpointAdapter, CheckpointUnavailableError, MemoryCheckpoint
+
+from .calls import json_response
+from .engine.queue import RunQueue
+from .errors import ApiError, ClosingError
+from .graph import AgentGraph
+from .routes import assistants, meta, runs, state, streams, threads
+from .server import Server
+from .settings import Settings
+
+Extension = Callable[[Server], object]
+"""Adds routes, middleware, services or hooks to a server that has not started."""
+
+
+def create_app(
+    *,
+    graphs: Mapping[str, AgentGraph],
+    checkpoint: CheckpointAdapter | None = None,
+    checkpointer: Any = None,
+    store: Any = None,
+    queue: RunQueue | None = None,
+    auth: Auth | None = None,
+    settings: Settings | None = None,
+    extensions: Sequence[Extension] = (),
+) -> Starlette:
+    """An Agent Protocol server for `graphs`, which keeps its records in `checkpoint` and closes it.
+
+    `checkpointer` is any LangGraph saver and `store` any `BaseStore`. By default both use `checkpoint` too.
+    """
+    server = Server(
+        graphs=graphs,
+        checkpoint=checkpoint or MemoryCheckpoint(),
+        checkpointer=checkpointer,
+        store=store,
+        queue=queue,
+        auth=auth,
+        settings=settings or Settings(),
+    )
+    built_in: list[Extension] = []
+    for extend in (*built_in, *extensions):
+        extend(server)
+    for module in (streams, runs, threads, state, assistants, meta):
+        server.routes += module.ROUTES
+
+    @asynccontextmanager
+    async def lifespan(_: Starlette) -> AsyncIterator[None]:
+        async with server:
+            yield
+
+    app = Starlette(
+        routes=server.routes,
+        middleware=server.middleware,
+        lifespan=lifespan,
+        exception_handlers=dict.fromkeys(
+            (ApiError, HTTPException, CheckpointUnavailableError, ClosingError, Exception), _answer
+        ),
+    )
+    app.state.server = server
+    return app
+
+
+async def _answer(_: Request, error: Exception) -> Response:
+    if isinstance(error, ApiError):
+        return json_response({"detail": error.detail}, status=error.status, headers=error.headers)
+    if isinstance(error, HTTPException):
+        return json_response({"detail": error.detail}, status=error.status_code, headers=error.headers)
+    if isinstance(error, CheckpointUnavailableError | ClosingError):
+        return json_response({"detail": "The server can't answer now. Try again."}, status=503)
+    return json_response({"detail": "Internal server error. The server's log has the cause."}, status=500)

@@ -1,0 +1,129 @@
+"""Assistants: a graph with a configuration, in versions."""
+
+from collections.abc import Collection, Sequence
+from datetime import datetime
+from uuid import UUID, uuid5
+
+from agentdock_checkpoint import Store, make_key, time_key
+
+from .auth import Authority, User
+from .encoding import Json, now
+from .errors import ApiError, not_found
+from .graph import Scope
+from .records import ALL, Record, Records, metadata_tags
+
+_DEFAULT_IDS = UUID("6ba7b821-9dad-11d1-80b4-00c04fd430c8")
+"""LangGraph's server derives ids from this too, so stored ids of default assistants stay valid."""
+
+
+class Assistant(Record, frozen=True):
+    """An assistant at its active version."""
+
+    assistant_id: str
+    graph_id: str
+    name: str
+    description: str | None = None
+    config: Json = {}
+    context: Json = {}
+    metadata: Json = {}
+    version: int = 1
+    created_at: datetime
+    updated_at: datetime
+
+    @property
+    def key(self) -> str:
+        return self.assistant_id
+
+    @property
+    def tags(self) -> Sequence[str]:
+        return [ALL, *metadata_tags(self.metadata)]
+
+    @property
+    def sort(self) -> str:
+        return time_key(self.created_at.timestamp())
+
+    def scope(self, user: User | None) -> Scope:
+        return Scope(
+            graph_id=self.graph_id,
+            assistant_id=self.assistant_id,
+            config=self.config,
+            context=self.context,
+            user=user,
+        )
+
+
+class Version(Record, frozen=True):
+    """An assistant as it was at one version."""
+
+    assistant: Assistant
+
+    @property
+    def key(self) -> str:
+        return version_key(self.assistant, self.assistant.version)
+
+    @property
+    def tags(self) -> Sequence[str]:
+        return [versions_tag(self.assistant)]
+
+    @property
+    def sort(self) -> str:
+        return f"{self.assistant.version:010}"
+
+
+def versions_tag(assistant: Assistant) -> str:
+    # With the time of creation, whoever uses a deleted id again can't see what a crash left of the old one.
+    return make_key(assistant.assistant_id, assistant.sort)
+
+
+def version_key(assistant: Assistant, version: int) -> str:
+    return f"{versions_tag(assistant)}/{version}"
+
+
+class Assistants(Records[Assistant]):
+    """All assistants. Each graph has a default one, which its name also stands for."""
+
+    def __init__(self, store: Store, graph_ids: Collection[str], authority: Authority) -> None:
+        super().__init__(store, "server_assistants", Assistant)
+        self.versions = Records(store, "server_assistant_versions", Version)
+        self._authority = authority
+        self._default_ids = {graph_id: str(uuid5(_DEFAULT_IDS, graph_id)) for graph_id in graph_ids}
+
+    async def create_defaults(self) -> None:
+        for graph_id, assistant_id in self._default_ids.items():
+            at = now()
+            await self.save(
+                Assistant(
+                    assistant_id=assistant_id,
+                    graph_id=graph_id,
+                    name=graph_id,
+                    metadata={"created_by": "system"},
+                    created_at=at,
+                    updated_at=at,
+                )
+            )
+
+    def is_default(self, assistant_id: str) -> bool:
+        return assistant_id in self._default_ids.values()
+
+    def id_of(self, name: str) -> str:
+        """The id that a graph's name or an id stands for."""
+        try:
+            return self._default_ids.get(name) or str(UUID(name))
+        except ValueError:
+            graphs = ", ".join(self._default_ids) or "none"
+            detail = f"assistant_id: {name[:80]!r} is neither a UUID nor one of the graphs ({graphs})."
+            raise ApiError(422, detail) from None
+
+    async def read(self, name: str, user: User | None) -> Assistant:
+        """A default assistant has no owner, so a handler can refuse it but a filter doesn't hide it."""
+        assistant_id = self.id_of(name)
+        value = {"assistant_id": UUID(assistant_id), "metadata": {}}
+        allowed = await self._authority.authorize(user, "assistants", "read", value)
+        assistant = await self.get(assistant_id)
+        if assistant is None or not (self.is_default(assistant_id) or allowed.allows(assistant.metadata)):
+            raise not_found("Assistant", assistant_id)
+        return assistant
+
+    async def for_run(self, name: str, user: User | None) -> Assistant:
+        """Whoever may create a run may use a default assistant."""
+        return await self.read(name, None if self.is_default(self.id_of(name)) else user)

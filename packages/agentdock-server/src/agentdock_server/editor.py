@@ -1,0 +1,155 @@
+"""Changes to a thread outside its runs: making it, editing its state, pruning it and deleting it."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from secrets import token_urlsafe
+from typing import TYPE_CHECKING, Literal
+from uuid import UUID
+
+from .auth import User
+from .bodies import parse
+from .encoding import Json, now
+from .errors import ApiError, not_found
+from .graph import Scope
+from .settings import Ttl
+from .threads import THREADS, Thread
+
+if TYPE_CHECKING:
+    from .server import Server
+
+_HOLD_SECONDS = 60
+
+
+class Editor:
+    """Keeps edits and runs from overlapping, in any process."""
+
+    def __init__(self, server: "Server") -> None:
+        self._server = server
+
+    async def draft(
+        self,
+        thread_id: str,
+        user: User | None,
+        *,
+        metadata: Json,
+        ttl: Ttl | None = None,
+        if_exists: Literal["raise", "do_nothing"] = "do_nothing",
+        temporary: bool = False,
+    ) -> Thread:
+        """A thread that `user` may create, as the auth handler left it."""
+        value: Json = {"thread_id": UUID(thread_id), "metadata": dict(metadata), "if_exists": if_exists}
+        if ttl:
+            value["ttl"] = ttl.model_dump()
+        await self._server.authority.authorize(user, "threads", "create", value)
+        at, default = now(), None if temporary else self._server.settings.thread_ttl
+        return Thread(
+            thread_id=thread_id,
+            created_at=at,
+            updated_at=at,
+            state_updated_at=at,
+            metadata=value["metadata"],
+            ttl=parse(Ttl, value["ttl"]) if value.get("ttl") else default,
+            temporary=temporary,
+        )
+
+    async def create(self, thread: Thread) -> Thread | None:
+        """`None` if the id is taken."""
+        threads = self._server.threads
+        await self._server.expiry.schedule(thread)
+        if saved := await threads.save(thread):
+            return saved
+        existing = await threads.get(thread.thread_id)
+        if existing and not existing.deleted:
+            return None
+        if existing:
+            await self._finish_deleting(existing)
+        return await threads.save(thread)
+
+    @asynccontextmanager
+    async def editing(self, thread: Thread, scope: Scope, *, visibly: bool = True) -> AsyncIterator[None]:
+        """Lets the body change the graph's state while no run can start. 409 if the thread is busy."""
+        server, state = self._server, None
+        held = await self._hold(thread, scope)
+        if held is None:
+            raise not_found("Thread", thread.thread_id)
+
+        def release(thread: Thread) -> Thread:
+            thread = thread.with_state(state, now()) if state else thread
+            return thread.but(holder=None, held_until=0) if thread.holder == held.holder else thread
+
+        try:
+            async with asyncio.timeout(_HOLD_SECONDS - 5):
+                yield
+                state = await server.graphs.state(held.scope(scope.user)) if visibly else None
+        finally:
+            if released := await server.threads.change(thread.thread_id, release, known=held):
+                await server.engine.dispatch(released)
+
+    async def prune(self, thread: Thread, user: User | None) -> None:
+        if thread.graph_id and (scope := thread.scope(user)):
+            prune = self._server.graphs.require(scope.graph_id, "prune_thread")
+            async with self.editing(thread, scope, visibly=False):
+                await prune(scope)
+
+    async def delete(self, thread: Thread) -> None:
+        """The thread is hidden at once. If this process dies, another erases what is left."""
+
+        def mark(current: Thread) -> Thread:
+            same = current.created_at == thread.created_at
+            return current.cancel(None, "interrupt").but(deleted=True) if same else current
+
+        marked = await self._server.threads.change(thread.thread_id, mark, known=thread)
+        if marked and marked.deleted:
+            if marked.line:
+                await self._server.engine.dispatch(marked)
+            await self._finish_deleting(marked)
+
+    async def erase(self, thread: Thread) -> bool:
+        """Remove all of a deleted thread, unless it has a run yet to stop or someone holds it."""
+        server = self._server
+        if thread.line or thread.held or not (held := await server.threads.save(_held(thread))):
+            return False
+        async with asyncio.timeout(_HOLD_SECONDS - 5):
+            runs = [(run.run_id, run.graph_id) async for run in server.runs.scan(thread.thread_id)]
+            for graph_id in {*thread.graph_ids, *(graph_id for _, graph_id in runs)}:
+                if delete := server.graphs.offers(graph_id, "delete_thread"):
+                    await delete(Scope(graph_id=graph_id, thread_id=thread.thread_id))
+            for run_id, _ in runs:
+                # A stateless run's events stay for their short time, for a client that lost its connection.
+                await (server.runs.delete(run_id) if thread.temporary else server.runs.erase(run_id))
+        await server.threads.delete(thread.thread_id, revision=held.revision)
+        server.changes.announce(THREADS, thread.thread_id)
+        return True
+
+    async def _finish_deleting(self, deleted: Thread) -> None:
+        thread: Thread | None = deleted
+        with self._server.changes.watch((THREADS, deleted.thread_id)) as bell:
+            while thread and thread.deleted and not await self.erase(thread):
+                await _rung(bell)
+                thread = await self._server.threads.get(deleted.thread_id)
+
+    async def _hold(self, known: Thread, scope: Scope) -> Thread | None:
+        thread: Thread | None = known
+        with self._server.changes.watch((THREADS, known.thread_id)) as bell:
+            while thread and not thread.deleted and thread.created_at == known.created_at:
+                if thread.line:
+                    raise ApiError(409, "The thread is busy with a run. Wait for it, or cancel it.")
+                if thread.held:
+                    await _rung(bell)
+                elif held := await self._server.threads.save(_held(thread.used_by(scope))):
+                    return held
+                thread = await self._server.threads.get(known.thread_id)
+        return None
+
+
+def _held(thread: Thread) -> Thread:
+    return thread.but(holder=token_urlsafe(9), held_until=time.time() + _HOLD_SECONDS)
+
+
+async def _rung(bell: asyncio.Event) -> None:
+    # A dead holder's time runs out without a write, so nothing would ring.
+    with suppress(TimeoutError):
+        await asyncio.wait_for(bell.wait(), 1)
+    bell.clear()

@@ -1,0 +1,1 @@
+"""Admits runs, does them, and keeps their events."""

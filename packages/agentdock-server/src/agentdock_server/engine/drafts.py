@@ -1,0 +1,76 @@
+"""From a request and its assistant to a run's record."""
+
+from ..assistants import Assistant
+from ..auth import User
+from ..bodies import parse
+from ..encoding import Json, dumps, now
+from ..errors import ApiError
+from .requests import Checkpoint, RunRequest
+from .run import Run
+
+_CONFIG_BYTES = 1024 * 1024
+_CHECKPOINT = ("checkpoint_id", "checkpoint_ns", "checkpoint_map")
+
+
+def kwargs_of(request: RunRequest, assistant: Assistant, *, temporary: bool) -> Json:
+    """The run's options, with the request's config laid over the assistant's."""
+    asked = request.config.get("configurable", {})
+    if request.context and _own(asked):
+        raise ApiError(400, "Send either context or config.configurable, not both.")
+    shared = {**assistant.config.get("configurable", {}), **assistant.context, **asked, **request.context}
+    config = {**assistant.config, **request.config, "configurable": _own(shared)}
+    if len(dumps(config)) > _CONFIG_BYTES:
+        raise ApiError(413, f"config: With the context, it may take at most {_CONFIG_BYTES:,} bytes.")
+    in_config = parse(Checkpoint, {name: asked.get(name) for name in _CHECKPOINT})
+    during = {None: None, True: "async", False: "exit"}[request.checkpoint_during]
+    return {
+        "input": None if request.command else request.input,
+        "command": request.command.model_dump(mode="json") if request.command else None,
+        "config": config,
+        "context": {**assistant.context, **request.context}
+        if request.context
+        else _context(assistant, asked),
+        "checkpoint": request.checkpoint.address(request.checkpoint_id) or in_config.address(),
+        "stream_mode": list(dict.fromkeys(request.stream_mode)) or ["values"],
+        "subgraphs": request.stream_subgraphs,
+        "resumable": request.stream_resumable,
+        "interrupt_before": request.interrupt_before,
+        "interrupt_after": request.interrupt_after,
+        "durability": request.durability or during,
+        "strict_resume": request.strict_resume,
+        "webhook": request.webhook,
+        "temporary": temporary,
+    }
+
+
+def draft(value: Json, assistant: Assistant, user: User | None, *, run_id: str, thread_id: str) -> Run:
+    """`value` is what the auth handler saw, and may have changed."""
+    return Run(
+        run_id=run_id,
+        thread_id=thread_id,
+        assistant_id=assistant.assistant_id,
+        graph_id=assistant.graph_id,
+        metadata={
+            **value["metadata"],
+            "graph_id": assistant.graph_id,
+            "assistant_id": assistant.assistant_id,
+        },
+        kwargs=value["kwargs"],
+        multitask_strategy=value["multitask_strategy"],
+        user=user.to_json() if user else None,
+        created_at=now(),
+    )
+
+
+def _context(assistant: Assistant, asked: Json) -> Json:
+    return {**_own(assistant.config.get("configurable", {})), **assistant.context, **_own(asked)}
+
+
+def _own(configurable: Json) -> Json:
+    """Without what the server sets. `RemoteGraph` passes its caller's along, so they can't be refused."""
+    return {
+        name: value
+        for name, value in configurable.items()
+        if not name.startswith(("__pregel", "langgraph_auth_"))
+        and name not in (*_CHECKPOINT, "thread_id", "run_id", "graph_id", "assistant_id")
+    }

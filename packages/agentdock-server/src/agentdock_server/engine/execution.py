@@ -1,0 +1,216 @@
+"""One attempt at a run, from its first event to its commit."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from agentdock_checkpoint import CheckpointUnavailableError
+
+from ..encoding import Json, now
+from ..errors import ApiError
+from ..graphs import whole_state
+from ..tasks import logger
+from ..threads import THREADS, Thread
+from .claims import Claim, ClaimLostError
+from .events import ending
+from .feed import Feed
+from .log import Header
+from .run import Run, RunStatus
+
+if TYPE_CHECKING:
+    from ..server import Server
+
+_STOP_SECONDS = 5
+_MESSAGE_CHARACTERS = 10_000
+
+
+class Execution:
+    """Does a claimed run. If it fails part way, the lease lapses and any process does the rest."""
+
+    def __init__(self, server: "Server", thread: Thread, run: Run, claim: Claim) -> None:
+        ticket = thread.ticket(run.run_id)
+        assert ticket
+        self._server, self._thread, self._run, self._claim, self._ticket = server, thread, run, claim, ticket
+        self._graph_run = replace(
+            run.graph_run(), attempt=ticket.attempt, pending_interrupts=thread.interrupt_ids
+        )
+        self._latest = replace(self._graph_run.scope, checkpoint={})
+        self._bell = asyncio.Event()
+        self._leaving = False
+        header = Header(thread_id=thread.thread_id, metadata=thread.metadata if thread.temporary else None)
+        self.feed = Feed(server, claim, header, turn=ticket.turn)
+
+    def leave(self) -> None:
+        """Stop the graph, and let another process continue the run."""
+        self._leaving = True
+        self._bell.set()
+
+    async def perform(self) -> Thread | None:
+        """Returns the thread once the run is out of its line."""
+        # A run that has its end already lost its process just before the commit.
+        if self._run.ended_at is None:
+            self._run = self._run.but(started_at=now() if self._ticket.turn else None)
+            if not await self._attempt():
+                await self._hand_over()
+                return None
+        thread = None if self._ticket.cancel == "rollback" else await self._conclude()
+        return thread or await self._roll_back()
+
+    async def _attempt(self) -> bool:
+        """Whether the run came to an end."""
+        ticket, settings = self._ticket, self._server.settings
+        if ticket.cancel:
+            self._end("interrupted")
+        elif ticket.attempt - ticket.handovers > settings.max_attempts:
+            message = f"The run's process died {settings.max_attempts} times."
+            self._end("error", {"error": "RunAbandoned", "message": message})
+        else:
+            self.feed.publish("metadata", {"run_id": self._run.run_id, "attempt": ticket.attempt})
+            graph = asyncio.create_task(self._stream())
+            try:
+                await self._supervise(graph)
+            finally:
+                await _stop(graph)
+        return self._run.ended_at is not None
+
+    async def _stream(self) -> None:
+        chunks = self._server.graphs.get(self._run.graph_id).stream(self._graph_run)
+        try:
+            async for event, data, namespace in chunks:
+                self.feed.publish("|".join((event, *namespace)), data)
+                await self.feed.keep_pace()
+        finally:
+            if hasattr(chunks, "aclose"):
+                await chunks.aclose()
+
+    async def _supervise(self, graph: asyncio.Task[None]) -> None:
+        server = self._server
+        deadline = asyncio.get_running_loop().time() + server.settings.run_timeout
+        with server.changes.watch((THREADS, self._run.thread_id)) as self._bell:
+            graph.add_done_callback(lambda _: self._bell.set())
+            self._claim.on_lost = self._bell.set
+            while not self._leaving:
+                try:
+                    async with asyncio.timeout_at(deadline):
+                        await self._bell.wait()
+                except TimeoutError:
+                    message = f"The run took more than {server.settings.run_timeout:g} seconds."
+                    return self._end("timeout", {"error": "TimeoutError", "message": message})
+                self._bell.clear()
+                if graph.done():
+                    failure = asyncio.CancelledError() if graph.cancelled() else graph.exception()
+                    return self._fail(failure) if failure else self._end("success")
+                self._observe(await server.threads.get(self._run.thread_id))
+                if self._ticket.cancel:
+                    return self._end("interrupted")
+        return None
+
+    def _observe(self, thread: Thread | None) -> Thread:
+        """Take in a newer reading of the thread, and make sure that the run is still this process's."""
+        ticket = thread.ticket(self._run.run_id) if thread else None
+        if self._claim.lost or thread is None or ticket is None or ticket.turn != self._ticket.turn:
+            raise ClaimLostError
+        self._thread, self._ticket = thread, ticket
+        return thread
+
+    def _end(self, status: RunStatus, error: Json | None = None) -> None:
+        reason = self._ticket.cancel_reason if status == "interrupted" else None
+        self._run = self._run.but(status=status, error=error, ended_at=now(), cancel_reason=reason)
+
+    def _fail(self, failure: BaseException) -> None:
+        if isinstance(failure, CheckpointUnavailableError):
+            # An outage isn't the run's fault. It continues when the database is back.
+            raise failure
+        logger.error("Run %s failed.", self._run.run_id, exc_info=failure)
+        message = failure.detail if isinstance(failure, ApiError) else str(failure)
+        self._end("error", {"error": type(failure).__name__, "message": message[:_MESSAGE_CHARACTERS]})
+
+    async def _read_state(self) -> Json | None:
+        """`None` if the run left the state alone, or the graph can't tell it."""
+        if not self._ticket.turn:
+            return None
+        try:
+            return await self._server.graphs.state(self._latest)
+        except Exception as failure:
+            if self._run.status == "success" or isinstance(failure, CheckpointUnavailableError):
+                self._fail(failure)
+            return None
+
+    async def _conclude(self, *, whatever_is_asked: bool = False) -> Thread | None:
+        """Store the end. Returns `None` if a rollback was asked for meanwhile."""
+        state = await self._read_state()
+        run, shown = self._run.but(turn=self._ticket.turn), state or whole_state({})
+        end = await self.feed.store_end(ending(run.run_id, run.status, run.error, shown))
+        for hook in self._server.on_run_end:
+            try:
+                await hook(run, shown["values"])
+            except CheckpointUnavailableError:
+                raise
+            except Exception:
+                logger.exception("A hook failed at the end of run %s.", run.run_id)
+        await self._server.runs.change(run.run_id, lambda old: run.but(revision=old.revision), known=run)
+
+        def commit(thread: Thread) -> Thread:
+            self._observe(thread)
+            if self._ticket.cancel == "rollback" and not whatever_is_asked:
+                return thread
+            thread = self._without_run(thread, state)
+            if self._ticket.turn and run.error:
+                thread = thread.but(outcome="error", error=run.error)
+            return thread
+
+        thread = await self._server.threads.change(run.thread_id, commit, known=self._thread)
+        if thread is None:
+            raise ClaimLostError
+        if thread.ticket(run.run_id):
+            return None
+        self.feed.close(end)
+        return thread
+
+    async def _roll_back(self) -> Thread | None:
+        server, run = self._server, self._run
+        await self.feed.flush()
+        if self._ticket.turn:
+            try:
+                await server.graphs.require(run.graph_id, "rollback")(self._latest, run.run_id)
+            except Exception as failure:
+                self._fail(failure)
+                return await self._conclude(whatever_is_asked=True)
+        self._end("interrupted")
+        state = await self._read_state()
+        # Without its end the record is hidden once its ticket goes, even if this process dies first.
+        await server.runs.change(run.run_id, lambda old: old.but(ended_at=None) if old.ended_at else old)
+        await self.feed.store_end(ending(run.run_id, "interrupted", None, whole_state({})))
+        thread = await server.threads.change(
+            run.thread_id, lambda thread: self._without_run(self._observe(thread), state)
+        )
+        await server.runs.erase(run.run_id)
+        return thread
+
+    def _without_run(self, thread: Thread, state: Json | None) -> Thread:
+        at, line = now(), tuple(ticket for ticket in thread.line if ticket.run_id != self._run.run_id)
+        thread = thread.but(
+            line=line, updated_at=at, deleted=thread.deleted or (thread.temporary and not line)
+        )
+        return thread.used_by(self._latest).with_state(state, at) if state else thread
+
+    async def _hand_over(self) -> None:
+        def excuse(thread: Thread) -> Thread:
+            return self._observe(thread).amend(self._run.run_id, handovers=self._ticket.handovers + 1)
+
+        await self.feed.flush()
+        await self._server.threads.change(self._run.thread_id, excuse)
+        await self._server.engine.claims.release(self._claim)
+
+
+async def _stop(graph: asyncio.Task[None]) -> None:
+    """A graph that ignores being cancelled twice is left behind, so that its thread isn't stuck."""
+    for _ in range(2):
+        if graph.cancel():
+            await asyncio.wait([graph], timeout=_STOP_SECONDS)
+    if graph.done():
+        with suppress(asyncio.CancelledError):
+            graph.exception()
+    else:
+        logger.warning("A graph goes on although its run was stopped.")

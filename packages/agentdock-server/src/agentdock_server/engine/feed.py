@@ -1,0 +1,131 @@
+"""The events of a run that this process is doing: given to local readers at once, and stored in batches."""
+
+import asyncio
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from agentdock_checkpoint import Content
+
+from ..encoding import dumps
+from .claims import Claim, ClaimLostError
+from .log import END, Event, Header, first_id, gap, last_id, pack
+
+if TYPE_CHECKING:
+    from ..server import Server
+
+_FLUSH_SECONDS = 0.1
+_KEPT_BYTES = 1024 * 1024
+"""Past this, stored events leave memory, and a reader that is behind gets them from the store."""
+_BACKLOG_BYTES = 8 * 1024 * 1024
+
+
+class Feed:
+    """One attempt's events."""
+
+    def __init__(self, server: "Server", claim: Claim, header: Header, *, turn: int) -> None:
+        self.last = first_id(turn)
+        """The id of the newest event."""
+        self.floor = self.last if claim.position else -1
+        """Events up to this id are only in the store."""
+        self.end: Event | None = None
+        self.closed = False
+        self._server = server
+        self._claim = claim
+        self._header = header
+        self._turn = turn
+        self._events: list[Event] = []
+        self._stored = self.last
+        self._kept_bytes = self._backlog_bytes = self._stored_bytes = 0
+        self._grown = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def publish(self, name: str, data: Any) -> None:
+        if self.closed:
+            return
+        # A name is a line of the stream and of the log, and a node's name can be any text.
+        event = Event(self.last + 1, " ".join(name.splitlines()), dumps(data))
+        self.last = event.id
+        self._events.append(event)
+        self._kept_bytes += len(event.data)
+        self._backlog_bytes += len(event.data)
+        self._wake()
+        if self._timer is None:
+            # The first write is prompt, since until then the log would vanish if its lease lapsed.
+            delay = _FLUSH_SECONDS if self._claim.position else 0
+            self._timer = asyncio.get_running_loop().call_later(delay, self._flush_soon)
+
+    async def keep_pace(self) -> None:
+        """Hold back a graph that is faster than the database."""
+        if self._backlog_bytes > _BACKLOG_BYTES:
+            await asyncio.shield(self._flush_soon())
+
+    def since(self, after: int) -> list[Event]:
+        return self._events[max(0, len(self._events) - (self.last - after)) :]
+
+    async def wait(self) -> None:
+        await self._grown.wait()
+
+    async def store_end(self, ending: Any) -> Event:
+        """Local readers get the event only at `close`, once the run is committed."""
+        end = Event(last_id(self._turn), END, dumps(ending))
+        await self.flush(end)
+        return end
+
+    def close(self, end: Event | None = None) -> None:
+        if not self.closed:
+            self.closed, self.end = True, end
+            self._stop_timer()
+            self._wake()
+
+    async def flush(self, end: Event | None = None) -> None:
+        claim = self._claim
+        async with claim.writing:
+            if claim.lost:
+                raise ClaimLostError
+            self._stop_timer()
+            batch, through, self._backlog_bytes = self.since(self._stored), self.last, 0
+            if batch and self._stored_bytes > self._server.settings.event_bytes:
+                batch = [gap(through, "too_large")]
+            if not batch and end is None:
+                return
+            records = pack([*batch, end] if end else batch)
+            store, written = self._server.checkpoint.store, False
+            try:
+                written = await store.append(claim.lease, claim.position, records, content=self._content(end))
+            finally:
+                if not written:
+                    claim.lose()
+            if not written:
+                raise ClaimLostError
+            claim.position += len(records)
+            self._stored_bytes += sum(map(len, records))
+            self._trim(self._stored)
+            self._stored = through
+
+    def _content(self, end: Event | None) -> Content | None:
+        if end:
+            header = self._header.model_copy(update={"last_batch": self._claim.position})
+            return Content(body=dumps(header), ttl=self._server.settings.event_ttl)
+        return None if self._stored_bytes else Content(body=dumps(self._header))
+
+    def _trim(self, through: int) -> None:
+        """The newest batch always stays, so that a reader who keeps up never goes to the store."""
+        if self._kept_bytes > _KEPT_BYTES:
+            self._events, self.floor = self.since(through), through
+            self._kept_bytes = sum(len(event.data) for event in self._events)
+
+    def _flush_soon(self) -> asyncio.Task[None]:
+        async def flush() -> None:
+            with suppress(ClaimLostError):
+                await self.flush()
+
+        return self._server.tasks.spawn(flush())
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _wake(self) -> None:
+        self._grown.set()
+        self._grown.clear()

@@ -1,0 +1,95 @@
+"""A run's record. It is written when the run is created and when it ends; its ticket tells the rest."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Literal, Self
+
+from agentdock_checkpoint import time_key
+
+from ..auth import User
+from ..encoding import Json
+from ..graph import GraphRun, Scope
+from ..records import Record
+from ..threads import Thread
+from .requests import Strategy
+
+RunStatus = Literal["pending", "running", "success", "error", "timeout", "interrupted"]
+
+
+class Run(Record, frozen=True):  # type: ignore[no-redef]  # mypy's plugin has a `kwargs` of its own.
+    """One use of an assistant on a thread."""
+
+    run_id: str
+    thread_id: str
+    assistant_id: str
+    graph_id: str
+    status: RunStatus = "pending"
+    metadata: Json
+    kwargs: Json
+    multitask_strategy: Strategy
+    user: Json | None = None
+    created_at: datetime
+    started_at: datetime | None = None
+    ended_at: datetime | None = None
+    error: Json | None = None
+    cancel_reason: str | None = None
+    turn: int = 0
+
+    @property
+    def key(self) -> str:
+        return self.run_id
+
+    @property
+    def tags(self) -> Sequence[str]:
+        return [self.thread_id]
+
+    @property
+    def sort(self) -> str:
+        return time_key(self.created_at.timestamp())
+
+    def within(self, thread: Thread) -> Self | None:
+        """The run as clients may see it, given a reading of the thread that is no newer than its own."""
+        if ticket := thread.ticket(self.run_id):
+            return self.but(status="running" if ticket.turn else "pending")
+        # With no ticket and no end, it hasn't been admitted.
+        return self if self.ended_at and self.thread_id == thread.thread_id else None
+
+    def show(self) -> Json:
+        """Its JSON in the protocol."""
+        return {
+            "run_id": self.run_id,
+            "thread_id": self.thread_id,
+            "assistant_id": self.assistant_id,
+            "created_at": self.created_at,
+            "updated_at": self.ended_at or self.created_at,
+            "status": self.status,
+            "metadata": self.metadata,
+            "kwargs": self.kwargs,
+            "multitask_strategy": self.multitask_strategy,
+            "cancel_reason": self.cancel_reason,
+        }
+
+    def graph_run(self) -> GraphRun:
+        kwargs = self.kwargs
+        scope = Scope(
+            graph_id=self.graph_id,
+            assistant_id=self.assistant_id,
+            thread_id=self.thread_id,
+            config=kwargs["config"],
+            context=kwargs["context"],
+            user=User(self.user) if self.user else None,
+            checkpoint=kwargs["checkpoint"],
+        )
+        return GraphRun(
+            run_id=self.run_id,
+            scope=scope,
+            input=kwargs["input"],
+            command=kwargs["command"],
+            metadata=self.metadata,
+            stream_mode=kwargs["stream_mode"],
+            subgraphs=kwargs["subgraphs"],
+            interrupt_before=kwargs["interrupt_before"],
+            interrupt_after=kwargs["interrupt_after"],
+            durability=kwargs["durability"],
+            strict_resume=kwargs["strict_resume"],
+        )

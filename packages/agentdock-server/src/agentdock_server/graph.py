@@ -1,0 +1,118 @@
+"""What the server asks of a graph. Any object with these methods will do."""
+
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
+
+from agentdock_checkpoint import CheckpointAdapter
+
+from .auth import User
+from .encoding import Json
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Scope:
+    """Whom and what a call to a graph is for."""
+
+    graph_id: str
+    assistant_id: str | None = None
+    thread_id: str = ""
+    """Empty for the methods that describe the graph."""
+    config: Json = field(default_factory=dict)
+    context: Json = field(default_factory=dict)
+    user: User | None = None
+    checkpoint: Json = field(default_factory=dict)
+    """Any of `checkpoint_id`, `checkpoint_ns` and `checkpoint_map`. Empty means the latest state."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GraphRun:
+    """One attempt at a run."""
+
+    run_id: str
+    scope: Scope
+    attempt: int = 1
+    """Above 1, an earlier attempt's process is gone, and the graph should continue from what that stored."""
+    input: Any = None
+    command: Json | None = None
+    """Any of `resume`, `update` and `goto`."""
+    pending_interrupts: Sequence[str] = ()
+    """The ids of the thread's interrupts as the run before left them, the same on every attempt."""
+    metadata: Json = field(default_factory=dict)
+    stream_mode: Sequence[str] = ("values",)
+    subgraphs: bool = False
+    interrupt_before: Sequence[str] | Literal["*"] | None = None
+    interrupt_after: Sequence[str] | Literal["*"] | None = None
+    durability: Literal["sync", "async", "exit"] | None = None
+    strict_resume: bool = False
+
+
+class Chunk(NamedTuple):
+    """One event of a run, under the name that clients see, such as `values` or `messages/partial`."""
+
+    event: str
+    data: Any
+    namespace: Sequence[str] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Storage:
+    """What the server offers a graph to keep its state in."""
+
+    checkpoint: CheckpointAdapter
+    checkpointer: Any = None
+    """The LangGraph saver that the application chose, if any."""
+    store: Any = None
+    """Long-term memory."""
+
+
+class AgentGraph(Protocol):
+    """A graph that the server can run. See `FullGraph` for what else it may have."""
+
+    def stream(self, run: GraphRun) -> AsyncIterator[Chunk]:
+        """Do the run. An exception fails it, and cancelling the task stops it."""
+
+    async def get_state(self, scope: Scope, *, subgraphs: bool = False) -> Json:
+        """The thread's state: `values`, and any other fields of the protocol's `ThreadState`."""
+
+
+class FullGraph(AgentGraph, Protocol):
+    """The optional methods. A request that needs one which the graph lacks gets 422."""
+
+    def attach(self, storage: Storage) -> AgentGraph:
+        """The graph to serve, on the server's storage. Without this, a graph keeps its own state."""
+
+    def check_run(self, run: GraphRun) -> None:
+        """Raise `ApiError` to refuse a run before it is created."""
+
+    async def get_state_history(
+        self, scope: Scope, *, limit: int, before: str | None, metadata: Json
+    ) -> list[Json]:
+        """States, newest first. Without this, naming a checkpoint anywhere is refused as well."""
+
+    async def update_state(self, scope: Scope, values: Any, *, as_node: str | None) -> Json:
+        """Returns the new checkpoint."""
+
+    async def bulk_update_state(self, scope: Scope, supersteps: Sequence[Sequence[Json]]) -> None:
+        """Apply steps of updates, each with `values` or `command`, and `as_node`."""
+
+    async def rollback(self, scope: Scope, run_id: str) -> None:
+        """Remove what the run stored. It may be called again after a crash."""
+
+    async def copy_thread(self, scope: Scope, target: str) -> None:
+        """Copy the thread's history to the new thread `target`."""
+
+    async def prune_thread(self, scope: Scope) -> None:
+        """Keep only the latest state."""
+
+    async def delete_thread(self, scope: Scope) -> None:
+        """Remove the thread's state. Without this, the server removes only its own records."""
+
+    async def get_graph(self, scope: Scope, *, xray: int | bool) -> Json:
+        """`nodes` and `edges`."""
+
+    async def get_schemas(self, scope: Scope) -> Json:
+        """`input_schema`, `output_schema`, `state_schema`, `config_schema` and `context_schema`."""
+
+    async def get_subgraphs(self, scope: Scope, *, namespace: str | None, recurse: bool) -> dict[str, Json]:
+        """Schemas by namespace."""

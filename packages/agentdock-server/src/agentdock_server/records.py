@@ -1,0 +1,126 @@
+"""Typed records on the storage contract's documents."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from typing import Any, Generic, Self, TypeVar
+from weakref import WeakValueDictionary
+
+from pydantic import BaseModel, Field
+
+from agentdock_checkpoint import MAX_BYTES, Content, Document, Store, make_key
+
+from .encoding import dumps
+from .errors import ApiError
+
+ALL = "all"
+MAX_METADATA_KEYS = 100
+_METADATA_BYTES = 256 * 1024
+_NEW_BYTES = 4_000_000
+_BATCH = 100
+
+
+class Record(BaseModel, frozen=True):
+    """Something that the server stores."""
+
+    revision: str | None = Field(default=None, exclude=True)
+    """The version of the document that it was read from or written as."""
+
+    @property
+    def key(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def tags(self) -> Sequence[str]:
+        """The indexes that list it."""
+        return (ALL,)
+
+    @property
+    def sort(self) -> str:
+        """Its place in them."""
+        return ""
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+
+R = TypeVar("R", bound=Record)
+
+
+class Records(Generic[R]):
+    """One collection of records."""
+
+    def __init__(self, store: Store, collection: str, kind: type[R]) -> None:
+        self._store = store
+        self._collection = collection
+        self._kind = kind
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def get(self, key: str) -> R | None:
+        document = await self._store.get(self._collection, key)
+        return self._open(document) if document else None
+
+    async def get_many(self, keys: Sequence[str]) -> list[R]:
+        return [self._open(each) for each in await get_many(self._store, self._collection, keys)]
+
+    async def scan(self, tag: str = ALL, *, descending: bool = False) -> AsyncIterator[R]:
+        async for document in self._store.scan(self._collection, tag, descending=descending):
+            yield self._open(document)
+
+    async def save(self, record: R) -> R | None:
+        """Write it unless someone else has since it was read. One that was never read must be new."""
+        body = dumps(record)
+        # A new record leaves room for what the server adds later, such as a run's error.
+        if len(body) > (limit := MAX_BYTES if record.revision else _NEW_BYTES):
+            kind = self._kind.__name__.lower()
+            raise ApiError(413, f"The {kind} would take {len(body):,} bytes; the limit is {limit:,}.")
+        content = Content(body=body, tags=tuple(record.tags), sort=record.sort)
+        revision = await self._store.put(self._collection, record.key, content, expected=record.revision)
+        return record.but(revision=revision) if revision else None
+
+    async def change(self, key: str, edit: Callable[[R], R], *, known: R | None = None) -> R | None:
+        """Store `edit(record)`, again if another writer came between. `None` if there is no such record.
+
+        `known` is a recent reading, which saves a round trip if it is still current.
+        """
+        # Writers in one process take turns, so that only other processes cause retries.
+        async with self._locks.setdefault(key, asyncio.Lock()):
+            while record := known or await self.get(key):
+                edited = edit(record)
+                if edited is record and known is None:
+                    return record
+                if edited is not record and (saved := await self.save(edited)):
+                    return saved
+                known = None
+        return None
+
+    async def delete(self, key: str, *, revision: str | None = None) -> bool:
+        return await self._store.delete(self._collection, key, expected=revision)
+
+    def _open(self, document: Document) -> R:
+        return self._kind.model_validate_json(document.body).but(revision=document.version)
+
+
+async def get_many(store: Store, collection: str, keys: Sequence[str]) -> list[Document]:
+    found: list[Document] = []
+    for start in range(0, len(keys), _BATCH):
+        found += (await store.get_many(collection, keys[start : start + _BATCH])).values()
+    return found
+
+
+def metadata_tags(metadata: Mapping[str, Any]) -> list[str]:
+    """An index for each text value, so that one owner's search reads only that owner's records."""
+    if len(metadata) > MAX_METADATA_KEYS:
+        raise ApiError(422, f"metadata: It has {len(metadata)} keys; the limit is {MAX_METADATA_KEYS}.")
+    if len(dumps(metadata)) > _METADATA_BYTES:
+        raise ApiError(413, f"metadata: It may take at most {_METADATA_BYTES:,} bytes.")
+    return [
+        make_key("with", key, value)
+        for key, value in metadata.items()
+        # Most records share these two, so an index of them would cost writes and narrow little.
+        if isinstance(value, str) and key not in ("graph_id", "assistant_id")
+    ]
+
+
+def narrowest_tag(*wanted: Mapping[str, Any]) -> str:
+    """An index that lists every record whose metadata has these values."""
+    return next((tag for each in wanted for tag in metadata_tags(each)), ALL)

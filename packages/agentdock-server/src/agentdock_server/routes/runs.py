@@ -1,0 +1,166 @@
+"""Background runs: creating, listing, cancelling and deleting."""
+
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Annotated, Literal, Self
+from uuid import UUID
+
+from pydantic import Field, RootModel, model_validator
+from starlette.responses import Response
+
+from ..bodies import Body, Id
+from ..calls import Call, json_response, route
+from ..encoding import Json
+from ..engine.requests import BatchItem, RunRequest
+from ..engine.run import Run, RunStatus
+from ..errors import ApiError
+from ..search import Paging, page
+from ..threads import UNSETTLED, CancelAction, Thread
+from .access import thread_for
+
+RunField = Literal[
+    "run_id",
+    "thread_id",
+    "assistant_id",
+    "created_at",
+    "updated_at",
+    "status",
+    "metadata",
+    "kwargs",
+    "multitask_strategy",
+    "cancel_reason",
+]
+
+
+class Batch(RootModel[Annotated[list[BatchItem], Field(max_length=1000)]]):
+    pass
+
+
+class Listing(Paging, frozen=True):
+    status: RunStatus | None = None
+    select: list[RunField] = []
+
+
+class Cancel(Body, frozen=True):
+    wait: bool = False
+    action: CancelAction = "interrupt"
+    reason: str | None = Field(default=None, max_length=256)
+
+
+class CancelMany(Body, frozen=True):
+    thread_id: Id | None = None
+    run_ids: list[Id] | None = Field(default=None, max_length=1000)
+    status: Literal["pending", "running", "all"] | None = None
+
+    @model_validator(mode="after")
+    def _names_runs(self) -> Self:
+        if not (self.status or self.run_ids) or (self.run_ids and not self.thread_id):
+            raise ValueError("Send either status, or thread_id and run_ids")
+        return self
+
+
+def path_of(call: Call, run_id: str) -> str:
+    """A run's address, which for a stateless one has no thread."""
+    thread = f"/threads/{call.id('thread_id')}" if "thread_id" in call.request.path_params else ""
+    return call.link(f"{thread}/runs/{run_id}")
+
+
+async def start(call: Call, body: RunRequest, *, attached: bool) -> Run:
+    thread_id = call.id("thread_id") if "thread_id" in call.request.path_params else None
+    return await call.server.runs.create(body, thread_id=thread_id, user=call.user, attached=attached)
+
+
+async def create(call: Call) -> Response:
+    run = await start(call, await call.body(RunRequest), attached=False)
+    return json_response(run.show(), headers={"Content-Location": path_of(call, run.run_id)})
+
+
+async def create_batch(call: Call) -> list[Json]:
+    runs, items = call.server.runs, (await call.body(Batch)).root
+    checked = [await runs.prepare(item, thread_id=item.thread_id, user=call.user) for item in items]
+    return [(await runs.admit(each, attached=False)).show() for each in checked]
+
+
+async def get(call: Call) -> Json:
+    run_id = call.id("run_id")
+    return (await call.server.runs.find(await thread_for(call, "read", run_id=UUID(run_id)), run_id)).show()
+
+
+async def list_runs(call: Call) -> Response:
+    options, thread = call.query(Listing), await thread_for(call, "read")
+    value = {
+        "thread_id": UUID(thread.thread_id),
+        "metadata": {},
+        "limit": options.limit,
+        "offset": options.offset,
+    }
+    allowed = await call.authorize("threads", "search", value)
+
+    async def matches() -> AsyncIterator[Run]:
+        if allowed.allows(thread.metadata):
+            async for stored in call.server.runs.scan(thread.thread_id, descending=True):
+                if (run := stored.within(thread)) and options.status in (None, run.status):
+                    yield run
+
+    found = await page(matches(), options)
+    return found.response([run.show() for run in found.items], options.select)
+
+
+async def delete(call: Call) -> None:
+    run_id = call.id("run_id")
+    run = await call.server.runs.find(await thread_for(call, "delete", run_id=UUID(run_id)), run_id)
+    if run.status in ("pending", "running"):
+        raise ApiError(409, f"Run {run_id} hasn't ended. Cancel it first.")
+    await call.server.runs.erase(run_id)
+
+
+async def cancel(call: Call) -> Response:
+    options, run_id, server = call.query(Cancel), call.id("run_id"), call.server
+    thread = await _cancellable(call, call.id("thread_id"), options)
+    if not await server.runs.cancel(thread.thread_id, [run_id], options.action, options.reason):
+        raise ApiError(404, f"Run {run_id} was not found, or has ended.")
+    if not options.wait:
+        return Response(status_code=202)
+    async for _ in server.events.follow(thread.thread_id, run_id, None):
+        pass
+    return json_response({})
+
+
+async def cancel_many(call: Call) -> None:
+    body, options, server = await call.body(CancelMany), call.query(Cancel), call.server
+    if body.thread_id:
+        threads = [await _cancellable(call, body.thread_id, options)]
+    else:
+        threads = []
+        async for thread in server.threads.scan(UNSETTLED):
+            # Someone else's thread is passed over, whether the handler filters it out or refuses it.
+            with suppress(ApiError):
+                threads.append(await _cancellable(call, thread.thread_id, options))
+    named, cancelled = set(body.run_ids or ()), []
+    for thread in threads:
+        run_ids = [
+            ticket.run_id
+            for ticket in thread.line
+            if (not named or ticket.run_id in named)
+            and body.status in (None, "all", "running" if ticket.turn else "pending")
+        ]
+        cancelled += await server.runs.cancel(thread.thread_id, run_ids, options.action, options.reason)
+    if named and not cancelled:
+        raise ApiError(404, "run_ids: None of them is an unfinished run of the thread.")
+
+
+async def _cancellable(call: Call, thread_id: str, options: Cancel) -> Thread:
+    value: Json = {"thread_id": UUID(thread_id), "action": options.action, "metadata": {}}
+    return await call.server.threads.find(thread_id, await call.authorize("threads", "update", value))
+
+
+ROUTES = [
+    route("POST", "/threads/{thread_id}/runs", create),
+    route("GET", "/threads/{thread_id}/runs", list_runs),
+    route("GET", "/threads/{thread_id}/runs/{run_id}", get),
+    route("DELETE", "/threads/{thread_id}/runs/{run_id}", delete),
+    route("POST", "/threads/{thread_id}/runs/{run_id}/cancel", cancel),
+    route("POST", "/runs", create),
+    route("POST", "/runs/batch", create_batch),
+    route("POST", "/runs/cancel", cancel_many),
+]

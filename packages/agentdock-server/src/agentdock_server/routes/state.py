@@ -1,0 +1,110 @@
+"""A thread's state and history."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from ..bodies import Body, parse
+from ..calls import Call, route
+from ..encoding import Json
+from ..engine.requests import Checkpoint, CheckpointId
+from ..errors import ApiError
+from ..graphs import whole_state
+from .access import thread_for
+
+Selected = Annotated[str, Field(pattern=rf"^({'|'.join(whole_state({}))}|values\..+)$")]
+
+
+def _as_checkpoint(given: Any) -> Any:
+    """Clients name a checkpoint by its id, by itself, or by a config."""
+    if isinstance(given, dict) and isinstance(config := given.get("configurable"), dict):
+        given = config.get("checkpoint_id") or ""
+    return {"checkpoint_id": given} if isinstance(given, str) else given
+
+
+class View(Body, frozen=True):
+    subgraphs: bool = False
+    select: list[Selected] = []
+
+
+class At(View, frozen=True):
+    checkpoint: Checkpoint = Checkpoint()
+
+
+class Update(Body, frozen=True):
+    values: Any = None
+    as_node: str | None = None
+    checkpoint: Checkpoint = Checkpoint()
+    checkpoint_id: CheckpointId = ""
+
+
+class History(Body, frozen=True):
+    limit: int = Field(default=10, ge=1, le=1000)
+    before: Annotated[Checkpoint, BeforeValidator(_as_checkpoint)] = Checkpoint()
+    metadata: Json = {}
+    checkpoint: Checkpoint = Checkpoint()
+    select: list[Selected] = []
+
+
+async def get(call: Call) -> Json:
+    checkpoint = parse(Checkpoint, {"checkpoint_id": call.request.path_params.get("checkpoint_id")})
+    return await _state(call, checkpoint, call.query(View))
+
+
+async def get_at(call: Call) -> Json:
+    body = await call.body(At)
+    return await _state(call, body.checkpoint, body)
+
+
+async def update(call: Call) -> Json:
+    body, server = await call.body(Update), call.server
+    thread = await thread_for(call, "update", metadata={})
+    scope = thread.scope(call.user, body.checkpoint.address(body.checkpoint_id))
+    if scope is None:
+        raise ApiError(400, "The thread has no graph yet. Run one on it, or put a graph_id in its metadata.")
+    update_state = server.graphs.require(scope.graph_id, "update_state")
+    async with server.editor.editing(thread, scope):
+        if "checkpoint_id" in scope.checkpoint:
+            await server.graphs.state(scope)
+        checkpoint = await update_state(scope, body.values, as_node=body.as_node)
+    return {
+        "checkpoint": checkpoint,
+        "configurable": checkpoint,
+        "checkpoint_id": checkpoint.get("checkpoint_id"),
+    }
+
+
+async def history(call: Call) -> list[Json]:
+    body = await call.body(History)
+    scope = (await thread_for(call, "read")).scope(call.user, body.checkpoint.address())
+    if scope is None:
+        return []
+    states = await call.server.graphs.require(scope.graph_id, "get_state_history")(
+        scope, limit=body.limit, before=body.before.checkpoint_id or None, metadata=body.metadata
+    )
+    return [_select(whole_state(state), body.select) for state in states]
+
+
+async def _state(call: Call, checkpoint: Checkpoint, view: View) -> Json:
+    scope = (await thread_for(call, "read")).scope(call.user, checkpoint.address())
+    return _select(await call.server.graphs.state(scope, subgraphs=view.subgraphs), view.select)
+
+
+def _select(state: Json, select: list[str]) -> Json:
+    if not select:
+        return state
+    shown = {name: state[name] for name in select if name in state}
+    keys = {name.removeprefix("values.") for name in select if name not in state}
+    if keys and "values" not in shown:
+        values = state["values"] if isinstance(state["values"], dict) else {}
+        shown["values"] = {key: value for key, value in values.items() if key in keys}
+    return shown
+
+
+ROUTES = [
+    route("GET", "/threads/{thread_id}/state", get),
+    route("POST", "/threads/{thread_id}/state", update),
+    route("POST", "/threads/{thread_id}/state/checkpoint", get_at),
+    route("GET", "/threads/{thread_id}/state/{checkpoint_id}", get),
+    route("POST", "/threads/{thread_id}/history", history),
+]

@@ -1,0 +1,201 @@
+"""A thread's record, which also holds its line of unfinished runs.
+
+Every step of a run's life (admitted, started, told to stop, ended) is one compare-and-set on this record.
+That alone keeps a thread's runs in order across processes.
+"""
+
+import time
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel
+
+from agentdock_checkpoint import Store, time_key
+
+from .auth import Filter, User
+from .encoding import Json, dumps
+from .engine.changes import Changes
+from .errors import not_found
+from .graph import Scope
+from .records import ALL, Record, Records, metadata_tags
+from .settings import Ttl
+
+THREADS = "server_threads"
+UNSETTLED = "unsettled"
+"""The index of threads that have runs to do, or are yet to be erased."""
+
+CancelAction = Literal["interrupt", "rollback"]
+ThreadStatus = Literal["idle", "busy", "interrupted", "error"]
+
+_SUMMARY_BYTES = 32 * 1024
+_RECENT = 20
+
+
+class Ticket(BaseModel, frozen=True):
+    """An unfinished run's place in line."""
+
+    run_id: str
+    graph_id: str
+    due: float = 0
+    attached: bool = False
+    """A client waits for it, so it passes the queue by."""
+    turn: int = 0
+    """Which of the thread's starts was its latest. Zero until it starts."""
+    attempt: int = 0
+    handovers: int = 0
+    """Attempts that ended in an orderly shutdown, which don't count against it."""
+    cancel: CancelAction | None = None
+    cancel_reason: str | None = None
+
+
+class Thread(Record, frozen=True):
+    """A conversation."""
+
+    thread_id: str
+    created_at: datetime
+    updated_at: datetime
+    state_updated_at: datetime
+    metadata: Json
+    ttl: Ttl | None = None
+    temporary: bool = False
+
+    graph_id: str | None = None
+    """With the next three, what last wrote its state. Clients can't edit these, as they can metadata."""
+    assistant_id: str | None = None
+    config: Json = {}
+    context: Json = {}
+    graph_ids: tuple[str, ...] = ()
+    """Every graph that may hold state for it."""
+
+    outcome: Literal["idle", "interrupted", "error"] = "idle"
+    error: Json | None = None
+    summary: str | None = '{"values":null,"interrupts":{}}'
+    """`values` and `interrupts` as JSON, or `None` if they are too large and the graph must be asked."""
+    interrupt_ids: tuple[str, ...] = ()
+
+    line: tuple[Ticket, ...] = ()
+    turns: int = 0
+    recent: tuple[tuple[int, str], ...] = ()
+    """The turn and id of the last runs to start."""
+    holder: str | None = None
+    held_until: float = 0
+    """No run starts before this, because the holder is editing the state."""
+    deleted: bool = False
+
+    @property
+    def key(self) -> str:
+        return self.thread_id
+
+    @property
+    def tags(self) -> Sequence[str]:
+        return [ALL, *metadata_tags(self.metadata), *([UNSETTLED] if self.line or self.deleted else [])]
+
+    @property
+    def sort(self) -> str:
+        return time_key(self.created_at.timestamp())
+
+    @property
+    def status(self) -> ThreadStatus:
+        return "busy" if self.line else self.outcome
+
+    @property
+    def held(self) -> bool:
+        return self.held_until > time.time()
+
+    def ticket(self, run_id: str) -> Ticket | None:
+        return next((ticket for ticket in self.line if ticket.run_id == run_id), None)
+
+    def current(self) -> Ticket | None:
+        """The run that has started, or else the one that may."""
+        started = next((ticket for ticket in self.line if ticket.turn), None)
+        if started or self.held:
+            return started
+        now = time.time()
+        return next((ticket for ticket in self.line if ticket.due <= now and not ticket.cancel), None)
+
+    def amend(self, run_id: str, **changes: Any) -> Self:
+        line = [each.model_copy(update=changes) if each.run_id == run_id else each for each in self.line]
+        return self.but(line=tuple(line))
+
+    def start(self, run_id: str) -> Self:
+        """With a new attempt at the run begun, if it is that run's turn."""
+        ticket, turn = self.current(), self.turns + 1
+        if ticket is None or ticket.run_id != run_id:
+            return self
+        recent = (*[each for each in self.recent if each[1] != run_id][1 - _RECENT :], (turn, run_id))
+        return self.amend(run_id, turn=turn, attempt=ticket.attempt + 1).but(turns=turn, recent=recent)
+
+    def cancel(self, run_ids: Sequence[str] | None, action: CancelAction, reason: str | None = None) -> Self:
+        """With those runs, or all, told to stop. A rollback is never weakened to an interrupt."""
+        wanted = None if run_ids is None else set(run_ids)
+        line = [
+            each.model_copy(update={"cancel": action, "cancel_reason": reason})
+            if (wanted is None or each.run_id in wanted) and each.cancel != "rollback"
+            else each
+            for each in self.line
+        ]
+        return self.but(line=tuple(line))
+
+    def used_by(self, scope: Scope) -> Self:
+        return self.but(
+            graph_id=scope.graph_id,
+            assistant_id=scope.assistant_id,
+            config=scope.config,
+            context=scope.context,
+            graph_ids=tuple(dict.fromkeys((*self.graph_ids, scope.graph_id))),
+        )
+
+    def with_state(self, state: Json, at: datetime) -> Self:
+        text = dumps(summarize(state))
+        return self.but(
+            summary=text.decode() if len(text) <= _SUMMARY_BYTES else None,
+            outcome="interrupted" if state["next"] or state["interrupts"] else "idle",
+            interrupt_ids=tuple(each["id"] for each in state["interrupts"]),
+            error=None,
+            updated_at=at,
+            state_updated_at=at,
+        )
+
+    def scope(self, user: User | None, checkpoint: Json | None = None) -> Scope | None:
+        """How to ask a graph about this thread, if it has one."""
+        graph_id = self.graph_id or self.metadata.get("graph_id")
+        if not isinstance(graph_id, str):
+            return None
+        return Scope(
+            graph_id=graph_id,
+            assistant_id=self.assistant_id,
+            thread_id=self.thread_id,
+            config=self.config,
+            context=self.context,
+            user=user,
+            checkpoint=checkpoint or {},
+        )
+
+
+class Threads(Records[Thread]):
+    """All threads."""
+
+    def __init__(self, store: Store, changes: Changes) -> None:
+        super().__init__(store, THREADS, Thread)
+        self._changes = changes
+
+    async def find(self, thread_id: str, allowed: Filter) -> Thread:
+        """The thread, or 404."""
+        return visible(await self.get(thread_id), thread_id, allowed)
+
+    async def save(self, record: Thread) -> Thread | None:
+        if saved := await super().save(record):
+            self._changes.announce(THREADS, record.key)
+        return saved
+
+
+def visible(thread: Thread | None, thread_id: str, allowed: Filter) -> Thread:
+    if thread is None or thread.deleted or not allowed.allows(thread.metadata):
+        raise not_found("Thread", thread_id)
+    return thread
+
+
+def summarize(state: Json) -> Json:
+    interrupts = {task["id"]: task["interrupts"] for task in state["tasks"] if task.get("interrupts")}
+    return {"values": state["values"], "interrupts": interrupts}
