@@ -14,7 +14,7 @@ from agentdock_server import Chunk, GraphRun, Json, Scope
 
 from .chunks import Translator
 from .cloning import Saver
-from .commands import to_command
+from .commands import is_by_id, to_command
 from .factories import Compiled
 
 _NO_TASK = str(UUID(int=0))
@@ -45,7 +45,7 @@ async def stream(graph: Compiled, saver: Saver, run: GraphRun) -> AsyncGenerator
         latest = replace(run.scope, checkpoint={})
         state = await graph.aget_state(config_of(latest))
         if (state.metadata or {}).get("run_id") != run.run_id:
-            run = await _without_stored_writes(saver, run)
+            run = await _what_remains(saver, run, state)
         elif await _at_breakpoint(graph, run, state):
             for mode, data in (("values", state.values), ("updates", {"__interrupt__": []})):
                 if mode in run.stream_mode:
@@ -68,8 +68,7 @@ async def stream(graph: Compiled, saver: Saver, run: GraphRun) -> AsyncGenerator
 
 
 def _items(graph: Compiled, run: GraphRun, translator: Translator) -> AsyncGenerator[Any, None]:
-    pending = () if run.scope.checkpoint else run.pending_interrupts
-    given = to_command(run.command, pending) if run.command else run.input
+    given = _command(run) if run.command else run.input
     options: Json = {
         "context": _context(graph, run.scope.context),
         "stream_mode": translator.modes,
@@ -104,18 +103,29 @@ def _context(graph: Compiled, context: Json) -> Json | None:
     return context if context or graph.context_schema else None
 
 
-async def _without_stored_writes(saver: Saver, run: GraphRun) -> GraphRun:
-    """A command's update is stored before any checkpoint is, and must not be applied twice."""
-    if not run.command or not (run.command.get("update") or run.command.get("goto")):
+async def _what_remains(saver: Saver, run: GraphRun, state: StateSnapshot) -> GraphRun:
+    """Without the parts of its command that took effect. They are stored before any checkpoint is."""
+    if not run.command:
         return run
-    saved = await saver.aget_tuple(
-        {"configurable": {"thread_id": run.scope.thread_id, **run.scope.checkpoint}}
-    )
+    command, resume = dict(run.command), _command(run).resume
+    if is_by_id(resume) and run.scope.checkpoint.get("checkpoint_id") in (None, _id(state)):
+        # LangGraph would give a used answer to the node's next question.
+        waiting = {each.id for each in state.interrupts}
+        command["resume"] = {id: answer for id, answer in resume.items() if id in waiting} or None
+    saved = await saver.aget_tuple(config_of(run.scope))
     writes = saved.pending_writes or () if saved else ()
-    if not any(task == _NO_TASK and channel != "__resume__" for task, channel, _ in writes):
-        return run
-    resume = run.command.get("resume")
-    return replace(run, command=None if resume is None else {"resume": resume})
+    if any(task == _NO_TASK and channel != "__resume__" for task, channel, _ in writes):
+        command = {"resume": command.get("resume")}
+    remains = command.get("resume") is not None or command.get("update") or command.get("goto")
+    return replace(run, command=command if remains else None)
+
+
+def _id(state: StateSnapshot) -> str | None:
+    return state.config["configurable"].get("checkpoint_id")
+
+
+def _command(run: GraphRun) -> Any:
+    return run.command and to_command(run.command, () if run.scope.checkpoint else run.pending_interrupts)
 
 
 async def _at_breakpoint(graph: Compiled, run: GraphRun, state: StateSnapshot) -> bool:

@@ -14,7 +14,7 @@ from .encoding import Json, now
 from .errors import ApiError, not_found
 from .graph import Scope
 from .settings import Ttl
-from .threads import THREADS, Thread
+from .threads import THREADS, Thread, state_fields
 
 if TYPE_CHECKING:
     from .server import Server
@@ -69,20 +69,25 @@ class Editor:
 
     @asynccontextmanager
     async def editing(self, thread: Thread, scope: Scope, *, visibly: bool = True) -> AsyncIterator[None]:
-        """Lets the body change the graph's state while no run can start. 409 if the thread is busy."""
-        server, state = self._server, None
+        """Lets the body change the graph's state while no run can start. 409 if the thread is busy.
+
+        An edit that isn't made `visibly` leaves the latest state as it is, and doesn't count as activity.
+        """
+        server = self._server
+        fields: Json = {}
         held = await self._hold(thread, scope)
         if held is None:
             raise not_found("Thread", thread.thread_id)
 
         def release(thread: Thread) -> Thread:
-            thread = thread.with_state(state, now()) if state else thread
+            thread = thread.but(**fields)
             return thread.but(holder=None, held_until=0) if thread.holder == held.holder else thread
 
         try:
             async with asyncio.timeout(_HOLD_SECONDS - 5):
                 yield
-                state = await server.graphs.state(held.scope(scope.user)) if visibly else None
+                if visibly:
+                    fields = state_fields(await server.graphs.state(held.scope(scope.user)))
         finally:
             if released := await server.threads.change(thread.thread_id, release, known=held):
                 await server.engine.dispatch(released)

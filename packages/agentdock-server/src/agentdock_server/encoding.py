@@ -42,9 +42,12 @@ def now() -> datetime:
 
 
 def _plain(value: Any) -> Any:
+    if hasattr(value, "identity"):
+        # A user, as in a config that a graph streams. The other fields may be secrets.
+        return {"identity": value.identity}
     if isinstance(value, Mapping):
         return dict(value)
-    if hasattr(value, "__slots__") and hasattr(value, "node"):
+    if hasattr(value, "node") and hasattr(value, "arg"):
         return {"node": value.node, "input": value.arg}
     if hasattr(value, "tolist"):
         return value.tolist()

@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 from .errors import ClosingError
 
 HEARTBEAT = 5
-"""Seconds of silence after which something is sent, so that proxies and clients keep the connection."""
+"""Seconds between beats, so that proxies and clients keep the connection."""
 
 
 def sse(event: str, data: bytes, id: int | str | None = None) -> bytes:

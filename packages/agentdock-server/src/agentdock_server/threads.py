@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from agentdock_checkpoint import Store, time_key
 
 from .auth import Filter, User
-from .encoding import Json, dumps
+from .encoding import Json, dumps, now
 from .engine.changes import Changes
 from .errors import not_found
 from .graph import Scope
@@ -137,6 +137,11 @@ class Thread(Record, frozen=True):
         ]
         return self.but(line=tuple(line))
 
+    def without(self, run_id: str) -> Self:
+        """A temporary thread goes with its last run."""
+        line = tuple(ticket for ticket in self.line if ticket.run_id != run_id)
+        return self.but(line=line, updated_at=now(), deleted=self.deleted or (self.temporary and not line))
+
     def used_by(self, scope: Scope) -> Self:
         return self.but(
             graph_id=scope.graph_id,
@@ -144,17 +149,6 @@ class Thread(Record, frozen=True):
             config=scope.config,
             context=scope.context,
             graph_ids=tuple(dict.fromkeys((*self.graph_ids, scope.graph_id))),
-        )
-
-    def with_state(self, state: Json, at: datetime) -> Self:
-        text = dumps(summarize(state))
-        return self.but(
-            summary=text.decode() if len(text) <= _SUMMARY_BYTES else None,
-            outcome="interrupted" if state["next"] or state["interrupts"] else "idle",
-            interrupt_ids=tuple(each["id"] for each in state["interrupts"]),
-            error=None,
-            updated_at=at,
-            state_updated_at=at,
         )
 
     def scope(self, user: User | None, checkpoint: Json | None = None) -> Scope | None:
@@ -194,6 +188,19 @@ def visible(thread: Thread | None, thread_id: str, allowed: Filter) -> Thread:
     if thread is None or thread.deleted or not allowed.allows(thread.metadata):
         raise not_found("Thread", thread_id)
     return thread
+
+
+def state_fields(state: Json) -> Json:
+    """What a thread's record keeps of a new state."""
+    text, at = dumps(summarize(state)), now()
+    return {
+        "summary": text.decode() if len(text) <= _SUMMARY_BYTES else None,
+        "outcome": "interrupted" if state["next"] or state["interrupts"] else "idle",
+        "interrupt_ids": tuple(str(each["id"]) for each in state["interrupts"]),
+        "error": None,
+        "updated_at": at,
+        "state_updated_at": at,
+    }
 
 
 def summarize(state: Json) -> Json:

@@ -109,9 +109,13 @@ class Engine:
             server.runs.get(run_id),
         )
         ticket = thread.ticket(run_id) if thread else None
-        if thread and run and ticket and (ticket.turn or ticket.cancel):
-            return self.begin(thread, run, claim)
-        return None
+        if thread is None or ticket is None or not (ticket.turn or ticket.cancel):
+            return None
+        if run is None:
+            logger.error("Run %s has no record, so it is taken out of its thread's line.", run_id)
+            await server.threads.change(thread.thread_id, lambda thread: thread.without(run_id))
+            return None
+        return self.begin(thread, run, claim)
 
     async def _perform(self, execution: Execution, claim: Claim) -> None:
         thread = None

@@ -11,7 +11,7 @@ from ..encoding import Json, now
 from ..errors import ApiError
 from ..graphs import whole_state
 from ..tasks import logger
-from ..threads import THREADS, Thread
+from ..threads import THREADS, Thread, state_fields
 from .claims import Claim, ClaimLostError
 from .events import ending
 from .feed import Feed
@@ -126,25 +126,25 @@ class Execution:
         message = failure.detail if isinstance(failure, ApiError) else str(failure)
         self._end("error", {"error": type(failure).__name__, "message": message[:_MESSAGE_CHARACTERS]})
 
-    async def _read_state(self) -> Json | None:
-        """`None` if the run left the state alone, or the graph can't tell it."""
-        if not self._ticket.turn:
-            return None
-        try:
-            return await self._server.graphs.state(self._latest)
-        except Exception as failure:
-            if self._run.status == "success" or isinstance(failure, CheckpointUnavailableError):
-                self._fail(failure)
-            return None
+    async def _read_state(self) -> tuple[Json, Json]:
+        """The state and the thread's fields for it. Empty if the run never started or that fails."""
+        if self._ticket.turn:
+            try:
+                state = await self._server.graphs.state(self._latest)
+                return state, state_fields(state)
+            except Exception as failure:
+                if self._run.status == "success" or isinstance(failure, CheckpointUnavailableError):
+                    self._fail(failure)
+        return whole_state({}), {}
 
     async def _conclude(self, *, whatever_is_asked: bool = False) -> Thread | None:
         """Store the end. Returns `None` if a rollback was asked for meanwhile."""
-        state = await self._read_state()
-        run, shown = self._run.but(turn=self._ticket.turn), state or whole_state({})
-        end = await self.feed.store_end(ending(run.run_id, run.status, run.error, shown))
+        state, fields = await self._read_state()
+        run = self._run.but(turn=self._ticket.turn)
+        end = await self.feed.store_end(ending(run.run_id, run.status, run.error, state))
         for hook in self._server.on_run_end:
             try:
-                await hook(run, shown["values"])
+                await hook(run, state["values"])
             except CheckpointUnavailableError:
                 raise
             except Exception:
@@ -155,7 +155,7 @@ class Execution:
             self._observe(thread)
             if self._ticket.cancel == "rollback" and not whatever_is_asked:
                 return thread
-            thread = self._without_run(thread, state)
+            thread = self._without_run(thread, fields)
             if self._ticket.turn and run.error:
                 thread = thread.but(outcome="error", error=run.error)
             return thread
@@ -178,22 +178,19 @@ class Execution:
                 self._fail(failure)
                 return await self._conclude(whatever_is_asked=True)
         self._end("interrupted")
-        state = await self._read_state()
+        _, fields = await self._read_state()
         # Without its end the record is hidden once its ticket goes, even if this process dies first.
         await server.runs.change(run.run_id, lambda old: old.but(ended_at=None) if old.ended_at else old)
         await self.feed.store_end(ending(run.run_id, "interrupted", None, whole_state({})))
         thread = await server.threads.change(
-            run.thread_id, lambda thread: self._without_run(self._observe(thread), state)
+            run.thread_id, lambda thread: self._without_run(self._observe(thread), fields)
         )
         await server.runs.erase(run.run_id)
         return thread
 
-    def _without_run(self, thread: Thread, state: Json | None) -> Thread:
-        at, line = now(), tuple(ticket for ticket in thread.line if ticket.run_id != self._run.run_id)
-        thread = thread.but(
-            line=line, updated_at=at, deleted=thread.deleted or (thread.temporary and not line)
-        )
-        return thread.used_by(self._latest).with_state(state, at) if state else thread
+    def _without_run(self, thread: Thread, fields: Json) -> Thread:
+        thread = thread.without(self._run.run_id)
+        return thread.used_by(self._latest).but(**fields) if fields else thread
 
     async def _hand_over(self) -> None:
         def excuse(thread: Thread) -> Thread:

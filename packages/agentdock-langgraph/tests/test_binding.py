@@ -1,0 +1,163 @@
+"""LangGraph on both sides of the server: its graphs and savers within, and `RemoteGraph` as a client."""
+
+import asyncio
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from uuid import uuid4
+
+import pytest
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.errors import ParentCommand
+from langgraph.func import entrypoint, task
+from langgraph.graph import START, StateGraph
+from langgraph.pregel.remote import RemoteException, RemoteGraph
+from langgraph.types import Command
+from langgraph_sdk.errors import UnprocessableEntityError
+from langgraph_sdk.runtime import ServerRuntime
+from pydantic import BaseModel
+from typing_extensions import TypedDict
+
+from agentdock_langgraph import langgraph_agent, langgraph_resolver
+from support import graphs
+
+EMPTY = {"log": []}
+
+
+def on_thread():
+    return {"configurable": {"thread_id": str(uuid4())}}
+
+
+async def test_remote_graph_runs_pauses_edits_and_resumes(database, serve):
+    client = await serve({"asking": graphs.asking(), "failing": graphs.failing()}, checkpoint=database.open())
+    remote, config = RemoteGraph("asking", client=client), on_thread()
+    assert (await remote.ainvoke(EMPTY, config))["log"] == ["one"]
+    state = await remote.aget_state(config)
+    assert (state.next, [each.value for each in state.interrupts]) == (("ask",), ["Go on?"])
+    updates = [each async for each in remote.astream(Command(resume="yes"), config, stream_mode="updates")]
+    assert updates == [{"ask": {"log": ["yes"]}}]
+    edited = await remote.aupdate_state(config, {"log": ["edit"]})
+    assert (await remote.aget_state(edited)).values == {"log": ["one", "yes", "edit"]}
+    assert [each.metadata["source"] async for each in remote.aget_state_history(config, limit=2)] == [
+        "update",
+        "loop",
+    ]
+    assert set((await remote.aget_graph()).nodes) == {"__start__", "one", "ask", "__end__"}
+    with pytest.raises(RemoteException, match="It broke"):
+        await RemoteGraph("failing", client=client).ainvoke(EMPTY)
+
+
+async def test_remote_graph_blocks_and_streams_messages(serve):
+    client = await serve({"chat": graphs.chat()})
+    remote = RemoteGraph("chat", url=client.url, api_key=None)
+    given = {"messages": [{"role": "user", "content": "Hi"}]}
+    chunks = await asyncio.to_thread(lambda: list(remote.stream(given, stream_mode="messages")))
+    assert "".join(chunk["content"] for chunk, _ in chunks) == "Hello there, world"
+    remote.sync_client.close()
+
+
+async def test_a_remote_subgraph_interrupts_and_commands_its_parent(serve):
+    def escalate(state):
+        return Command(graph=Command.PARENT, goto="manager", update={"log": ["escalated"]})
+
+    client = await serve({"asking": graphs.asking(), "escalating": graphs.chain(escalate=escalate).compile()})
+    parent = graphs.chain(remote=RemoteGraph("asking", client=client)).compile(InMemorySaver())
+    assert [each.value for each in (await parent.ainvoke(EMPTY, on_thread()))["__interrupt__"]] == ["Go on?"]
+
+    with pytest.raises(ParentCommand) as raised:
+        await RemoteGraph("escalating", client=client).ainvoke(EMPTY)
+    assert raised.value.args[0] == escalate(EMPTY)
+
+
+async def test_another_saver_holds_the_state_and_threads_are_cloned_on_it(serve):
+    saver = InMemorySaver()
+    client = await serve({"nested": graphs.nested()}, checkpointer=saver)
+    thread = (await client.threads.create())["thread_id"]
+    await client.runs.wait(thread, "nested", input=EMPTY)
+    copy = await client.threads.copy(thread)
+    assert set(saver.storage) == {thread, copy["thread_id"]}
+    assert copy["interrupts"] == (await client.threads.get(thread))["interrupts"] != {}
+    await client.threads.delete(thread)
+    assert await client.runs.wait(copy["thread_id"], "nested", command={"resume": 1}) == {"log": ["one", 1]}
+    assert set(saver.storage) == {copy["thread_id"]}
+    with pytest.raises(UnprocessableEntityError, match="rollback"):
+        await client.runs.create(copy["thread_id"], "nested", input=EMPTY, multitask_strategy="rollback")
+
+
+async def test_factories_get_the_config_or_the_runtime_and_are_closed(serve):
+    accesses = []
+
+    def by_config(config):
+        return graphs.chain(say=graphs.note(config["configurable"].get("word", "nothing")))
+
+    @asynccontextmanager
+    async def by_runtime(given: ServerRuntime):
+        running = given.execution_runtime
+        yield graphs.chain(say=graphs.note(running.context["word"] if running else "")).compile()
+        accesses.append(given.access_context)
+
+    async def by_nothing():
+        return graphs.steps()
+
+    client = await serve(
+        {"config": by_config, "runtime": by_runtime, "nothing": by_nothing, "bad": lambda: 5}
+    )
+    for graph in ("config", "runtime"):
+        assert await client.runs.wait(None, graph, input=EMPTY, context={"word": "hi"}) == {"log": ["hi"]}
+    await client.assistants.get_schemas("runtime")
+    assert accesses == ["threads.create_run", "threads.read", "assistants.read"]
+    assert await client.runs.wait(None, "nothing", input=EMPTY) == {"log": ["one", "two"]}
+    with pytest.raises(Exception, match="not int"):
+        await client.runs.wait(None, "bad", input=EMPTY)
+
+
+class Order(BaseModel):
+    amount: float
+
+
+class Desk(TypedDict):
+    order: Order
+
+
+@dataclass
+class Rates:
+    tax: float = 0.5
+
+
+async def test_a_graphs_own_classes_are_stored_and_described(serve):
+    def price(state, runtime):
+        return {"order": Order(amount=10 * (1 + runtime.context.tax))}
+
+    def double(state):
+        return {"order": Order(amount=state["order"].amount * 2)}
+
+    builder = StateGraph(Desk, context_schema=Rates).add_sequence([price, double]).add_edge(START, "price")
+    client = await serve({"desk": builder.compile(interrupt_before=["double"])})
+    thread = (await client.threads.create())["thread_id"]
+    assert await client.runs.wait(thread, "desk", input={}) == {"order": {"amount": 15}}
+    assert await client.runs.wait(thread, "desk", config={"configurable": {"x": 1}}) == {
+        "order": {"amount": 30}
+    }
+    schemas = await client.assistants.get_schemas("desk")
+    assert "amount" in schemas["state_schema"]["$defs"]["Order"]["properties"]
+    assert schemas["context_schema"]["properties"]["tax"]["default"] == 0.5
+
+
+async def test_the_functional_api_is_served(serve):
+    @task
+    async def double(n):
+        return 2 * n
+
+    @entrypoint()
+    async def workflow(given):
+        return await double(given["n"])
+
+    client = await serve({"workflow": workflow})
+    assert await client.runs.wait(None, "workflow", input={"n": 4}) == 8
+
+
+def test_a_graph_is_presented_once_and_anything_else_is_refused():
+    graph = graphs.steps()
+    resolver = langgraph_resolver({"a": graph, "b": graph})
+    assert resolver["a"] is resolver["a"] is resolver["b"]
+    with pytest.raises(TypeError, match="not str"):
+        langgraph_agent("graph.py:graph")
