@@ -1,6 +1,15 @@
 """Presents LangGraph graphs and Agentdock agents to agentdock-server."""
 
-from .agent import langgraph_agent
+from .agent import langgraph_agent, langgraph_saver
+from .docked import agentdock_graph
 from .resolver import langgraph_resolver
+from .store import StoreBridge, semantic_index
 
-__all__ = ["langgraph_agent", "langgraph_resolver"]
+__all__ = [
+    "StoreBridge",
+    "agentdock_graph",
+    "langgraph_agent",
+    "langgraph_resolver",
+    "langgraph_saver",
+    "semantic_index",
+]

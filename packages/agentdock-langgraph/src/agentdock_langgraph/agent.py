@@ -11,19 +11,26 @@ from langgraph.errors import InvalidUpdateError
 from langgraph.types import StateUpdate
 from langgraph_sdk.runtime import _ExecutionRuntime, _ReadRuntime
 
+from agentdock_checkpoint import CheckpointAdapter
 from agentdock_checkpoint.saver import CheckpointSaver
-from agentdock_server import AgentGraph, ApiError, Chunk, GraphRun, Json, Scope, Storage
+from agentdock_server import AgentGraph, ApiError, Chunk, GraphRun, ItemStore, Json, Scope, Storage
 
 from . import cloning, running
 from .commands import to_command
 from .factories import Compiled, Factory, compiled
 from .running import config_of
 from .states import checkpoint_of, state_of
+from .store import StoreBridge
 
 
 def langgraph_agent(graph: object) -> AgentGraph:
     """Present a compiled graph, a builder, or a factory of either. The server supplies its checkpointer."""
     return LangGraphAgent(Factory(graph) if callable(graph) else compiled(graph))
+
+
+def langgraph_saver(checkpoint: CheckpointAdapter, **serde: Any) -> CheckpointSaver:
+    """The saver that graphs get by default. `serde` is passed to LangGraph's `JsonPlusSerializer`."""
+    return CheckpointSaver(checkpoint.store, serde=JsonPlusSerializer(**serde))
 
 
 class LangGraphAgent:
@@ -40,8 +47,8 @@ class LangGraphAgent:
         # LangGraph's own serializer, so that a graph can store all that it can on LangGraph's server.
         agent._saver = storage.checkpointer
         if storage.checkpointer is None:
-            agent._saver = CheckpointSaver(storage.checkpoint.store, serde=JsonPlusSerializer())
-        agent._store = storage.store
+            agent._saver = langgraph_saver(storage.checkpoint)
+        agent._store = StoreBridge(storage.store) if isinstance(storage.store, ItemStore) else storage.store
         if not isinstance(self._source, Factory):
             agent._source = agent._bind(self._source)
         for method, needs in (("rollback", "adelete_for_runs"), ("prune_thread", "aprune")):
@@ -131,26 +138,18 @@ class LangGraphAgent:
     @asynccontextmanager
     async def _open(self, scope: Scope, access: Any, run: GraphRun | None = None) -> AsyncIterator[Compiled]:
         if not isinstance(self._source, Factory):
-            yield _with_namespace(self._source, scope)
+            yield self._source
             return
         known: Json = {"access_context": access, "user": scope.user, "store": self._store}
         runtime = _ExecutionRuntime(**known, context=scope.context) if run else _ReadRuntime(**known)
         async with self._source.open(config_of(scope, run), runtime) as graph:
-            yield _with_namespace(self._bind(graph), scope)
+            yield self._bind(graph)
 
     def _bind(self, graph: Compiled) -> Compiled:
         bound = copy.copy(graph)
         bound.checkpointer = self._saver
         bound.store = graph.store if self._store is None else self._store
         return bound
-
-
-def _with_namespace(graph: Compiled, scope: Scope) -> Compiled:
-    """The graph, once it is known to have the subgraph that the scope names."""
-    namespace = scope.checkpoint.get("checkpoint_ns", "")
-    if namespace and namespace.split("|")[0].partition(":")[0] not in graph.nodes:
-        raise ApiError(404, f"checkpoint_ns: The graph has no subgraph {namespace[:80]!r}.")
-    return graph
 
 
 @contextmanager

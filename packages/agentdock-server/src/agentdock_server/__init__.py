@@ -6,23 +6,32 @@ from .encoding import Json
 from .engine.queue import RunQueue
 from .errors import ApiError
 from .graph import AgentGraph, Chunk, FullGraph, GraphRun, Scope, Storage
+from .guards import Guards
+from .memory.items import ItemStore
+from .memory.vectors import SemanticIndex
 from .server import Server
-from .settings import Settings, Ttl
+from .settings import ConfigurableHeaders, Settings, Ttl
+from .webhooks.policy import Webhooks
 
 __all__ = [
     "AgentGraph",
     "ApiError",
     "Chunk",
+    "ConfigurableHeaders",
     "Extension",
     "FullGraph",
     "GraphRun",
+    "Guards",
+    "ItemStore",
     "Json",
     "RunQueue",
     "Scope",
+    "SemanticIndex",
     "Server",
     "Settings",
     "Storage",
     "Ttl",
     "User",
+    "Webhooks",
     "create_app",
 ]

@@ -12,16 +12,24 @@ from starlette.responses import Response
 
 from agentdock_checkpoint import CheckpointAdapter, CheckpointUnavailableError, MemoryCheckpoint
 
+from . import health, protocol, protocol
 from .calls import json_response
+from .crons import routes as crons
 from .engine.queue import RunQueue
 from .errors import ApiError, ClosingError
 from .graph import AgentGraph
+from .guards import Guards
+from .memory import routes as memory
 from .routes import assistants, meta, runs, state, streams, threads
 from .server import Server
 from .settings import Settings
+from .webhooks.outbox import Outbox
+from .webhooks.policy import Webhooks
 
 Extension = Callable[[Server], object]
 """Adds routes, middleware, services or hooks to a server that has not started."""
+
+_GUARDS, _WEBHOOKS = Guards(), Webhooks()
 
 
 def create_app(
@@ -33,11 +41,14 @@ def create_app(
     queue: RunQueue | None = None,
     auth: Auth | None = None,
     settings: Settings | None = None,
+    guards: Guards | None = _GUARDS,
+    webhooks: Webhooks | None = _WEBHOOKS,
     extensions: Sequence[Extension] = (),
 ) -> Starlette:
     """An Agent Protocol server for `graphs`, which keeps its records in `checkpoint` and closes it.
 
     `checkpointer` is any LangGraph saver and `store` any `BaseStore`. By default both use `checkpoint` too.
+    `webhooks=None` refuses webhooks, and `guards=None` is for an app that has guards further out.
     """
     server = Server(
         graphs=graphs,
@@ -48,10 +59,13 @@ def create_app(
         auth=auth,
         settings=settings or Settings(),
     )
-    built_in: list[Extension] = []
+    server.middleware += guards.middleware() if guards else []
+    if webhooks:
+        Outbox(server, webhooks)
+    built_in: list[Extension] = [memory.install, crons.install, protocol.install]
     for extend in (*built_in, *extensions):
         extend(server)
-    for module in (streams, runs, threads, state, assistants, meta):
+    for module in (streams, runs, threads, state, assistants, meta, health):
         server.routes += module.ROUTES
 
     @asynccontextmanager

@@ -52,6 +52,12 @@ class Call:
         """Raises if the caller is refused. The handler may have changed `value`, so read it afterwards."""
         return await self.server.authority.authorize(self.user, resource, action, value)
 
+    @property
+    def configurable(self) -> Json:
+        """What the request's headers add to the config of a run."""
+        wanted = self.server.settings.configurable_headers
+        return wanted.pick(self.request.headers) if wanted.includes else {}
+
     def link(self, path: str) -> str:
         """The path as a client must ask for it, wherever the app is mounted."""
         return f"{self.request.scope.get('root_path', '').rstrip('/')}{path}"

@@ -39,6 +39,11 @@ class Record(BaseModel, frozen=True):
         """Its place in them."""
         return ""
 
+    @property
+    def lifetime(self) -> float | None:
+        """Seconds after each write at which it expires."""
+        return None
+
     def but(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 
@@ -73,7 +78,7 @@ class Records(Generic[R]):
         if len(body) > (limit := MAX_BYTES if record.revision else _NEW_BYTES):
             kind = self._kind.__name__.lower()
             raise ApiError(413, f"The {kind} would take {len(body):,} bytes; the limit is {limit:,}.")
-        content = Content(body=body, tags=tuple(record.tags), sort=record.sort)
+        content = Content(body=body, tags=tuple(record.tags), sort=record.sort, ttl=record.lifetime)
         revision = await self._store.put(self._collection, record.key, content, expected=record.revision)
         return record.but(revision=revision) if revision else None
 
@@ -92,6 +97,15 @@ class Records(Generic[R]):
                     return saved
                 known = None
         return None
+
+    async def replace(self, record: R, *, keep: Sequence[str] = ()) -> None:
+        """Write it whether or not it exists. If it does, the fields named in `keep` stay as they are."""
+
+        def over(old: R) -> R:
+            return record.but(**{name: getattr(old, name) for name in ("revision", *keep)})
+
+        while not (await self.change(record.key, over) or await self.save(record)):
+            pass
 
     async def delete(self, key: str, *, revision: str | None = None) -> bool:
         return await self._store.delete(self._collection, key, expected=revision)

@@ -1,10 +1,14 @@
 """The server's timings and limits."""
 
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from typing import Literal
 
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 
 from .bodies import Body
+
+_CREDENTIALS = {"authorization", "cookie", "proxy-authorization", "x-api-key", "x-service-key"}
 
 
 class Ttl(Body, frozen=True):
@@ -12,6 +16,26 @@ class Ttl(Body, frozen=True):
 
     ttl: float = Field(gt=0, le=100 * 365 * 24 * 60)
     strategy: Literal["delete", "keep_latest"] = "delete"
+
+
+class ConfigurableHeaders(Body, frozen=True):
+    """Patterns for the request headers that a run finds in `configurable`, and stores."""
+
+    includes: tuple[str, ...] = ()
+    excludes: tuple[str, ...] = ()
+
+    def pick(self, headers: Mapping[str, str]) -> dict[str, str]:
+        def among(name: str, patterns: tuple[str, ...]) -> bool:
+            return any(fnmatchcase(name, pattern.lower()) for pattern in patterns)
+
+        # Credentials must be named exactly, so that a pattern such as x-* doesn't store them.
+        named = {pattern.lower() for pattern in self.includes}
+        return {
+            name: value
+            for name, value in headers.items()
+            if (name in named if name in _CREDENTIALS else among(name, self.includes))
+            and not among(name, self.excludes)
+        }
 
 
 class Settings(BaseModel, frozen=True, extra="forbid"):
@@ -34,6 +58,7 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     """How many background runs a process does at once, where there is no queue."""
     thread_ttl: Ttl | None = None
     """For threads that are created without one."""
+    configurable_headers: ConfigurableHeaders = ConfigurableHeaders()
     expiry_interval: PositiveFloat = 60
     shutdown_grace: float = Field(default=5, ge=0)
     """How long runs may go on at shutdown, before they are left for another process."""

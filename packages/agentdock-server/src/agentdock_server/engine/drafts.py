@@ -12,13 +12,13 @@ _CONFIG_BYTES = 1024 * 1024
 _CHECKPOINT = ("checkpoint_id", "checkpoint_ns", "checkpoint_map")
 
 
-def kwargs_of(request: RunRequest, assistant: Assistant, *, temporary: bool) -> Json:
+def kwargs_of(request: RunRequest, assistant: Assistant, *, temporary: bool, added: Json) -> Json:
     """The run's options, with the request's config laid over the assistant's."""
     asked = request.config.get("configurable", {})
     if request.context and _own(asked):
         raise ApiError(400, "Send either context or config.configurable, not both.")
     shared = {**assistant.config.get("configurable", {}), **assistant.context, **asked, **request.context}
-    config = {**assistant.config, **request.config, "configurable": _own(shared)}
+    config = {**assistant.config, **request.config, "configurable": _own(shared | added)}
     if len(dumps(config)) > _CONFIG_BYTES:
         raise ApiError(413, f"config: With the context, it may take at most {_CONFIG_BYTES:,} bytes.")
     in_config = parse(Checkpoint, {name: asked.get(name) for name in _CHECKPOINT})

@@ -11,6 +11,7 @@ from ..encoding import Json, now
 from ..errors import ApiError, not_found
 from ..records import Records
 from ..threads import CancelAction, Thread, Ticket, visible
+from .claims import Claim
 from .drafts import draft, kwargs_of
 from .log import EVENTS
 from .requests import RunRequest
@@ -47,16 +48,25 @@ class Runs(Records[Run]):
         user: User | None = None,
         attached: bool = False,
         run_id: str | None = None,
+        configurable: Json | None = None,
     ) -> Run:
         """Authorize a run as `user`, put it in its thread's line, and see that it gets done.
 
         An `attached` run passes the queue by. Repeating a `run_id` returns that run while its record exists.
         """
-        prepared = await self.prepare(request, thread_id=thread_id, user=user, run_id=run_id)
+        prepared = await self.prepare(
+            request, thread_id=thread_id, user=user, run_id=run_id, configurable=configurable
+        )
         return await self.admit(prepared, attached=attached)
 
     async def prepare(
-        self, request: RunRequest, *, thread_id: str | None, user: User | None, run_id: str | None = None
+        self,
+        request: RunRequest,
+        *,
+        thread_id: str | None,
+        user: User | None,
+        run_id: str | None = None,
+        configurable: Json | None = None,
     ) -> Prepared:
         """Every check that needs no write."""
         server, stateless, run_id = self._server, thread_id is None, run_id or str(uuid4())
@@ -78,7 +88,7 @@ class Runs(Records[Run]):
             "multitask_strategy": request.multitask_strategy,
             "if_not_exists": request.if_not_exists,
             "after_seconds": request.after_seconds,
-            "kwargs": kwargs_of(request, assistant, temporary=temporary),
+            "kwargs": kwargs_of(request, assistant, temporary=temporary, added=configurable or {}),
         }
         allowed = await server.authority.authorize(user, "threads", "create_run", value)
         run = draft(value, assistant, user, run_id=run_id, thread_id=thread_id)
@@ -91,18 +101,18 @@ class Runs(Records[Run]):
         if "checkpoint_id" in run.kwargs["checkpoint"]:
             # A graph would take an unknown checkpoint for an empty thread, and start it afresh.
             await server.graphs.state(run.graph_run().scope)
+        run = run.but(seen_interrupts=thread.interrupt_ids) if run.kwargs["command"] else run
         return Prepared(run=run, thread=thread, allowed=allowed, delay=value["after_seconds"])
 
     async def admit(self, prepared: Prepared, *, attached: bool) -> Run:
         engine, (run, thread, allowed, delay) = self._server.engine, prepared
         due = time.time() + delay if delay else 0
         ticket = Ticket(run_id=run.run_id, graph_id=run.graph_id, attached=attached, due=due)
-        saved = await self.save(run)
+        # A run that can start here and now is claimed first, so that one write both admits and starts it.
+        at_once = attached and not (delay or thread.line or engine.draining)
+        saved, claim = await self._save_and_claim(run) if at_once else (await self.save(run), None)
         if saved is None and (earlier := await self.get(run.run_id)) and earlier.ended_at:
             return earlier
-        # A run that can start here and now is claimed first, so that one write both admits and starts it.
-        at_once = saved and attached and not (delay or thread.line or engine.draining)
-        claim = await engine.claims.take(run.run_id) if at_once else None
 
         def join(thread: Thread) -> Thread:
             joined = self._join(thread, run, ticket, allowed)
@@ -174,6 +184,17 @@ class Runs(Records[Run]):
     def _check_rollback(self, tickets: Sequence[Ticket]) -> None:
         for graph_id in {ticket.graph_id for ticket in tickets}:
             self._server.graphs.require(graph_id, "rollback")
+
+    async def _save_and_claim(self, run: Run) -> tuple[Run | None, Claim | None]:
+        """Both at once, since a client is waiting for the first event."""
+        claims, saved = self._server.engine.claims, None
+        claiming = asyncio.create_task(claims.take(run.run_id))
+        try:
+            saved = await self.save(run)
+        finally:
+            if (claim := await claiming) and not saved:
+                await claims.release(claim)
+        return saved, claim if saved else None
 
     async def _enter(self, thread: Thread, join: Callable[[Thread], Thread]) -> Thread:
         server, entered = self._server, None

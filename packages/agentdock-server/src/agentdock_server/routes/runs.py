@@ -67,7 +67,9 @@ def path_of(call: Call, run_id: str) -> str:
 
 async def start(call: Call, body: RunRequest, *, attached: bool) -> Run:
     thread_id = call.id("thread_id") if "thread_id" in call.request.path_params else None
-    return await call.server.runs.create(body, thread_id=thread_id, user=call.user, attached=attached)
+    return await call.server.runs.create(
+        body, thread_id=thread_id, user=call.user, attached=attached, configurable=call.configurable
+    )
 
 
 async def create(call: Call) -> Response:
@@ -77,7 +79,10 @@ async def create(call: Call) -> Response:
 
 async def create_batch(call: Call) -> list[Json]:
     runs, items = call.server.runs, (await call.body(Batch)).root
-    checked = [await runs.prepare(item, thread_id=item.thread_id, user=call.user) for item in items]
+    checked = [
+        await runs.prepare(item, thread_id=item.thread_id, user=call.user, configurable=call.configurable)
+        for item in items
+    ]
     return [(await runs.admit(each, attached=False)).show() for each in checked]
 
 

@@ -1,0 +1,1 @@
+"""Long-term memory: the items that graphs and clients keep across threads."""

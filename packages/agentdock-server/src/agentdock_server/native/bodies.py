@@ -1,0 +1,71 @@
+"""What clients send and receive, beyond the contracts."""
+
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, computed_field
+from pydantic.alias_generators import to_camel
+
+from agentdock_contracts import MediaPart, RunResult, TextPart, text_of
+
+from .errors import public_failure
+
+
+def _fits_a_path(value: str) -> str:
+    if "/" in value or value in (".", ".."):
+        raise ValueError("an id is used as one segment of a path, so it can't have a / or be . or ..")
+    return value
+
+
+Id: TypeAlias = Annotated[str, Field(min_length=1, max_length=1000), AfterValidator(_fits_a_path)]
+
+
+class Body(BaseModel):
+    """An unknown field is refused, so a client learns that it can't set it."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", alias_generator=to_camel, validate_by_name=True)
+
+
+class RunRequest(Body):
+    """A prompt for a session."""
+
+    session_id: Id
+    prompt: str | list[Annotated[TextPart | MediaPart, Field(discriminator="type")]]
+    run_id: Id | None = Field(None, description="Repeating it with the same prompt joins that run.")
+    on_busy: Literal["reject", "wait"] | None = None
+    on_pending_approval: Literal["refuse", "supersede"] | None = None
+
+
+class Decision(Body):
+    """The answer to one approval request."""
+
+    approval_id: str
+    approved: StrictBool
+    reason: str | None = None
+    input: dict[str, Any] | None = Field(None, description="Replaces the call's arguments.")
+
+
+class ResumeRequest(Body):
+    """One decision for each pending request."""
+
+    decisions: list[Decision] = Field(min_length=1)
+
+
+class Stopped(BaseModel):
+    """`stopped` is false if the run had already ended."""
+
+    stopped: bool
+
+
+class RunResponse(RunResult):
+    """A run at its end, or at a pause."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def text(self) -> str:
+        """The text of `content`."""
+        return text_of(self.content)
+
+    @classmethod
+    def of(cls, result: RunResult) -> "RunResponse":
+        error = result.error_code and public_failure(result.run_id, result.error_code, result.error or "")
+        return cls.model_construct(**{**dict(result), "error": error or result.error})

@@ -1,0 +1,198 @@
+"""The routes. Their docstrings are the OpenAPI descriptions."""
+
+from collections.abc import Callable, Coroutine
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request, Response
+from fastapi.routing import APIRoute
+from sse_starlette import EventSourceResponse
+
+from agentdock_contracts import (
+    AgentDockError,
+    AgentEvent,
+    Page,
+    RunInfo,
+    RunStatus,
+    Session,
+    SessionHistory,
+    SessionInfo,
+)
+
+from ..encoding import loads
+from ..errors import ApiError
+from . import agui
+from .bodies import ResumeRequest, RunRequest, RunResponse, Stopped
+from .callers import Caller, ask
+from .errors import Problem
+from .service import Service
+from .streams import NDJSON, SSE, event_stream
+
+
+class _CheckedRequest(Request):
+    async def json(self) -> Any:
+        try:
+            return loads(await self.body())
+        except ApiError as error:
+            raise HTTPException(error.status, error.detail) from None
+
+
+class _CheckedRoute(APIRoute):
+    """Reads JSON as the rest of the server does: strictly, and to a limited depth."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handler = super().get_route_handler()
+
+        async def checked(request: Request) -> Response:
+            return await handler(_CheckedRequest(request.scope, request.receive))
+
+        return checked
+
+
+async def _caller(request: Request) -> Caller:
+    caller = await ask(request.app.state.identify, request)
+    if not isinstance(caller, Caller):
+        raise TypeError(f"identify must return a Caller or raise, and it returned {type(caller).__name__}.")
+    return caller
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+async def _paging(
+    caller: "Who", limit: Annotated[int, Query(ge=1, le=1000)] = 50, cursor: str | None = None
+) -> dict[str, Any]:
+    return {"limit": limit, "cursor": cursor, "session_namespace": caller.namespace}
+
+
+Who = Annotated[Caller, Depends(_caller)]
+Runs = Annotated[Service, Depends(_service)]
+Paging = Annotated[dict[str, Any], Depends(_paging)]
+LastEventId = Annotated[int, Header(ge=0, description="The `logicalSequence` of the last event received.")]
+
+_STREAM: dict[str, Any] = {
+    "response_class": EventSourceResponse,
+    "responses": {200: {"model": AgentEvent, "description": "One event at a time.", "content": {NDJSON: {}}}},
+}
+
+router = APIRouter(
+    route_class=_CheckedRoute,
+    responses={"4XX": {"model": Problem}, "5XX": {"model": Problem}},
+    generate_unique_id_function=lambda route: route.name,
+)
+
+
+@router.post("/runs")
+async def run(caller: Who, runs: Runs, body: RunRequest) -> RunResponse:
+    """Run a prompt until it ends or waits for approval."""
+    return RunResponse.of(await (await runs.start(caller, body)).result())
+
+
+@router.post("/runs/stream", **_STREAM)
+async def stream(
+    request: Request, caller: Who, runs: Runs, body: RunRequest, last_event_id: LastEventId = 0
+) -> Response:
+    """Run a prompt, and follow its events."""
+    events = await runs.start(caller, body)
+    return event_stream(request, events.run_id, events, last_event_id)
+
+
+@router.post("/runs/{run_id}/resume")
+async def resume(caller: Who, runs: Runs, run_id: str, body: ResumeRequest) -> RunResponse:
+    """Answer a run's approval requests, and wait until it ends or pauses again."""
+    return RunResponse.of(await (await runs.resume(caller, run_id, body.decisions)).result())
+
+
+@router.post("/runs/{run_id}/resume/stream", **_STREAM)
+async def resume_stream(
+    request: Request,
+    caller: Who,
+    runs: Runs,
+    run_id: str,
+    body: ResumeRequest,
+    last_event_id: LastEventId = 0,
+) -> Response:
+    """Answer a run's approval requests, and follow its events."""
+    return event_stream(request, run_id, await runs.resume(caller, run_id, body.decisions), last_event_id)
+
+
+@router.get("/runs/{run_id}/events", **_STREAM)
+async def rejoin(
+    request: Request,
+    caller: Who,
+    runs: Runs,
+    run_id: str,
+    after: Annotated[int, Query(ge=0)] = 0,
+    last_event_id: LastEventId = 0,
+) -> Response:
+    """Replay a run's events past a position, then follow it. 204 means that there is nothing to come."""
+    found, after = await runs.find(caller, run_id), max(after, last_event_id)
+    # A browser's EventSource reconnects whenever a stream ends, until it gets another status than 200.
+    if found.status != "running" and await anext(runs.events(found, after), None) is None:
+        return Response(status_code=204)
+    return event_stream(request, run_id, runs.events(found, after))
+
+
+@router.post("/runs/{run_id}/stop")
+async def stop(caller: Who, runs: Runs, run_id: str) -> Stopped:
+    """Cancel a run that is running, waiting or orphaned."""
+    await runs.find(caller, run_id)
+    return Stopped(stopped=await runs.agent.stop(run_id, session_namespace=caller.namespace))
+
+
+@router.post("/runs/{run_id}/recover")
+async def recover(caller: Who, runs: Runs, run_id: str) -> RunResponse:
+    """Continue a run whose process died. For a run that has ended or waits, return its result."""
+    return RunResponse.of(await runs.recover(caller, run_id))
+
+
+@router.get("/runs/{run_id}")
+async def get_run(caller: Who, runs: Runs, run_id: str) -> RunInfo:
+    """A run's status, usage and approval requests."""
+    return await runs.find(caller, run_id)
+
+
+@router.get("/runs")
+async def list_runs(runs: Runs, paging: Paging, status: RunStatus | None = None) -> Page[RunInfo]:
+    """Runs, newest first."""
+    return await runs.agent.list_runs(status=status, **paging)
+
+
+@router.get("/approvals")
+async def list_approvals(caller: Who, runs: Runs, paging: Paging) -> Page[RunInfo]:
+    """The waiting runs that the caller may decide. A page may be short; go on until `nextCursor` is null."""
+    page = await runs.agent.list_runs(status="waiting_for_approval", **paging)
+    return Page[RunInfo](items=list(filter(caller.may_decide, page.items)), next_cursor=page.next_cursor)
+
+
+@router.get("/sessions")
+async def list_sessions(runs: Runs, paging: Paging) -> Page[SessionInfo]:
+    """Sessions, most recently active first."""
+    return await runs.agent.list_sessions(**paging)
+
+
+@router.get("/sessions/{session_id}")
+async def get_session(caller: Who, runs: Runs, session_id: str) -> Session:
+    """A session's transcript, and the approvals that it waits for."""
+    if session := await runs.agent.get_session(session_id, session_namespace=caller.namespace):
+        return session
+    raise AgentDockError(f"There is no session {session_id!r}.", code="session_not_found")
+
+
+@router.get("/sessions/{session_id}/history")
+async def get_session_history(runs: Runs, paging: Paging, session_id: str) -> SessionHistory:
+    """The session as it stood at each pause and at each end of a run, newest first."""
+    return await runs.agent.get_session_history(session_id, **paging)
+
+
+@router.delete("/sessions/{session_id}", status_code=204)
+async def delete_session(caller: Who, runs: Runs, session_id: str) -> None:
+    """Delete a session with its runs, if it exists. One that is running is refused."""
+    await runs.agent.delete_session(session_id, session_namespace=caller.namespace)
+
+
+@router.post("/ag-ui", response_class=EventSourceResponse, responses={200: {"content": {SSE: {}}}})
+async def ag_ui(caller: Who, runs: Runs, body: agui.Input) -> Response:
+    """Run or resume in the AG-UI protocol. The thread is the session, and an approval is an interrupt."""
+    return EventSourceResponse(await agui.run(runs, caller, body), sep="\n")

@@ -1,0 +1,150 @@
+"""Drives the agent for a caller. The routes and AG-UI share it, so each rule has one place."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+from agentdock_contracts import (
+    Agent,
+    AgentDockError,
+    AgentEvent,
+    InvalidResumeError,
+    RecordedDecision,
+    RunConflictError,
+    RunInfo,
+    RunNotFoundError,
+    RunOptions,
+    RunOrphanedError,
+    RunResult,
+    RunStream,
+)
+
+from .bodies import Decision, RunRequest
+from .callers import Caller, ContextFor, ask
+
+_T = TypeVar("_T")
+
+_REPLAY_SECONDS = 5
+"""How long to look through a run's events for a decision. A running run's events have no end to reach."""
+
+
+class Service:
+    def __init__(self, agent: Agent, context_for: ContextFor | None) -> None:
+        self.agent = agent
+        self._context_for = context_for
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    async def find(self, caller: Caller, run_id: str) -> RunInfo:
+        if run := await self.agent.get_run(run_id, session_namespace=caller.namespace):
+            return run
+        raise RunNotFoundError(f"There is no run {run_id!r}.")
+
+    def events(self, run: RunInfo, after: int = 0) -> AsyncIterator[AgentEvent]:
+        return self.agent.events(
+            run.run_id, session_id=run.session_id, after=after, session_namespace=run.session_namespace
+        )
+
+    async def start(self, caller: Caller, request: RunRequest) -> RunStream:
+        if request.run_id:
+            # Joining an orphaned run recovers it, and its tools would then run with this caller's context.
+            earlier = await self.agent.get_run(request.run_id, session_namespace=caller.namespace)
+            if earlier and earlier.principal != caller.principal:
+                raise RunConflictError(f"Run id {request.run_id!r} is already used by another caller.")
+        asked = request.model_dump(exclude={"prompt", "session_id"}, exclude_none=True)
+        options = cast(RunOptions, asked) | caller.options
+        options |= {"principal": caller.principal, "session_namespace": caller.namespace}
+        return await self._detached(
+            self.agent.stream(request.prompt, caller.context, session_id=request.session_id, **options)
+        )
+
+    async def resume(self, caller: Caller, run_id: str, decisions: Sequence[Decision]) -> RunStream:
+        run = await self.find(caller, run_id)
+        if not caller.may_decide(run):
+            raise AgentDockError("You may not decide this run's approval requests.", code="forbidden")
+        context = await self._requesters_context(caller, run)
+        signed = [{**dict(decision), "decided_by": caller.principal} for decision in decisions]
+        try:
+            return await self._detached(
+                self.agent.resume_stream(
+                    run_id, signed, context, session_id=run.session_id, session_namespace=caller.namespace
+                )
+            )
+        except InvalidResumeError:
+            after = await self._resumed_after(run, caller, decisions)
+            if after is None:
+                raise
+            return _Rejoined(
+                run_id=run_id,
+                events=lambda: self.events(run, after),
+                outcome=lambda: self._outcome(run, after, context),
+            )
+
+    async def recover(self, caller: Caller, run_id: str) -> RunResult:
+        run = await self.find(caller, run_id)
+        if run.principal != caller.principal and not caller.may_decide(run):
+            raise AgentDockError("You may not continue another caller's run.", code="forbidden")
+        return await self._recover(run, await self._requesters_context(caller, run))
+
+    async def _requesters_context(self, caller: Caller, run: RunInfo) -> Any:
+        if run.principal == caller.principal:
+            return caller.context
+        if self._context_for is None:
+            raise RuntimeError("To continue another caller's run, agent_api needs context_for.")
+        return await ask(self._context_for, run.principal, run.session_namespace)
+
+    async def _resumed_after(self, run: RunInfo, caller: Caller, decisions: Sequence[Decision]) -> int | None:
+        """If the caller has sent these very decisions before, the position from which they took effect."""
+        if len(sent := {each.approval_id: each for each in decisions}) < len(decisions):
+            return None
+        began = 0
+        with suppress(TimeoutError, RunOrphanedError):
+            async with asyncio.timeout(_REPLAY_SECONDS):
+                async for event in self.events(run):
+                    if event.type == "run.started":
+                        began = event.logical_sequence - 1
+                    elif event.type == "interrupt.resolved" and event.decisions[0].approval_id in sent:
+                        return began if _are_recorded(sent, caller, event.decisions) else None
+        return None
+
+    async def _outcome(self, run: RunInfo, after: int, context: Any) -> RunResult:
+        with suppress(RunOrphanedError):
+            async for _ in self.events(run, after):
+                pass
+        return await self._recover(run, context, on_busy="wait")
+
+    async def _recover(self, run: RunInfo, context: Any, **options: Any) -> RunResult:
+        options |= {"session_id": run.session_id, "session_namespace": run.session_namespace}
+        return await self._detached(self.agent.recover(run.run_id, context, **options))
+
+    async def _detached(self, work: Coroutine[Any, Any, _T]) -> _T:
+        """Some servers and middleware cancel a request whose client has left. The run must not feel that."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return await asyncio.shield(task)
+
+
+def _are_recorded(sent: dict[str, Decision], caller: Caller, recorded: list[RecordedDecision]) -> bool:
+    return len(sent) == len(recorded) and all(
+        each.decided_by == caller.principal
+        and each.approval_id in sent
+        and (sent[each.approval_id].approved, sent[each.approval_id].input) == (each.approved, each.input)
+        for each in recorded
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Rejoined:
+    """The stream of a resume that an earlier request made."""
+
+    run_id: str
+    events: Callable[[], AsyncIterator[AgentEvent]]
+    outcome: Callable[[], Awaitable[RunResult]]
+
+    def __aiter__(self) -> AsyncIterator[AgentEvent]:
+        return self.events()
+
+    async def result(self) -> RunResult:
+        return await self.outcome()

@@ -1,0 +1,1 @@
+"""A project that a langgraph.json describes."""

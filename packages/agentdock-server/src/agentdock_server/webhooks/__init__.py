@@ -1,0 +1,1 @@
+"""Telling another service that a run has ended."""
