@@ -4,9 +4,11 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import cast
 
+from agentdock_contracts import Agent
 from agentdock_server import AgentGraph
 
 from .agent import langgraph_agent
+from .docked import agentdock_graph
 
 
 def langgraph_resolver(graphs: Mapping[str, object]) -> Mapping[str, AgentGraph]:
@@ -35,4 +37,6 @@ class _Resolver(Mapping[str, AgentGraph]):
 def _present(graph: object) -> AgentGraph:
     if inspect.iscoroutinefunction(getattr(graph, "get_state", None)):
         return cast(AgentGraph, graph)
+    if hasattr(graph, "resume_stream"):
+        return agentdock_graph(cast(Agent, graph))
     return langgraph_agent(graph)

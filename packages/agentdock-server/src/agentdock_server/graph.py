@@ -38,6 +38,8 @@ class GraphRun:
     """Any of `resume`, `update` and `goto`."""
     pending_interrupts: Sequence[str] = ()
     """The ids of the thread's interrupts as the run before left them, the same on every attempt."""
+    seen_interrupts: Sequence[str] = ()
+    """The ids of those that waited when the run was asked for, which may be before other runs ended."""
     metadata: Json = field(default_factory=dict)
     stream_mode: Sequence[str] = ("values",)
     subgraphs: bool = False
@@ -79,11 +81,17 @@ class AgentGraph(Protocol):
 class FullGraph(AgentGraph, Protocol):
     """The optional methods. A request that needs one which the graph lacks gets 422."""
 
+    stream_modes: Sequence[str]
+    """The modes that it streams, where `check_run` refuses others."""
+
     def attach(self, storage: Storage) -> AgentGraph:
         """The graph to serve, on the server's storage. Without this, a graph keeps its own state."""
 
     def check_run(self, run: GraphRun) -> None:
         """Raise `ApiError` to refuse a run before it is created."""
+
+    async def stop(self, run: GraphRun) -> None:
+        """The run is cancelled or given up, not handed over. End any work that outlives `stream`."""
 
     async def get_state_history(
         self, scope: Scope, *, limit: int, before: str | None, metadata: Json

@@ -1,6 +1,7 @@
 """One attempt at a run, from its first event to its commit."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -59,7 +60,7 @@ class Execution:
 
     async def _attempt(self) -> bool:
         """Whether the run came to an end."""
-        ticket, settings = self._ticket, self._server.settings
+        ticket, settings, cut_short = self._ticket, self._server.settings, True
         if ticket.cancel:
             self._end("interrupted")
         elif ticket.attempt - ticket.handovers > settings.max_attempts:
@@ -70,8 +71,12 @@ class Execution:
             graph = asyncio.create_task(self._stream())
             try:
                 await self._supervise(graph)
+                cut_short = self._run.status in ("interrupted", "timeout")
             finally:
                 await _stop(graph)
+        stop = self._server.graphs.offers(self._run.graph_id, "stop")
+        if stop and ticket.turn and self._run.ended_at and cut_short:
+            await self._notify(stop, self._graph_run)
         return self._run.ended_at is not None
 
     async def _stream(self) -> None:
@@ -126,6 +131,15 @@ class Execution:
         message = failure.detail if isinstance(failure, ApiError) else str(failure)
         self._end("error", {"error": type(failure).__name__, "message": message[:_MESSAGE_CHARACTERS]})
 
+    async def _notify(self, hook: Callable[..., Awaitable[object]], *arguments: object) -> None:
+        """A hook that always fails must not keep the run from ending."""
+        try:
+            await hook(*arguments)
+        except CheckpointUnavailableError:
+            raise
+        except Exception:
+            logger.exception("A hook failed at the end of run %s.", self._run.run_id)
+
     async def _read_state(self) -> tuple[Json, Json]:
         """The state and the thread's fields for it. Empty if the run never started or that fails."""
         if self._ticket.turn:
@@ -143,12 +157,7 @@ class Execution:
         run = self._run.but(turn=self._ticket.turn)
         end = await self.feed.store_end(ending(run.run_id, run.status, run.error, state))
         for hook in self._server.on_run_end:
-            try:
-                await hook(run, state["values"])
-            except CheckpointUnavailableError:
-                raise
-            except Exception:
-                logger.exception("A hook failed at the end of run %s.", run.run_id)
+            await self._notify(hook, run, state["values"])
         await self._server.runs.change(run.run_id, lambda old: run.but(revision=old.revision), known=run)
 
         def commit(thread: Thread) -> Thread:

@@ -49,6 +49,10 @@ def last_id(turn: int) -> int:
     return first_id(turn + 1) - 1
 
 
+def turn_of(id: int) -> int:
+    return id // _TURN
+
+
 def gap(id: int, reason: str) -> Event:
     return Event(id, "gap", dumps({"reason": reason}))
 

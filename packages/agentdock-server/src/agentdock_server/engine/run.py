@@ -34,6 +34,7 @@ class Run(Record, frozen=True):  # type: ignore[no-redef]  # mypy's plugin has a
     error: Json | None = None
     cancel_reason: str | None = None
     turn: int = 0
+    seen_interrupts: tuple[str, ...] = ()
 
     @property
     def key(self) -> str:
@@ -85,6 +86,7 @@ class Run(Record, frozen=True):  # type: ignore[no-redef]  # mypy's plugin has a
             scope=scope,
             input=kwargs["input"],
             command=kwargs["command"],
+            seen_interrupts=self.seen_interrupts,
             metadata=self.metadata,
             stream_mode=kwargs["stream_mode"],
             subgraphs=kwargs["subgraphs"],

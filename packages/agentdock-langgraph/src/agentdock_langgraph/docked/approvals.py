@@ -1,0 +1,99 @@
+"""Approvals as interrupts, in the shape of LangChain's human-in-the-loop middleware, which UIs know."""
+
+from collections.abc import Sequence
+from hashlib import sha256
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, Field, StrictBool, TypeAdapter, ValidationError, model_validator
+
+from agentdock_contracts import ApprovalDecision, ApprovalRequest, InvalidResumeError
+from agentdock_server import ApiError, Json
+
+
+class _Action(BaseModel, extra="forbid"):
+    name: str
+    args: Json
+
+
+class _Decision(BaseModel, extra="forbid"):
+    type: Literal["approve", "edit", "reject"]
+    message: str | None = None
+    edited_action: _Action | None = None
+    # The JS SDK sends an edit under both spellings.
+    camel: _Action | None = Field(default=None, alias="editedAction")
+
+    @model_validator(mode="after")
+    def _edits_when_it_says_so(self) -> Self:
+        self.edited_action = self.edited_action or self.camel
+        if (self.type == "edit") != bool(self.edited_action) or self.camel not in (None, self.edited_action):
+            raise ValueError("an edit, and only an edit, has one edited_action")
+        return self
+
+
+class _Decisions(BaseModel, extra="forbid"):
+    decisions: list[_Decision]
+
+
+Answer = StrictBool | _Decisions
+_ANSWER: TypeAdapter[Answer] = TypeAdapter(Answer)
+
+
+def interrupt_of(requests: Sequence[ApprovalRequest]) -> Json:
+    actions = [
+        {
+            "name": request.tool_call.name,
+            "args": request.tool_call.input,
+            "description": request.warning or f"The tool {request.tool_call.name} needs approval.",
+            "tool_call_id": request.tool_call.tool_call_id,
+            "approval_id": request.approval_id,
+            "expires_at": request.expires_at,
+        }
+        for request in requests
+    ]
+    reviews = [
+        {"action_name": action["name"], "allowed_decisions": ["approve", "edit", "reject"]}
+        for action in actions
+    ]
+    return {
+        "id": sha256(requests[0].approval_id.encode()).hexdigest()[:32],
+        "value": {"action_requests": actions, "review_configs": reviews},
+    }
+
+
+def read_resume(resume: Any) -> tuple[str | None, Answer]:
+    """The id of the interrupt, if it is named, and the answer. Otherwise 422."""
+    interrupt_id = None
+    if isinstance(resume, dict) and len(resume) == 1 and "decisions" not in resume:
+        ((interrupt_id, resume),) = resume.items()
+    try:
+        if interrupt_id is None or len(interrupt_id) == 32:
+            return interrupt_id, _ANSWER.validate_python(resume)
+    except ValidationError:
+        pass
+    raise ApiError(
+        422,
+        'command.resume: It must be true, false or {"decisions": [...]}, alone or under the interrupt\'s id. '
+        'A decision has the type approve, reject (with a "message") or edit (with an "edited_action").',
+    )
+
+
+def decide(requests: Sequence[ApprovalRequest], answer: Answer, by: str | None) -> list[ApprovalDecision]:
+    if isinstance(answer, bool):
+        answer = _Decisions(decisions=[_Decision(type="approve" if answer else "reject")] * len(requests))
+    if len(answer.decisions) != len(requests):
+        raise InvalidResumeError(f"Give {len(requests)} decisions, one for each action request, in order.")
+    decisions = []
+    for request, given in zip(requests, answer.decisions, strict=True):
+        edit = given.edited_action
+        if edit and edit.name != request.tool_call.name:
+            raise InvalidResumeError("An edit can change a call's arguments, but not its tool.")
+        decisions.append(
+            ApprovalDecision(
+                approval_id=request.approval_id,
+                approved=given.type != "reject",
+                reason=given.message,
+                input=edit.args if edit else None,
+                decided_by=by,
+            )
+        )
+    return decisions

@@ -1,0 +1,268 @@
+"""Drives an agent for the server. A thread is a session, and its journal is the only state."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, suppress
+from inspect import isawaitable
+from typing import Any, Self
+
+from agentdock_checkpoint import CheckpointUnavailableError
+from agentdock_contracts import (
+    Agent,
+    AgentDockError,
+    InvalidResumeError,
+    RunInfo,
+    RunOrphanedError,
+    RunResult,
+    RunStream,
+    Session,
+    StorageError,
+)
+from agentdock_server import AgentGraph, ApiError, Chunk, GraphRun, Json, Scope, Storage, User
+
+from .approvals import decide, interrupt_of, read_resume
+from .history import states
+from .links import Link, Links
+from .messages import read_input, transcript
+from .narration import MODES, Narration
+
+_OPEN = ("running", "orphaned", "waiting_for_approval")
+
+
+def agentdock_graph(
+    agent: Agent,
+    *,
+    context_for: Callable[[str | None, str | None], Any] | None = None,
+    namespace_for: Callable[[User], Any] | None = None,
+) -> AgentGraph:
+    """Present an `AgentDock` as a graph with `messages`. The server closes the agent when it ends.
+
+    `namespace_for(user)` names the tenant of an authenticated user. `context_for(principal, namespace)` gives
+    the context for the tools of a run that this principal asked for. Both may be async.
+    """
+    return DockedAgent(agent, context_for, namespace_for)
+
+
+class DockedAgent:
+    """It has no rollback and no state updates, which would erase the record of what tools did."""
+
+    stream_modes = MODES
+    _links: Links
+
+    def __init__(
+        self, agent: Agent, context_for: Callable[..., Any] | None, namespace_for: Callable[..., Any] | None
+    ) -> None:
+        self._agent = agent
+        self._context_for = context_for
+        self._namespace_for = namespace_for
+        self._recoveries: set[asyncio.Task[RunResult]] = set()
+        self._unfinished: set[str] = set()
+
+    def attach(self, storage: Storage) -> AgentGraph:
+        attached = DockedAgent(self._agent, self._context_for, self._namespace_for)
+        attached._links = Links(storage.checkpoint.store)
+        return attached
+
+    async def __aenter__(self) -> Self:
+        if isinstance(self._agent, AbstractAsyncContextManager):
+            await self._agent.__aenter__()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        # Closing would cancel a run that was handed over. Left open, it is recovered once this process ends.
+        if isinstance(self._agent, AbstractAsyncContextManager) and not self._unfinished:
+            await self._agent.__aexit__(None, None, None)
+
+    def check_run(self, run: GraphRun) -> None:
+        command, scope = run.command or {}, run.scope
+        for field, given, reason in (
+            ("checkpoint", scope.checkpoint, "can't go back in time, which would replay its tools' effects"),
+            ("command.update", command.get("update"), "takes no state updates"),
+            ("command.goto", command.get("goto"), "has no nodes to go to"),
+            ("interrupt_before", run.interrupt_before, "pauses only for approvals"),
+            ("interrupt_after", run.interrupt_after, "pauses only for approvals"),
+            ("context", scope.context.keys() - {"cron_id"}, "gets its context from the host, not a client"),
+            ("config.recursion_limit", scope.config.get("recursion_limit"), "is limited by its max_steps"),
+            ("config.max_concurrency", scope.config.get("max_concurrency"), "has its max_concurrent_tools"),
+            ("stream_mode", set(run.stream_mode) - set(MODES), f"streams only {', '.join(MODES)}"),
+        ):
+            if given:
+                raise ApiError(422, f"{field}: An Agentdock agent {reason}.")
+        if command:
+            read_resume(command.get("resume"))
+        else:
+            read_input(run.input)
+
+    async def stream(self, run: GraphRun) -> AsyncIterator[Chunk]:
+        self._unfinished.add(run.run_id)
+        try:
+            async for chunk in self._perform(run):
+                yield chunk
+        except Exception as error:
+            self._unfinished.discard(run.run_id)
+            if isinstance(error, StorageError) and error.code == "storage_unavailable":
+                # This makes the server try again, instead of failing the run.
+                raise CheckpointUnavailableError(str(error)) from error
+            raise
+        self._unfinished.discard(run.run_id)
+
+    async def stop(self, run: GraphRun) -> None:
+        self._unfinished.discard(run.run_id)
+        with suppress(ApiError):
+            if link := await self._find(run.scope):
+                await self._stop(link, None if run.command else run.run_id)
+
+    async def get_state(self, scope: Scope, *, subgraphs: bool = False) -> Json:
+        found = await self.get_state_history(scope, limit=1, before=None, metadata={})
+        return found[0] if found else {}
+
+    async def get_state_history(
+        self, scope: Scope, *, limit: int, before: str | None, metadata: Json
+    ) -> list[Json]:
+        if scope.checkpoint.get("checkpoint_ns"):
+            raise ApiError(404, "checkpoint_ns: An Agentdock agent has no subgraphs.")
+        link, named, found = await self._find(scope), scope.checkpoint.get("checkpoint_id"), []
+        if link is None:
+            return []
+        page = 1000 if before or named or metadata else min(limit + 1, 1000)
+        async for state, values in states(self._agent, link, scope.thread_id, page=page):
+            own = state["checkpoint"]["checkpoint_id"]
+            if before:
+                before = None if own == before else before
+            elif named in (None, own) and metadata.items() <= state["metadata"].items():
+                found.append(state | {"values": values()})
+                if len(found) == limit:
+                    break
+        return found
+
+    async def delete_thread(self, scope: Scope) -> None:
+        if link := await self._links.get(scope):
+            await self._stop(link, None)
+            await self._agent.delete_session(link.session_id, session_namespace=link.namespace)
+            await self._links.delete(scope)
+
+    async def get_graph(self, scope: Scope, *, xray: int | bool) -> Json:
+        nodes = ("__start__", "model", "tools", "__end__")
+        edges = (("__start__", "model"), ("model", "tools"), ("tools", "model"), ("model", "__end__"))
+        return {
+            "nodes": [{"id": node, "data": {"name": node}} for node in nodes],
+            "edges": [
+                {"source": one, "target": other, "conditional": one == "model"} for one, other in edges
+            ],
+        }
+
+    async def get_schemas(self, scope: Scope) -> Json:
+        messages = {"type": "array", "items": {"type": "object"}}
+        state = {"type": "object", "properties": {"messages": messages}, "required": ["messages"]}
+        schemas = dict.fromkeys(("input_schema", "output_schema", "state_schema"), state)
+        return {**schemas, "config_schema": None, "context_schema": None}
+
+    async def _perform(self, run: GraphRun) -> AsyncIterator[Chunk]:
+        link = await self._find(run.scope) or await self._link(run.scope)
+        link, messages, begun = await (self._resume if run.command else self._start)(run, link)
+        narration = Narration(run, messages)
+        for chunk in narration.values():
+            yield chunk
+        result = None
+        if not isinstance(begun, str):
+            with suppress(RunOrphanedError):
+                async for event in begun:
+                    for chunk in narration.tell(event):
+                        yield chunk
+                result = await begun.result()
+        result = result or await self._recover(link, begun if isinstance(begun, str) else begun.run_id)
+        session = await self._session(link)
+        for chunk in narration.conclude(
+            transcript(session.messages, link.client_ids), session.pending_approvals
+        ):
+            yield chunk
+        if result.status in ("failed", "cancelled"):
+            code = result.error_code or "run_cancelled"
+            raise AgentDockError(f"{code}: {result.error or 'The run was stopped.'}", code=code)
+
+    async def _start(self, run: GraphRun, link: Link) -> tuple[Link, list[Json], RunStream | str]:
+        """The link, the messages so far, and a handle, or the run's id if an earlier attempt began it."""
+        asked, user = read_input(run.input), run.scope.user
+        begun: RunStream | str = run.run_id
+        if run.attempt == 1 or not await self._agent.get_run(run.run_id, session_namespace=link.namespace):
+            options = {**link.options, "run_id": run.run_id, "on_pending_approval": "supersede"}
+            if user:
+                options["principal"] = user.identity
+            context = await _ask(self._context_for, user.identity if user else None, link.namespace)
+            begun = await self._agent.stream(asked.prompt, context, **options)
+        messages = (await self._session(link)).messages
+        prompt = max(index for index, message in enumerate(messages) if message.role == "user")
+        if asked.message_id:
+            link = link.naming(messages[prompt].message_id, asked.message_id)
+            await self._links.save(run.scope, link)
+        # The agent may be further already, and its events will tell of that.
+        known = messages if isinstance(begun, str) else messages[: prompt + 1]
+        return link, transcript(known, link.client_ids), begun
+
+    async def _resume(self, run: GraphRun, link: Link) -> tuple[Link, list[Json], RunStream | str]:
+        named, answer = read_resume((run.command or {})["resume"])
+        session, user = await self._session(link), run.scope.user
+        messages, requests = transcript(session.messages, link.client_ids), session.pending_approvals
+        # A bare answer is for the pause that its sender could see, so a double click can't approve the next.
+        meant = named or next(iter(run.seen_interrupts or run.pending_interrupts), None)
+        if requests and session.open_run_id and meant == interrupt_of(requests)["id"]:
+            decisions = decide(requests, answer, user.identity if user else None)
+            context = await self._requesters_context(link, session.open_run_id)
+            handle = await self._agent.resume_stream(session.open_run_id, decisions, context, **link.options)
+            return link, messages, handle
+        if run.attempt > 1 and meant in run.pending_interrupts and session.messages:
+            history = await self._agent.get_session_history(
+                link.session_id, limit=1, session_namespace=link.namespace
+            )
+            return link, messages, history.checkpoints[0].run_id
+        raise InvalidResumeError("That interrupt isn't waiting. It may have been answered already.")
+
+    async def _recover(self, link: Link, run_id: str) -> RunResult:
+        """The result of a run that has ended, is live elsewhere, or is continued here."""
+        context = await self._requesters_context(link, run_id)
+        recovery = asyncio.create_task(self._agent.recover(run_id, context, **link.options))
+        self._recoveries.add(recovery)
+        recovery.add_done_callback(self._recoveries.discard)
+        # Cancelling `recover` would end the run, and the server cancels for a hand-over too.
+        return await asyncio.shield(recovery)
+
+    async def _stop(self, link: Link, run_id: str | None) -> None:
+        run_id = run_id or (await self._session(link)).open_run_id
+        # A stop loses to a resume that is being admitted, and must then stop what that began.
+        while run_id and not await self._agent.stop(run_id, session_namespace=link.namespace):
+            info = await self._info(link, run_id)
+            if info is None or info.status not in _OPEN:
+                return
+
+    async def _requesters_context(self, link: Link, run_id: str) -> Any:
+        info = await self._info(link, run_id)
+        return await _ask(self._context_for, info.principal if info else None, link.namespace)
+
+    async def _info(self, link: Link, run_id: str) -> RunInfo | None:
+        return await self._agent.get_run(run_id, session_namespace=link.namespace)
+
+    async def _session(self, link: Link) -> Session:
+        session = await self._agent.get_session(link.session_id, session_namespace=link.namespace)
+        return session or Session(session_id=link.session_id, messages=[], pending_approvals=[])
+
+    async def _find(self, scope: Scope) -> Link | None:
+        link = await self._links.get(scope)
+        if link and scope.user and await _ask(self._namespace_for, scope.user) != link.namespace:
+            raise ApiError(404, f"Thread {scope.thread_id} was not found.")
+        return link
+
+    async def _link(self, scope: Scope) -> Link:
+        if self._namespace_for and scope.user is None:
+            raise ApiError(403, "This agent has a namespace_for, so its runs need an authenticated user.")
+        # Clients choose thread ids, so the prefix keeps them from naming the application's other sessions.
+        link = Link(
+            session_id=f"thread:{scope.thread_id}", namespace=await _ask(self._namespace_for, scope.user)
+        )
+        await self._links.save(scope, link)
+        return link
+
+
+async def _ask(function: Callable[..., Any] | None, *arguments: object) -> Any:
+    """Call one of the host's functions, which may block or be async."""
+    answer = await asyncio.to_thread(function, *arguments) if function else None
+    return await answer if isawaitable(answer) else answer
