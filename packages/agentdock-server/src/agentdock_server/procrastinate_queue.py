@@ -1,0 +1,98 @@
+"""Background runs across machines, through Procrastinate on PostgreSQL."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+
+from agentdock_checkpoint import take_url_option
+
+from .encoding import Json
+from .engine.queue import Work
+from .tasks import Tasks, repeat
+
+try:
+    import procrastinate
+    import psycopg
+    from procrastinate.exceptions import AlreadyEnqueued
+    from procrastinate.jobs import Status
+    from psycopg import sql
+except ImportError as error:
+    raise ImportError("The queue needs agentdock-server's extra [queue], which isn't installed.") from error
+
+_NAME = "agentdock_run"
+_STALLED_SECONDS = 30
+
+
+class ProcrastinateQueue:
+    """A `RunQueue` in the PostgreSQL database at `url`, which makes its own tables.
+
+    This process does up to `concurrency` runs at once. With 0 it only submits them.
+    """
+
+    def __init__(self, url: str, *, concurrency: int = 100) -> None:
+        self._url, schema = take_url_option(url, "schema", schemes=("postgresql", "postgres"))
+        if schema is not None and not re.fullmatch(r"[A-Za-z0-9_-]{1,57}", schema):
+            raise ValueError(f"schema must be 1 to 57 letters, digits, _ or -, not {schema!r}.")
+        if concurrency < 0:
+            raise ValueError("concurrency can't be negative.")
+        # Its own schema, so that it never meets an application's Procrastinate, and can be dropped.
+        self.schema = f"{schema or 'agentdock'}_queue"
+        self._concurrency = concurrency
+        self._options: Json = {"options": f'-c search_path="{self.schema}"', "application_name": self.schema}
+
+    async def submit(self, thread_id: str) -> None:
+        # No `lock`: the thread's record keeps the order, and a dead worker's lock would hold the thread up.
+        with suppress(AlreadyEnqueued):
+            await self._job.configure(queueing_lock=thread_id).defer_async(thread_id=thread_id)
+
+    @asynccontextmanager
+    async def serve(self, work: Work) -> AsyncIterator[None]:
+        async def job(thread_id: str) -> None:
+            await work(thread_id)
+
+        connector = procrastinate.PsycopgConnector(
+            conninfo=self._url, kwargs=self._options, min_size=1, max_size=4, timeout=5
+        )
+        app, tasks = procrastinate.App(connector=connector), Tasks()
+        self._job = app.task(name=_NAME, queue=_NAME)(job)
+        await self._create_tables(app)
+        async with app.open_async():
+            if self._concurrency:
+                # A worker ends when it loses the database.
+                tasks.spawn(repeat(1, partial(self._work, app)))
+                tasks.spawn(repeat(_STALLED_SECONDS, partial(_drop_stalled_jobs, app)))
+            try:
+                yield
+            finally:
+                await tasks.close()
+
+    async def _work(self, app: procrastinate.App) -> None:
+        await app.run_worker_async(
+            queues=[_NAME],
+            concurrency=self._concurrency,
+            install_signal_handlers=False,
+            delete_jobs="always",
+            fetch_job_polling_interval=1,
+            # The server drains its runs itself, and a run goes on when its job is cancelled.
+            shutdown_graceful_timeout=0,
+        )
+
+    async def _create_tables(self, app: procrastinate.App) -> None:
+        async with await psycopg.AsyncConnection.connect(self._url, **self._options) as connection:
+            await connection.execute("SELECT pg_advisory_xact_lock(hashtext(%s))", [self.schema])
+            found = await connection.execute(
+                "SELECT 1 FROM pg_tables WHERE schemaname = %s AND tablename = 'procrastinate_jobs'",
+                [self.schema],
+            )
+            if not await found.fetchone():
+                name = sql.Identifier(self.schema)
+                await connection.execute(sql.SQL("CREATE SCHEMA IF NOT EXISTS {}").format(name))
+                await connection.execute((await asyncio.to_thread(app.schema_manager.get_schema)).encode())
+
+
+async def _drop_stalled_jobs(app: procrastinate.App) -> None:
+    """A dead worker's job needs no retry: once its run's lease lapses, a sweep submits the thread again."""
+    for job in await app.job_manager.get_stalled_jobs(seconds_since_heartbeat=_STALLED_SECONDS):
+        await app.job_manager.finish_job(job, Status.FAILED, delete_job=True)
