@@ -62,6 +62,17 @@ async def test_updates_make_versions_and_any_can_be_active(client):
     assert set((await assistants.get(assistant))["metadata"]) == set("mwxyz")
 
 
+async def test_context_and_configurable_replace_each_other(client):
+    assistant = (await client.assistants.create("agent", {"tags": ["t"]}, context={"a": 1}))["assistant_id"]
+    for change, expected in (
+        ({"context": {"b": 2}}, {"b": 2}),
+        ({"config": {"tags": ["t"], "configurable": {"b": 3}}}, {"b": 3}),
+        ({"context": {}}, None),
+    ):
+        assert (await client.assistants.update(assistant, **change))["config"]["tags"] == ["t"]
+        assert (await client.runs.wait(None, assistant, input={"log": []}))["log"][0]["context"] == expected
+
+
 async def test_assistants_are_searched_in_pages_and_counted(client):
     for name in ("Bravo", "alpha", "Charlie"):
         await client.assistants.create("deep", name=name, metadata={"team": "t"})

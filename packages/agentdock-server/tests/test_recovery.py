@@ -1,8 +1,9 @@
 """Several servers on one database: following and cancelling across them, and going on when one is lost."""
 
 import asyncio
+import random
 import sys
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from uuid import uuid4
 
@@ -10,6 +11,7 @@ import httpx
 import pytest
 from langgraph.types import interrupt
 from langgraph_sdk import get_client
+from langgraph_sdk.errors import ConflictError, NotFoundError
 
 from agentdock_server import Settings
 from agentdock_server.engine.requests import RunRequest
@@ -347,3 +349,63 @@ async def test_a_run_whose_record_is_lost_doesnt_hold_up_the_line(replica):
     gate.open(*"abc")
     await client.runs.join(thread, runs[2])
     assert gate.entered == ["a", "c"]
+
+
+async def test_a_run_outlasts_an_outage_of_its_database(postgres, serve):
+    if postgres.server is None:
+        pytest.skip("This server can't be restarted.")
+    gate = graphs.Gate()
+    client = await serve({"graph": gate.graph}, checkpoint=postgres.open(outage_timeout=3), settings=QUICK)
+    thread = await new_thread(client)
+    run = await client.runs.create(thread, "graph", input={"log": ["a"]}, durability="sync")
+    await gate.reached("a")
+    await asyncio.to_thread(postgres.server.stop)
+    gate.open("a")
+    assert (await client.http.client.get(f"/threads/{thread}")).status_code == 503
+    await until(lambda: not client.server.events.feeds)
+    await asyncio.to_thread(postgres.server.start)
+    assert await client.runs.join(thread, run["run_id"]) == {"log": ["a", "before", "after"]}
+
+
+@on_sql
+@pytest.mark.parametrize("seed", range(2))
+async def test_no_mix_of_runs_cancels_and_edits_leaves_a_thread_stuck_or_a_run_miscounted(replica, seed):
+    dice, settings = random.Random(seed), Settings(sweep_interval=0.2, poll_interval=0.02)
+
+    async def work(state, config):
+        await asyncio.sleep(dice.random() / 50)
+        return {"log": [config["configurable"]["run_id"]]}
+
+    clients = [await replica(graphs.chain(work=work).compile(), settings) for _ in range(2)]
+    threads = [(await clients[0].threads.create(graph_id="graph"))["thread_id"] for _ in range(2)]
+
+    async def meddle():
+        for _ in range(8):
+            client, thread = dice.choice(clients), dice.choice(threads)
+            strategy = dice.choice(["enqueue", "enqueue", "reject", "interrupt", "rollback"])
+            options = {"input": EMPTY, "multitask_strategy": strategy}
+            with suppress(ConflictError, NotFoundError):
+                match dice.randrange(4):
+                    case 0:
+                        await collect(client.runs.stream(thread, "graph", **options))
+                    case 1:
+                        await client.threads.update_state(thread, EMPTY, as_node="work")
+                    case 2:
+                        await client.runs.create(thread, "graph", **options)
+                    case 3:
+                        run = await client.runs.create(thread, "graph", **options)
+                        action = dice.choice(["interrupt", "rollback"])
+                        await dice.choice(clients).runs.cancel(thread, run["run_id"], action=action)
+
+    async def settled():
+        return await clients[0].threads.count(status="busy") == 0
+
+    await asyncio.gather(*(meddle() for _ in range(6)))
+    await until(settled)
+    for thread in threads:
+        statuses = {run["run_id"]: run["status"] for run in await clients[0].runs.list(thread, limit=100)}
+        log = (await clients[1].threads.get_state(thread))["values"].get("log", [])
+        assert log == ((await clients[1].threads.get(thread))["values"] or EMPTY).get("log", [])
+        assert set(statuses.values()) <= {"success", "interrupted"}
+        assert len(set(log)) == len(log)
+        assert {run for run in statuses if statuses[run] == "success"} <= set(log) <= set(statuses)

@@ -256,13 +256,8 @@ async def test_many_runs_are_cancelled_by_status_or_by_id(client, gate, thread):
     assert await status(client, other, elsewhere) == "running"
     with pytest.raises(NotFoundError):
         await client.runs.cancel_many(thread_id=thread, run_ids=[elsewhere])
-    await client.runs.cancel_many(status="all", action="rollback")
-    await until(lambda: is_idle(client, other))
+    await client.runs.cancel_many(status="all", action="rollback", params={"wait": 1})
     assert await client.runs.list(other) == []
-
-
-async def is_idle(client, thread):
-    return (await client.threads.get(thread))["status"] == "idle"
 
 
 @pytest.mark.parametrize("route", ["stream", "wait"])

@@ -37,7 +37,7 @@ class Engine:
         if thread.deleted and not thread.line and not thread.held:
             spawn(self._server.editor.erase(thread))
         for ticket in thread.line:
-            if ticket.run_id in self._trying or (ticket.turn and not orphaned):
+            if self._has(ticket.run_id) or (ticket.turn and not orphaned):
                 continue
             if ticket.cancel or (ticket is current and ticket.attached):
                 spawn(self._take_up(thread, ticket))
@@ -78,6 +78,9 @@ class Engine:
         if self._active:
             await asyncio.wait(self._active.values(), timeout=self._server.settings.lease_ttl)
 
+    def _has(self, run_id: str) -> bool:
+        return run_id in self._trying or run_id in self._server.events.feeds
+
     async def _submit(self, thread_id: str) -> None:
         try:
             await self.queue.submit(thread_id)
@@ -86,8 +89,8 @@ class Engine:
             logger.exception("The queue refused a job. A later sweep will submit it again.")
 
     async def _take_up(self, thread: Thread, ticket: Ticket) -> None:
-        server, run_id = self._server, ticket.run_id
-        if self.draining or run_id in self._trying or run_id in server.events.feeds:
+        run_id = ticket.run_id
+        if self.draining or self._has(run_id):
             return
         self._trying.add(run_id)
         claim = task = None

@@ -51,7 +51,7 @@ class Feed:
         self._wake()
         if self._timer is None:
             # The first write is prompt, since until then the log would vanish if its lease lapsed.
-            delay = _FLUSH_SECONDS if self._claim.position else 0
+            delay = _FLUSH_SECONDS if self.last > first_id(self._turn) + 1 else 0
             self._timer = asyncio.get_running_loop().call_later(delay, self._flush_soon)
 
     async def keep_pace(self) -> None:

@@ -70,7 +70,7 @@ async def create(call: Call) -> Assistant:
     value: Json = body.model_dump() | {"assistant_id": UUID(assistant_id)}
     await call.authorize("assistants", "create", value)
     call.server.graphs.get(value["graph_id"])
-    at, content = now(), {name: value[name] for name in _CONTENT}
+    at, content = now(), _mirrored({name: value[name] for name in _CONTENT}, {})
     if made := await assistants.save(
         Assistant(assistant_id=assistant_id, created_at=at, updated_at=at, **content)
     ):
@@ -87,7 +87,9 @@ async def get(call: Call) -> Assistant:
 async def update(call: Call) -> Assistant:
     value, assistants = (await call.body(Update)).model_dump(), call.server.assistants
     assistant = await _find(call, "update", value)
-    changes = {name: value[name] for name in _CONTENT if value.get(name) is not None}
+    changes = _mirrored(
+        {name: value[name] for name in _CONTENT if value.get(name) is not None}, assistant.config
+    )
     call.server.graphs.get(changes.get("graph_id", assistant.graph_id))
     while True:
         # A version's number is taken by writing it, so racing updates each get their own.
@@ -166,6 +168,22 @@ async def schemas(call: Call) -> Json:
 async def subgraphs(call: Call) -> Json:
     namespace = call.request.path_params.get("namespace")
     return await _describe(call, "get_subgraphs", namespace=namespace, recurse=call.query(Options).recurse)
+
+
+def _mirrored(content: Json, old_config: Json) -> Json:
+    """`context` and `configurable` are two names for the same settings, so writing one writes the other."""
+    config = content.get("config", {})
+    if config.get("configurable") and not content.get("context"):
+        return {**content, "context": config["configurable"]}
+    if "context" in content and not config.get("configurable"):
+        rest = {
+            name: each for name, each in content.get("config", old_config).items() if name != "configurable"
+        }
+        return {
+            **content,
+            "config": {**rest, "configurable": content["context"]} if content["context"] else rest,
+        }
+    return content
 
 
 async def _describe(call: Call, method: str, **options: object) -> Json:

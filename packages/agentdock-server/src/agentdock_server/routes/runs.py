@@ -126,8 +126,7 @@ async def cancel(call: Call) -> Response:
         raise ApiError(404, f"Run {run_id} was not found, or has ended.")
     if not options.wait:
         return Response(status_code=202)
-    async for _ in server.events.follow(thread.thread_id, run_id, None):
-        pass
+    await _ended(call, thread.thread_id, run_id)
     return json_response({})
 
 
@@ -149,9 +148,17 @@ async def cancel_many(call: Call) -> None:
             if (not named or ticket.run_id in named)
             and body.status in (None, "all", "running" if ticket.turn else "pending")
         ]
-        cancelled += await server.runs.cancel(thread.thread_id, run_ids, options.action, options.reason)
+        told = await server.runs.cancel(thread.thread_id, run_ids, options.action, options.reason)
+        cancelled += [(thread.thread_id, run_id) for run_id in told]
     if named and not cancelled:
         raise ApiError(404, "run_ids: None of them is an unfinished run of the thread.")
+    for thread_id, run_id in cancelled if options.wait else ():
+        await _ended(call, thread_id, run_id)
+
+
+async def _ended(call: Call, thread_id: str, run_id: str) -> None:
+    async for _ in call.server.events.follow(thread_id, run_id, None):
+        pass
 
 
 async def _cancellable(call: Call, thread_id: str, options: Cancel) -> Thread:
