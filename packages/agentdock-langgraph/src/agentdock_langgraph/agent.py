@@ -3,6 +3,7 @@
 import copy
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import aclosing, asynccontextmanager, contextmanager
+from functools import wraps
 from typing import Any
 
 from langchain_core.utils.pydantic import create_model_v2 as create_model
@@ -71,7 +72,7 @@ class LangGraphAgent:
     async def stream(self, run: GraphRun) -> AsyncIterator[Chunk]:
         async with (
             self._open(run.scope, "threads.create_run", run) as graph,
-            aclosing(running.stream(graph, self._saver, run)) as chunks,
+            aclosing(running.stream(_fenced(graph, self._saver, run), self._saver, run)) as chunks,
         ):
             async for chunk in chunks:
                 yield chunk
@@ -150,6 +151,24 @@ class LangGraphAgent:
         bound.checkpointer = self._saver
         bound.store = graph.store if self._store is None else self._store
         return bound
+
+
+def _fenced(graph: Compiled, saver: cloning.Saver, run: GraphRun) -> Compiled:
+    """A stalled process's checkpoint would be the newest, and so hide what later runs did."""
+
+    def guard(write: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(write)
+        async def guarded(*arguments: Any, **options: Any) -> Any:
+            if run.confirm:
+                await run.confirm()
+            return await write(*arguments, **options)
+
+        return guarded
+
+    fenced = copy.copy(graph)
+    fenced.checkpointer = copy.copy(saver)
+    vars(fenced.checkpointer).update(aput=guard(saver.aput), aput_writes=guard(saver.aput_writes))
+    return fenced
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """What the server asks of a graph. Any object with these methods will do."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -47,6 +47,8 @@ class GraphRun:
     interrupt_after: Sequence[str] | Literal["*"] | None = None
     durability: Literal["sync", "async", "exit"] | None = None
     strict_resume: bool = False
+    confirm: Callable[[], Awaitable[None]] | None = None
+    """Await it before storing state. It raises if this process stalled, and another has taken the run."""
 
 
 class Chunk(NamedTuple):

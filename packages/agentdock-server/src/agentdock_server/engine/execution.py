@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from agentdock_checkpoint import CheckpointUnavailableError
@@ -34,7 +35,10 @@ class Execution:
         assert ticket
         self._server, self._thread, self._run, self._claim, self._ticket = server, thread, run, claim, ticket
         self._graph_run = replace(
-            run.graph_run(), attempt=ticket.attempt, pending_interrupts=thread.interrupt_ids
+            run.graph_run(),
+            attempt=ticket.attempt,
+            pending_interrupts=thread.interrupt_ids,
+            confirm=partial(server.engine.claims.confirm, claim),
         )
         self._latest = replace(self._graph_run.scope, checkpoint={})
         self._bell = asyncio.Event()
