@@ -2,7 +2,14 @@
 
 from hypothesis import settings
 
-pytest_plugins = ["support.agents", "support.databases", "support.provider", "support.serving"]
+pytest_plugins = [
+    "support.agents",
+    "support.databases",
+    "support.projects",
+    "support.provider",
+    "support.serving",
+    "support.receiver",
+]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

@@ -1,5 +1,6 @@
 """Stored work that falls due at a time, and that one process of many attends to."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from datetime import datetime
 from typing import TYPE_CHECKING, Generic, TypeVar
@@ -76,8 +77,14 @@ class Agenda(Generic[S]):
     async def _hold(self, key: str) -> None:
         # The lease has a document of its own, because acquiring one makes the document if it is gone.
         lease, outcome = await self._store.acquire(f"{self._collection}_held", key, self._patience)
-        if outcome.granted:
+        if not outcome.granted:
+            return
+        try:
             record = await self.records.get(key)
             if record and record.due_at and record.due_at <= now():
                 await self._attend(record)
-            await self._store.delete(lease.collection, key, lease=lease)
+        except asyncio.CancelledError:
+            # The process is shutting down, and the next one needn't wait for the lease to lapse.
+            await self._store.release(lease)
+            raise
+        await self._store.delete(lease.collection, key, lease=lease)

@@ -28,7 +28,8 @@ def _reload(options: Namespace) -> None:
         config = read_config(options.config)
         folders = {options.config.parent, *local_dependencies(options.config.parent, config.dependencies)}
         check_exposure(options, config)
-        listen(options).close()
+        with listen(options) as trial:
+            options.port = trial.getsockname()[1]
     files = [options.config.name, *([Path(config.env).name] if isinstance(config.env, str) else [])]
     run_process(
         *folders,

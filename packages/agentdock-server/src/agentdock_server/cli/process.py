@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 import traceback
 from argparse import Namespace
 from collections.abc import AsyncIterator, Iterator
@@ -24,6 +25,8 @@ from ..project.config import Config, ConfigError
 from ..project.loading import Project, load_project, read_project
 from ..settings import Settings
 
+_EXIT_SECONDS = 3
+
 
 def run(options: Namespace) -> None:
     logging.basicConfig(
@@ -37,6 +40,10 @@ def run(options: Namespace) -> None:
         listener = None if options.port is None else listen(options)
         with asyncio.Runner(loop_factory=uvicorn.Config("", log_config=None).get_loop_factory()) as runner:
             runner.run(_serve(options, project, checkpoint, queue, listener))
+            # A sync node can't be cancelled. Its run is another process's now, so don't wait for its thread.
+            deadline = threading.Timer(_EXIT_SECONDS, os._exit, [0])
+            deadline.daemon = True
+            deadline.start()
 
 
 @contextmanager

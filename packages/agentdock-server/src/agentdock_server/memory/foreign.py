@@ -33,28 +33,35 @@ class ForeignStore:
     ) -> None:
         if ttl is not None and not self._store.supports_ttl:
             raise ApiError(422, "ttl: This server's store doesn't support it.")
-        await self._store.aput(tuple(namespace), name, value, index, ttl=ttl)
+        await self._store.aput(_labels(namespace), name, value, index, ttl=ttl)
 
     async def get(self, namespace: Sequence[str], name: str, *, refresh: bool) -> Item | None:
-        found = await self._store.aget(tuple(namespace), name, refresh_ttl=refresh)
+        found = await self._store.aget(_labels(namespace), name, refresh_ttl=refresh)
         return _item(found) if found else None
 
     async def delete(self, namespace: Sequence[str], name: str) -> None:
-        await self._store.adelete(tuple(namespace), name)
+        await self._store.adelete(_labels(namespace), name)
 
     async def search(
         self, prefix: Sequence[str], *, filter: Json | None, refresh: bool, **options: Any
     ) -> list[Item]:
         compile_filter(filter or {})
-        found = await self._store.asearch(tuple(prefix), filter=filter, refresh_ttl=refresh, **options)
+        found = await self._store.asearch(_labels(prefix), filter=filter, refresh_ttl=refresh, **options)
         # Some stores match a prefix as text, so that the namespace "ann" would also find "anna".
         return [_item(each) for each in found if each.namespace[: len(prefix)] == tuple(prefix)]
 
     async def namespaces(
         self, *, prefix: Sequence[str], suffix: Sequence[str], **options: Any
     ) -> list[tuple[str, ...]]:
-        found = await self._store.alist_namespaces(prefix=tuple(prefix), suffix=tuple(suffix), **options)
+        found = await self._store.alist_namespaces(prefix=_labels(prefix), suffix=tuple(suffix), **options)
         return [each for each in found if begins_with(each, prefix[: len(each)])]
+
+
+def _labels(namespace: Sequence[str]) -> tuple[str, ...]:
+    """An auth handler may have added a label, such as an email address, that a `BaseStore` can't hold."""
+    if any("." in label for label in namespace):
+        raise ApiError(422, "namespace: This server's store takes no label with a period in it.")
+    return tuple(namespace)
 
 
 def _item(found: Any) -> Item:

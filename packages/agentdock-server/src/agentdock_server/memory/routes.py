@@ -29,7 +29,7 @@ Labels = Annotated[tuple[Label, ...], Field(max_length=MAX_LABELS)]
 
 class Address(Body, frozen=True):
     namespace: Labels = ()
-    key: str = Field(max_length=4000)
+    key: str = Field(min_length=1, max_length=4000)
 
 
 class Get(Address, frozen=True):

@@ -5,10 +5,11 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
 from ..bodies import Body, parse
 from ..errors import ApiError
+from ..memory.items import MAX_TTL
 from ..settings import ConfigurableHeaders
 
 _BUILD_ONLY = {
@@ -25,6 +26,8 @@ _BUILD_ONLY = {
     "python_version",
     "source",
 }
+
+Minutes = Annotated[float, Field(gt=0, le=MAX_TTL)]
 
 
 class ConfigError(Exception):
@@ -62,9 +65,9 @@ class Index(Body, frozen=True):
 
 
 class ItemTtl(Body, frozen=True):
-    default_ttl: PositiveFloat | None = None
+    default_ttl: Minutes | None = None
     refresh_on_read: bool = True
-    sweep_interval_minutes: PositiveFloat | None = None
+    sweep_interval_minutes: Minutes | None = None
 
 
 class Store(Body, frozen=True):
@@ -74,8 +77,8 @@ class Store(Body, frozen=True):
 
 class ThreadTtl(Body, frozen=True):
     strategy: Literal["delete", "keep_latest"] = "delete"
-    default_ttl: PositiveFloat | None = None
-    sweep_interval_minutes: PositiveFloat | None = None
+    default_ttl: Minutes | None = None
+    sweep_interval_minutes: Minutes | None = None
     sweep_limit: Annotated[Any, _refused("A sweep takes every thread that is due, one at a time")] = None
 
 

@@ -1,0 +1,147 @@
+"""`agentdock-server`, run as real processes."""
+
+import asyncio
+import socket
+from argparse import Namespace
+from contextlib import nullcontext
+
+import httpx
+import pytest
+
+from agentdock_server.cli.process import check_exposure
+from agentdock_server.project.config import ConfigError, read_config
+from support.projects import GRAPH
+from support.serving import until
+
+EMPTY = {"log": []}
+
+
+async def get(url, **options):
+    async with httpx.AsyncClient(timeout=60) as http:
+        return await http.get(url, **options)
+
+
+async def hold(project, client, word):
+    """A background run that has started, and waits for the file `word`."""
+    thread = (await client.threads.create())["thread_id"]
+    run = await client.runs.create(thread, "held", input={"log": [word]})
+    await until((project.folder / f"{word}.entered").exists)
+    return thread, run["run_id"]
+
+
+async def test_dev_reloads_outlives_a_broken_edit_and_keeps_its_data(project):
+    dev = await project.serve("dev")
+    thread = (await dev.client.threads.create())["thread_id"]
+    await dev.client.runs.wait(thread, "agent", input=EMPTY)
+    await dev.client.store.put_item(["notes"], "k", {"kept": True})
+
+    project.write("agent.py", "def broken(:")
+    await until(lambda: "graphs.agent: Importing ./agent.py raised SyntaxError" in dev.errors)
+    project.write("agent.py", GRAPH.replace('"hello"', '"hello again"'))
+    await dev.greeting()
+    assert await dev.connect().runs.wait(thread, "agent", input=EMPTY) == {"log": ["hello", "hello again"]}
+    assert await dev.stop() == 0
+    assert dev.errors.count("Reloading.") == 2
+
+    again = await project.serve("dev", "--no-reload", "--no-browser")
+    assert len(await again.client.runs.list(thread)) == 2
+    assert (await again.client.store.get_item(["notes"], "k"))["value"] == {"kept": True}
+    assert (project.folder / ".agentdock/.gitignore").read_text() == "*\n"
+
+
+async def test_start_serves_on_loopback_from_any_folder(postgres, project, tmp_path):
+    config = str(project.folder / "langgraph.json")
+    server = await project.serve("start", "--config", config, "--database", postgres.url, cwd=tmp_path)
+    assert server.url.startswith("http://127.0.0.1:")
+    assert await server.client.runs.wait(None, "agent", input=EMPTY) == {"log": ["hello"]}
+    assert (await get(f"{server.url}/ready")).json() == {"ok": True}
+    assert (await get(f"{server.url}/ok", headers={"host": "other.example"})).status_code == 403
+    assert (await server.stop(), server.errors) == (0, "")
+    assert b"agent" in postgres.dump()
+
+
+async def test_sigterm_fails_readiness_and_lets_a_streamed_run_finish(sqlite, project):
+    server = await project.serve("start", "--grace", "120", env={"AGENTDOCK_DATABASE_URL": sqlite.url})
+    waiting = asyncio.create_task(server.client.runs.wait(None, "held", input={"log": ["go"]}))
+    await until((project.folder / "go.entered").exists)
+    stopping = asyncio.create_task(server.stop())
+
+    async def is_unready():
+        return (await get(f"{server.url}/ready")).status_code == 503
+
+    await until(is_unready)
+    project.write("go", "")
+    assert await waiting == {"log": ["go", server.process.pid]}
+    assert (await stopping, server.errors) == (0, "")
+
+
+async def test_a_run_that_outlasts_the_grace_goes_on_in_a_worker(sqlite, project):
+    options = ("--database", sqlite.url, "--grace", "0", "--lease-ttl", "600")
+    first = await project.serve("start", *options)
+    thread, run = await hold(project, first.client, "go")
+    assert await first.stop() == 0
+    (project.folder / "go.entered").unlink()
+    worker = await project.spawn("worker", *options)
+    assert await worker.greeting() == "Working on agent, held"
+    await until((project.folder / "go.entered").exists)
+    second = await project.serve("start", *options)
+    project.write("go", "")
+    assert await second.client.runs.join(thread, run) == {"log": ["go", worker.process.pid]}
+    assert await worker.stop() == 0
+
+
+async def test_a_node_that_blocks_its_thread_does_not_keep_the_process(project):
+    stuck = "held = build(lambda _: (pathlib.Path('go.entered').touch(), __import__('time').sleep(9999)))"
+    project.write("agent.py", f"{GRAPH}    {stuck}")
+    server = await project.serve("start", "--database", "memory:", "--grace", "0")
+    await hold(project, server.client, "go")
+    assert await server.stop() == 0
+
+
+async def test_with_a_queue_background_runs_go_to_a_worker_that_serves_only_health(postgres, project):
+    options = ("--database", postgres.url, "--queue", postgres.server_url)
+    server, worker = await asyncio.gather(project.serve("start", *options), project.serve("worker", *options))
+    thread, run = await hold(project, server.client, "go")
+    project.write("go", "")
+    assert await server.client.runs.join(thread, run) == {"log": ["go", worker.process.pid]}
+    statuses = [(await get(worker.url + path)).status_code for path in ("/ready", f"/threads/{thread}")]
+    assert statuses == [200, 404]
+    assert await asyncio.gather(server.stop(), worker.stop()) == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["start"], "--database URL"),
+        (["start", "--database", "mysql://user:SECRET@localhost/db"], "--database: A checkpoint URL must"),
+        (["dev", "--no-reload", "--queue", "redis://:SECRET@localhost"], "--queue:"),
+        (["dev", "--config", "missing.json"], "missing.json: No such file"),
+        (["dev", "--port", "70000"], "--port: 70000 isn't between"),
+        (["dev", "--host", "0.0.0.0"], "--allow-unauthenticated"),
+        (["start", "--host", "", "--database", "memory:"], "--allow-unauthenticated"),
+    ],
+    ids=lambda value: " ".join(value) if isinstance(value, list) else "",
+)
+async def test_a_wrong_command_says_what_to_change(project, arguments, said):
+    errors = await project.refusal(*arguments)
+    assert said in errors
+    assert "Traceback" not in errors
+    assert "SECRET" not in errors
+
+
+async def test_a_port_in_use_is_named(project):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"Can't listen on 127.0.0.1 port {port}" in await project.refusal("dev", "--port", str(port))
+
+
+@pytest.mark.parametrize(
+    ("keys", "flag", "allowed"),
+    [({}, False, False), ({}, True, True), ({"auth": {"path": "a.py:b"}}, False, True)],
+)
+def test_auth_or_an_explicit_flag_allows_another_address(project, keys, flag, allowed):
+    project.configure(**keys)
+    path = project.folder / "langgraph.json"
+    options = Namespace(command="start", host="0.0.0.0", allow_unauthenticated=flag, config=path)
+    with nullcontext() if allowed else pytest.raises(ConfigError):
+        check_exposure(options, read_config(path))

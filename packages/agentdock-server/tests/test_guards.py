@@ -1,0 +1,95 @@
+"""What the server refuses before a route sees it, and its health routes."""
+
+import httpx
+import pytest
+
+from agentdock_server import Guards
+from support import graphs
+from support.tenants import owner_auth
+
+GRAPHS = {"steps": graphs.steps()}
+
+
+@pytest.fixture
+async def http():
+    async with httpx.AsyncClient(timeout=60) as http:
+        yield http
+
+
+@pytest.mark.parametrize(
+    ("headers", "allowed"),
+    [
+        ({"host": "localhost:2024"}, True),
+        ({"host": "[::1]:2024"}, True),
+        ({"host": "proxy.example"}, True),
+        ({"origin": "http://localhost:3000"}, True),
+        ({"host": "proxy.example", "origin": "https://proxy.example"}, True),
+        ({"host": "other.example"}, False),
+        ({"host": "localhost.other.example"}, False),
+        ({"host": "127.0.0.1.other.example"}, False),
+        ({"host": "["}, False),
+        ({"origin": "https://other.example"}, False),
+        ({"origin": "http://localhost.other.example"}, False),
+        ({"origin": "null"}, False),
+    ],
+    ids=str,
+)
+async def test_on_loopback_another_sites_host_or_origin_is_refused(serve, http, headers, allowed):
+    client = await serve(GRAPHS, guards=Guards(allowed_hosts=["Proxy.example"]))
+    response = await http.post(f"{client.url}/threads", headers=headers)
+    assert (response.status_code, await client.threads.count()) == ((200, 1) if allowed else (403, 0))
+
+
+@pytest.mark.parametrize(
+    ("origin", "options"),
+    [
+        ("http://localhost:3000", {}),
+        ("https://app.example", {"guards": Guards(cors={"allow_origins": ["https://app.example"]})}),
+    ],
+)
+async def test_an_allowed_page_can_sign_in_and_read_the_headers_that_clients_need(
+    serve, http, origin, options
+):
+    url = f"{(await serve(GRAPHS, auth=owner_auth(), **options)).url}/threads/search"
+    asking = {"access-control-request-method": "PATCH", "access-control-request-headers": "authorization"}
+    assert (await http.options(url, headers={"origin": origin, **asking})).status_code == 200
+    response = await http.post(url, headers={"origin": origin})
+    assert (response.status_code, response.headers["access-control-allow-origin"]) == (401, origin)
+    exposed = set(response.headers["access-control-expose-headers"].split(", "))
+    assert exposed == {"Content-Location", "Location", "X-Pagination-Next", "X-Pagination-Total"}
+    assert (await http.post(url, headers={"origin": "https://other.example"})).status_code == 403
+
+
+async def test_a_body_past_the_limit_is_refused_whether_or_not_it_says_its_length(serve, http):
+    url = f"{(await serve(GRAPHS, guards=Guards(max_body_bytes=1000))).url}/threads"
+
+    async def pieces():
+        for _ in range(11):
+            yield b" " * 100
+
+    assert (await http.post(url, content=b"{}".ljust(1000))).status_code == 200
+    assert (await http.post(url, content=b"{}".ljust(1001))).status_code == 413
+    assert (await http.post(url, content=pieces())).status_code == 413
+
+
+@pytest.mark.parametrize(("depth", "status"), [(90, 204), (110, 422), (100_000, 422)])
+async def test_a_body_may_nest_only_so_deep(serve, http, depth, status):
+    body = '{"namespace": ["a"], "key": "k", "value": {"v": ' + "[" * depth + "]" * depth + "}}"
+    assert (await http.put(f"{(await serve(GRAPHS)).url}/store/items", content=body)).status_code == status
+
+
+async def test_readiness_follows_the_database_and_draining_while_health_stays(postgres, serve, http):
+    if postgres.server is None:
+        pytest.skip("The server isn't ours to stop.")
+    client = await serve(GRAPHS, checkpoint=postgres.open(), auth=owner_auth())
+
+    async def statuses():
+        return [(await http.get(client.url + path)).status_code for path in ("/ok", "/ready")]
+
+    assert await statuses() == [200, 200]
+    postgres.server.stop()
+    assert await statuses() == [200, 503]
+    postgres.server.start()
+    assert await statuses() == [200, 200]
+    await client.server.drain(0)
+    assert await statuses() == [200, 503]
