@@ -37,6 +37,7 @@ class Execution:
         self._graph_run = replace(
             run.graph_run(),
             attempt=ticket.attempt,
+            metadata=thread.metadata | run.metadata,
             pending_interrupts=thread.interrupt_ids,
             confirm=partial(server.engine.claims.confirm, claim),
         )
