@@ -2,7 +2,7 @@
 UV := $(shell command -v uv || echo .tools/uv/bin/uv)
 BIN := .venv/bin
 
-.PHONY: install demo test test-live lint format build bench chaos
+.PHONY: install demo test test-live lint format build bench chaos peers compare
 
 .tools/uv/bin/uv:
 	python3 -m venv .tools/uv
@@ -37,7 +37,17 @@ build: $(UV)
 chaos: install
 	PYTHONPATH=tests $(BIN)/python -m chaos $(ARGS)
 
-bench: install
+# The servers that ours is compared with. Aegra needs Python 3.12, which pyenv shows to uv only when asked.
+peers: $(UV)
+	$(UV) venv --quiet --allow-existing --python 3.11 .tools/langgraph-dev
+	$(UV) pip install --quiet --compile-bytecode --python .tools/langgraph-dev 'langgraph-cli[inmem]==0.4.40' langgraph-api==0.16.7
+	PYENV_VERSION=$$(pyenv latest 3.12 2>/dev/null) $(UV) venv --quiet --allow-existing --python 3.12 .tools/aegra
+	$(UV) pip install --quiet --compile-bytecode --python .tools/aegra aegra-api==0.11.0 'uvicorn[standard]'
+
+compare: install peers
+	cd tests && ../$(BIN)/python -m server.comparison
+
+bench: install peers
 	$(UV) venv --quiet --allow-existing --python .venv .tools/bench
 	$(UV) pip install --quiet --compile-bytecode --python .tools/bench -r tests/benchmarks/requirements.txt
 	cd tests && ../.tools/bench/bin/python -m benchmarks $(ARGS)

@@ -1,0 +1,1 @@
+"""One scenario, run against `langgraph dev` and against ours."""
