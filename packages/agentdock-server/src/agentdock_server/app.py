@@ -12,7 +12,7 @@ from starlette.responses import Response
 
 from agentdock_checkpoint import CheckpointAdapter, CheckpointUnavailableError, MemoryCheckpoint
 
-from . import health, protocol, protocol
+from . import health, protocol
 from .calls import json_response
 from .crons import routes as crons
 from .engine.queue import RunQueue
