@@ -17,7 +17,7 @@ from support.databases import MissingServerError
 
 from . import report
 from .bench import Bench
-from .contenders import MODULES
+from .contenders import CONTENDERS
 from .worker import WorkerError
 from .workloads import WORKLOADS
 
@@ -29,7 +29,7 @@ def parse():
     names = " ".join(workload.name for workload in WORKLOADS)
     parser = argparse.ArgumentParser(prog="benchmarks", description=__doc__, epilog=f"Workloads: {names}")
     parser.add_argument("workloads", nargs="*", default=["*"], help="names, or patterns such as 'wide-*'")
-    parser.add_argument("-c", "--contender", action="append", choices=MODULES, help="repeat for several")
+    parser.add_argument("-c", "--contender", action="append", choices=CONTENDERS, help="repeat for several")
     parser.add_argument("-r", "--rounds", type=int, help="default: 3, and 1 for the long workloads")
     parser.add_argument(
         "-p", "--profile", action="store_true", help="profile Agentdock's main thread instead"
@@ -47,7 +47,7 @@ def parse():
 
 async def measure(bench, workload, options):
     """Each contender's figures for each round, and why any has none. The order turns with each round."""
-    contenders = [name for name in workload.contenders if name in (options.contender or MODULES)]
+    contenders = [name for name in workload.contenders if name in (options.contender or CONTENDERS)]
     rounds, failures = {name: [] for name in contenders}, {}
     for number in range(options.rounds or (1 if workload.once else 3)):
         shift = number % max(len(contenders), 1)

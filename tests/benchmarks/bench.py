@@ -56,9 +56,14 @@ class Bench(AsyncExitStack):
     @contextmanager
     def database(self, kind):
         """The URL of an empty database."""
+        with self.place(kind) as place:
+            yield place.url
+
+    @contextmanager
+    def place(self, kind):
         place = self._places.create(kind)
         try:
-            yield place.url
+            yield place
         finally:
             place.drop()
 

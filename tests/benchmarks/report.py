@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from html import escape
 from statistics import median
 
-from .contenders import MODULES
+from .contenders import CONTENDERS, MODULES
 
 _MORE_IS_BETTER = {"runs_per_s"}
 _COLOURS = dict(zip(MODULES, ["#0969da", "#bf8700", "#bf3989", "#6e7781", "#1a7f37", "#4ac26b"], strict=True))
@@ -55,9 +55,11 @@ def rows(workload, rounds):
 
 
 def markdown(all_rows):
-    """One table for the workloads with peers, and one for the rest."""
-    compared = {row.workload for row in all_rows if row.medians.keys() - {"agentdock"}}
-    groups = [[row for row in all_rows if (row.workload in compared) is side] for side in (True, False)]
+    """One table for the workloads with peers, one for the servers, and one for the rest."""
+    served = {row.workload for row in all_rows if row.medians.keys() - MODULES.keys()}
+    compared = {row.workload for row in all_rows if row.medians.keys() - {"agentdock"}} - served
+    rest = {row.workload for row in all_rows} - compared - served
+    groups = [[row for row in all_rows if row.workload in names] for names in (compared, served, rest)]
     return "\n".join(_table(group) for group in groups if group)
 
 
@@ -86,7 +88,7 @@ def chart(all_rows):
 
 
 def _table(group):
-    contenders = [name for name in MODULES if any(name in row.medians for row in group)]
+    contenders = [name for name in CONTENDERS if any(name in row.medians for row in group)]
     ratios = len(contenders) > 1
     lines = [["Workload", "Figure", *contenders, *["Ratio"] * ratios, "Target", "Met"]]
     lines.append(["---", "---", *["---:"] * (len(contenders) + ratios), "---", "---"])

@@ -4,6 +4,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from . import servers
+from .contenders import SERVERS
+
 ALONE = ("agentdock",)
 WITH_LANGCHAIN = ("agentdock", "langchain")
 EVERYONE = (*WITH_LANGCHAIN, "pydantic-ai", "openai-agents", "agno")
@@ -208,6 +211,13 @@ WORKLOADS = [
         )
         for kind, title in {"sqlite": "SQLite", **_SERVERS}.items()
     ],
+    Workload(
+        name="server",
+        title="Agent Protocol server, a streamed run of 21 tokens",
+        measure=servers.measure,
+        targets=dict.fromkeys(("runs_per_s", "first_event_ms", "first_token_ms"), Target(times=2)),
+        contenders=SERVERS,
+    ),
     _wide("run", f"`run`: {_SIZES}"),
     _wide("stream", f"`stream`: {_SIZES}"),
     _wide("resume", f"`resume`: {_SIZES}"),

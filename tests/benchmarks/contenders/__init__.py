@@ -15,6 +15,8 @@ MODULES = {
     "agno": "for_agno",
     "agno-async": "for_agno_async",
 }
+SERVERS = ("agentdock", "langgraph-dev", "aegra")
+CONTENDERS = list(dict.fromkeys((*MODULES, *SERVERS)))
 MODEL = "bench"
 API_KEY = "unused"
 
