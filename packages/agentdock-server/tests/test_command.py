@@ -30,6 +30,8 @@ async def hold(project, client, word):
 
 
 async def test_dev_reloads_outlives_a_broken_edit_and_keeps_its_data(project):
+    project.configure(env=".env")
+    project.write(".env", "WORD=one")
     dev = await project.serve("dev")
     thread = (await dev.client.threads.create())["thread_id"]
     await dev.client.runs.wait(thread, "agent", input=EMPTY)
@@ -37,11 +39,13 @@ async def test_dev_reloads_outlives_a_broken_edit_and_keeps_its_data(project):
 
     project.write("agent.py", "def broken(:")
     await until(lambda: "graphs.agent: Importing ./agent.py raised SyntaxError" in dev.errors)
-    project.write("agent.py", GRAPH.replace('"hello"', '"hello again"'))
+    project.write("agent.py", GRAPH.replace('"hello"', 'os.environ["WORD"]'))
     await dev.greeting()
-    assert await dev.connect().runs.wait(thread, "agent", input=EMPTY) == {"log": ["hello", "hello again"]}
+    project.write(".env", "WORD=two")
+    await dev.greeting()
+    assert await dev.connect().runs.wait(thread, "agent", input=EMPTY) == {"log": ["hello", "two"]}
     assert await dev.stop() == 0
-    assert dev.errors.count("Reloading.") == 2
+    assert dev.errors.count("Reloading.") == 3
 
     again = await project.serve("dev", "--no-reload", "--no-browser")
     assert len(await again.client.runs.list(thread)) == 2
