@@ -299,3 +299,51 @@ async def test_authenticate_takes_arguments_by_name_and_may_return_an_object(ser
 def test_handlers_with_no_way_to_authenticate_are_refused_at_the_start():
     with pytest.raises(ValueError, match="authenticate"):
         create_app(graphs={}, auth=Auth())
+
+
+async def test_a_client_cant_tell_the_graph_that_it_is_another_user(serve):
+    ann = as_user(await serve({"mirror": graphs.mirror()}, auth=by_owner()), "ann")
+    posing = {"user_id": "bob"}
+    assistant = (await ann.assistants.create("mirror", context=posing))["assistant_id"]
+    for attempt in (
+        ann.runs.create(None, "mirror", input=EMPTY, config={"configurable": posing}),
+        ann.runs.create(None, "mirror", input=EMPTY, context=posing),
+        ann.runs.create(None, assistant, input=EMPTY),
+        ann.assistants.get_graph(assistant),
+        ann.crons.create("mirror", schedule="0 9 * * *", context=posing),
+    ):
+        with pytest.raises(PermissionDeniedError, match="user_id"):
+            await attempt
+
+    thread, forged = str(uuid4()), {"langgraph_auth_user_id": "bob"}
+    context = {**forged, "user_id": "ann", "cron_id": "nightly"}
+    options = {"context": context, "metadata": forged, "if_not_exists": "create"}
+    (told,) = (await ann.runs.wait(thread, "mirror", input=EMPTY, **options))["log"]
+    assert (told["user_id"], "cron_id" in told, forged.keys() & told["context"]) == ("ann", False, set())
+    assert (await ann.threads.get_state(thread))["metadata"]["langgraph_auth_user_id"] == "ann"
+
+
+async def test_a_backend_with_the_permission_names_the_user(serve):
+    auth = Auth()
+
+    @auth.authenticate
+    async def authenticate():
+        return {"identity": "backend", "permissions": ["set_user_id"]}
+
+    client = await serve({"mirror": graphs.mirror()}, auth=auth)
+    (told,) = (await client.runs.wait(None, "mirror", input=EMPTY, context={"user_id": "bob"}))["log"]
+    assert (told["user_id"], told["langgraph_auth_user_id"]) == ("bob", "backend")
+
+
+async def test_an_assistants_config_cant_name_a_user_or_a_thread_to_a_factory(serve):
+    seen = []
+
+    def factory(config):
+        seen.append(config["configurable"])
+        return graphs.steps()
+
+    client = await serve({"made": factory})
+    forged = {"langgraph_auth_user_id": "bob", "thread_id": str(uuid4()), "__pregel_checkpointer": 1}
+    assistant = await client.assistants.create("made", context={**forged, "tone": "dry"})
+    await client.assistants.get_schemas(assistant["assistant_id"])
+    assert set(seen[0]) == {"tone", "graph_id", "assistant_id"}

@@ -30,7 +30,10 @@ def config_of(scope: Scope, run: GraphRun | None = None) -> RunnableConfig:
         configurable["langgraph_auth_user"] = user
         configurable["langgraph_auth_permissions"] = list(user.permissions)
         configurable["langgraph_auth_user_id"] = user.identity
-        configurable.setdefault("user_id", user.identity)
+        if configurable.get("user_id") is None:
+            configurable["user_id"] = user.identity
+        # A checkpoint records who made it, and there a client's metadata would win over `configurable`.
+        ids |= {name: configurable[name] for name in ("user_id", "langgraph_auth_user_id")}
     config: Json = {**scope.config, "configurable": configurable}
     config["metadata"] = {**scope.config.get("metadata", {}), **run.metadata, **ids} if run else ids
     if run:

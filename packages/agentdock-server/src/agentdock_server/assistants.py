@@ -7,6 +7,7 @@ from uuid import UUID, uuid5
 from agentdock_checkpoint import Store, make_key, time_key
 
 from .auth import Authority, User
+from .configurable import clients_part, vetted
 from .encoding import Json, now
 from .errors import ApiError, not_found
 from .graph import Scope
@@ -43,11 +44,12 @@ class Assistant(Record, frozen=True):
         return time_key(self.created_at.timestamp())
 
     def scope(self, user: User | None) -> Scope:
+        configurable = vetted(clients_part(self.config.get("configurable", {})), user)
         return Scope(
             graph_id=self.graph_id,
             assistant_id=self.assistant_id,
-            config=self.config,
-            context=self.context,
+            config={**self.config, "configurable": configurable},
+            context=vetted(self.context, user),
             user=user,
         )
 

@@ -11,6 +11,7 @@ from starlette.routing import Route
 
 from .auth import Filter, User
 from .bodies import M, parse
+from .configurable import clients_part
 from .encoding import Json, dumps, loads
 from .errors import ApiError
 
@@ -56,7 +57,7 @@ class Call:
     def configurable(self) -> Json:
         """What the request's headers add to the config of a run."""
         wanted = self.server.settings.configurable_headers
-        return wanted.pick(self.request.headers) if wanted.includes else {}
+        return clients_part(wanted.pick(self.request.headers)) if wanted.includes else {}
 
     def link(self, path: str) -> str:
         """The path as a client must ask for it, wherever the app is mounted."""

@@ -3,33 +3,35 @@
 from ..assistants import Assistant
 from ..auth import User
 from ..bodies import parse
+from ..configurable import CHECKPOINT_KEYS, clients_part, vetted
 from ..encoding import Json, dumps, now
 from ..errors import ApiError
 from .requests import Checkpoint, RunRequest
 from .run import Run
 
 _CONFIG_BYTES = 1024 * 1024
-_CHECKPOINT = ("checkpoint_id", "checkpoint_ns", "checkpoint_map")
 
 
-def kwargs_of(request: RunRequest, assistant: Assistant, *, temporary: bool, added: Json) -> Json:
+def kwargs_of(
+    request: RunRequest, assistant: Assistant, user: User | None, *, temporary: bool, added: Json
+) -> Json:
     """The run's options, with the request's config laid over the assistant's."""
     asked = request.config.get("configurable", {})
-    if request.context and _own(asked):
+    if request.context and clients_part(asked):
         raise ApiError(400, "Send either context or config.configurable, not both.")
     shared = {**assistant.config.get("configurable", {}), **assistant.context, **asked, **request.context}
-    config = {**assistant.config, **request.config, "configurable": _own(shared | added)}
+    configurable = vetted(clients_part(shared) | added, user)
+    config = {**assistant.config, **request.config, "configurable": configurable}
+    context = vetted(_context(request, assistant), user)
     if len(dumps(config)) > _CONFIG_BYTES:
         raise ApiError(413, f"config: With the context, it may take at most {_CONFIG_BYTES:,} bytes.")
-    in_config = parse(Checkpoint, {name: asked.get(name) for name in _CHECKPOINT})
+    in_config = parse(Checkpoint, {name: asked.get(name) for name in CHECKPOINT_KEYS})
     during = {None: None, True: "async", False: "exit"}[request.checkpoint_during]
     return {
         "input": None if request.command else request.input,
         "command": request.command.model_dump(mode="json") if request.command else None,
         "config": config,
-        "context": {**assistant.context, **request.context}
-        if request.context
-        else _context(assistant, asked),
+        "context": context,
         "checkpoint": request.checkpoint.address(request.checkpoint_id) or in_config.address(),
         "stream_mode": list(dict.fromkeys(request.stream_mode)) or ["values"],
         "subgraphs": request.stream_subgraphs,
@@ -62,15 +64,12 @@ def draft(value: Json, assistant: Assistant, user: User | None, *, run_id: str, 
     )
 
 
-def _context(assistant: Assistant, asked: Json) -> Json:
-    return {**_own(assistant.config.get("configurable", {})), **assistant.context, **_own(asked)}
-
-
-def _own(configurable: Json) -> Json:
-    """Without what the server sets. `RemoteGraph` passes its caller's along, so they can't be refused."""
+def _context(request: RunRequest, assistant: Assistant) -> Json:
+    if request.context:
+        return {**assistant.context, **request.context}
+    asked = request.config.get("configurable", {})
     return {
-        name: value
-        for name, value in configurable.items()
-        if not name.startswith(("__pregel", "langgraph_auth_"))
-        and name not in (*_CHECKPOINT, "thread_id", "run_id", "graph_id", "assistant_id")
+        **clients_part(assistant.config.get("configurable", {})),
+        **assistant.context,
+        **clients_part(asked),
     }

@@ -88,7 +88,7 @@ class Runs(Records[Run]):
             "multitask_strategy": request.multitask_strategy,
             "if_not_exists": request.if_not_exists,
             "after_seconds": request.after_seconds,
-            "kwargs": kwargs_of(request, assistant, temporary=temporary, added=configurable or {}),
+            "kwargs": kwargs_of(request, assistant, user, temporary=temporary, added=configurable or {}),
         }
         allowed = await server.authority.authorize(user, "threads", "create_run", value)
         run = draft(value, assistant, user, run_id=run_id, thread_id=thread_id)
