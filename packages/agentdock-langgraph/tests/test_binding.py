@@ -1,10 +1,14 @@
 """LangGraph on both sides of the server: its graphs and savers within, and `RemoteGraph` as a client."""
 
 import asyncio
+import sys
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
 from uuid import uuid4
 
+import ormsgpack
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.errors import ParentCommand
@@ -14,10 +18,11 @@ from langgraph.pregel.remote import RemoteException, RemoteGraph
 from langgraph.types import Command
 from langgraph_sdk.errors import UnprocessableEntityError
 from langgraph_sdk.runtime import ServerRuntime
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
 from typing_extensions import TypedDict
 
-from agentdock_langgraph import langgraph_agent, langgraph_resolver
+from agentdock_checkpoint import MemoryCheckpoint
+from agentdock_langgraph import langgraph_agent, langgraph_resolver, langgraph_saver
 from support import graphs
 
 EMPTY = {"log": []}
@@ -161,3 +166,38 @@ def test_a_graph_is_presented_once_and_anything_else_is_refused():
     assert resolver["a"] is resolver["a"] is resolver["b"]
     with pytest.raises(TypeError, match="not str"):
         langgraph_agent("graph.py:graph")
+
+
+class Size(Enum):
+    LARGE = 1
+
+
+class Point(NamedTuple):
+    x: int
+
+
+def test_data_classes_come_back_though_no_schema_names_them():
+    serde = langgraph_saver(MemoryCheckpoint()).serde
+    values = [Order(amount=1), Rates(), Size.LARGE, Point(1), SecretStr("s"), uuid4(), {1}]
+    revived = serde.loads_typed(serde.dumps_typed(values))
+    assert [(type(each), each) for each in revived] == [(type(each), each) for each in values]
+
+
+@pytest.mark.parametrize("options", [{}, {"pickle_fallback": False}], ids=["default", "configured"])
+@pytest.mark.parametrize("named", [("os", "mkdir"), ("logging", "FileHandler"), ("this", "s")], ids=".".join)
+def test_stored_data_cant_call_a_function_or_import_a_module(tmp_path, options, named):
+    path = tmp_path / "made"
+    stored = ormsgpack.packb(ormsgpack.Ext(0, ormsgpack.packb([*named, str(path)])))
+    revived = langgraph_saver(MemoryCheckpoint(), **options).serde.loads_typed(("msgpack", stored))
+    assert (revived, path.exists(), "this" in sys.modules) == (str(path), False, False)
+
+
+async def test_input_that_names_a_class_stays_plain_data(serve):
+    async def look(state):
+        return {"log": [[type(each).__name__ for each in state["log"]]]}
+
+    client = await serve({"look": graphs.chain(look=look).compile(interrupt_before=["look"])})
+    named = {"type": "constructor", "id": ["collections", "deque"], "args": [[]], "kwargs": {}}
+    thread = (await client.threads.create())["thread_id"]
+    await client.runs.wait(thread, "look", input={"log": [{"lc": 1, **named}, {"lc": 2, **named}]})
+    assert (await client.runs.wait(thread, "look"))["log"][-1] == ["dict", "dict"]

@@ -1,8 +1,9 @@
 """Presents LangGraph graphs and Agentdock agents to agentdock-server."""
 
-from .agent import langgraph_agent, langgraph_saver
+from .agent import langgraph_agent
 from .docked import agentdock_graph
 from .resolver import langgraph_resolver
+from .saving import langgraph_saver
 from .store import StoreBridge, semantic_index
 
 __all__ = [

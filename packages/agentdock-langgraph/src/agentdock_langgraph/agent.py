@@ -7,19 +7,17 @@ from functools import wraps
 from typing import Any
 
 from langchain_core.utils.pydantic import create_model_v2 as create_model
-from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.errors import InvalidUpdateError
 from langgraph.types import StateUpdate
 from langgraph_sdk.runtime import _ExecutionRuntime, _ReadRuntime
 
-from agentdock_checkpoint import CheckpointAdapter
-from agentdock_checkpoint.saver import CheckpointSaver
 from agentdock_server import AgentGraph, ApiError, Chunk, GraphRun, ItemStore, Json, Scope, Storage
 
 from . import cloning, running
 from .commands import to_command
 from .factories import Compiled, Factory, compiled
 from .running import config_of
+from .saving import langgraph_saver
 from .states import checkpoint_of, state_of
 from .store import StoreBridge
 
@@ -27,11 +25,6 @@ from .store import StoreBridge
 def langgraph_agent(graph: object) -> AgentGraph:
     """Present a compiled graph, a builder, or a factory of either. The server supplies its checkpointer."""
     return LangGraphAgent(Factory(graph) if callable(graph) else compiled(graph))
-
-
-def langgraph_saver(checkpoint: CheckpointAdapter, **serde: Any) -> CheckpointSaver:
-    """The saver that graphs get by default. `serde` is passed to LangGraph's `JsonPlusSerializer`."""
-    return CheckpointSaver(checkpoint.store, serde=JsonPlusSerializer(**serde))
 
 
 class LangGraphAgent:
