@@ -201,3 +201,19 @@ async def test_input_that_names_a_class_stays_plain_data(serve):
     thread = (await client.threads.create())["thread_id"]
     await client.runs.wait(thread, "look", input={"log": [{"lc": 1, **named}, {"lc": 2, **named}]})
     assert (await client.runs.wait(thread, "look"))["log"][-1] == ["dict", "dict"]
+
+
+@pytest.mark.parametrize("saver", [None, InMemorySaver()], ids=["default", "another"])
+@pytest.mark.parametrize("message", [{"role": "user"}, {"type": "remove", "id": "unknown", "content": ""}])
+@pytest.mark.parametrize("way", ["input", "command"])
+async def test_a_message_that_the_reducer_refuses_fails_the_run_and_spares_the_thread(
+    serve, saver, message, way
+):
+    client = await serve({"chat": graphs.chat()}, checkpointer=saver)
+    thread = (await client.threads.create())["thread_id"]
+    before = await client.runs.wait(thread, "chat", input={"messages": ["Hi"]})
+    given = {"messages": [message]} if way == "input" else {"update": {"messages": [message]}}
+    assert "__error__" in await client.runs.wait(thread, "chat", raise_error=False, **{way: given})
+    assert (await client.threads.get_state(thread))["values"] == before
+    assert (await client.threads.get_history(thread))[0]["values"] == before
+    assert len((await client.runs.wait(thread, "chat", input={"messages": ["Again"]}))["messages"]) == 4

@@ -11,6 +11,7 @@ from langgraph.errors import InvalidUpdateError
 from langgraph.types import StateUpdate
 from langgraph_sdk.runtime import _ExecutionRuntime, _ReadRuntime
 
+from agentdock_checkpoint import CheckpointError
 from agentdock_server import AgentGraph, ApiError, Chunk, GraphRun, ItemStore, Json, Scope, Storage
 
 from . import cloning, running
@@ -72,7 +73,15 @@ class LangGraphAgent:
 
     async def get_state(self, scope: Scope, *, subgraphs: bool = False) -> Json:
         async with self._open(scope, "threads.read") as graph:
-            return state_of(await graph.aget_state(config_of(scope), subgraphs=subgraphs))
+            try:
+                return state_of(await graph.aget_state(config_of(scope), subgraphs=subgraphs))
+            except CheckpointError:
+                raise
+            except Exception:
+                # A write that a reducer refused stays pending. History shows the checkpoint without it.
+                for state in [each async for each in graph.aget_state_history(config_of(scope), limit=1)]:
+                    return state_of(state)
+                raise
 
     async def get_state_history(
         self, scope: Scope, *, limit: int, before: str | None, metadata: Json
@@ -158,10 +167,7 @@ def _fenced(graph: Compiled, saver: cloning.Saver, run: GraphRun) -> Compiled:
 
         return guarded
 
-    fenced = copy.copy(graph)
-    fenced.checkpointer = copy.copy(saver)
-    vars(fenced.checkpointer).update(aput=guard(saver.aput), aput_writes=guard(saver.aput_writes))
-    return fenced
+    return running.with_saver(graph, saver, aput=guard(saver.aput), aput_writes=guard(saver.aput_writes))
 
 
 @contextmanager

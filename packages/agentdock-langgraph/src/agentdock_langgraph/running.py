@@ -1,5 +1,6 @@
 """Doing a run on a compiled graph, and continuing one whose process died."""
 
+import copy
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import asdict, replace
@@ -7,6 +8,7 @@ from typing import Any, cast
 from uuid import UUID
 
 from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.errors import ParentCommand
 from langgraph.types import Command, StateSnapshot
 
@@ -56,6 +58,8 @@ async def stream(graph: Compiled, saver: Saver, run: GraphRun) -> AsyncGenerator
             return
         else:
             run = replace(run, scope=latest, input=None, command=None)
+    if run.command and run.command.get("update"):
+        await _rehearse(graph, saver, run)
     try:
         async with aclosing(_items(graph, run, translator)) as items:
             async for item in items:
@@ -68,6 +72,25 @@ async def stream(graph: Compiled, saver: Saver, run: GraphRun) -> AsyncGenerator
         for chunk in translator.fail(error):
             yield chunk
         raise
+
+
+async def _rehearse(graph: Compiled, saver: Saver, run: GraphRun) -> None:
+    """LangGraph stores an update before a reducer can refuse it, and every later read and run would fail."""
+    writes = [(_NO_TASK, channel, value) for channel, value in _command(run)._update_as_tuples()]
+
+    async def with_update(config: RunnableConfig) -> CheckpointTuple | None:
+        saved = await saver.aget_tuple(config)
+        return saved._replace(pending_writes=copy.deepcopy(writes)) if saved else None
+
+    await with_saver(graph, saver, aget_tuple=with_update).aget_state(config_of(run.scope))
+
+
+def with_saver(graph: Compiled, saver: Saver, **methods: object) -> Compiled:
+    """The graph on a copy of the saver that has these methods instead of its own."""
+    graph = copy.copy(graph)
+    graph.checkpointer = copy.copy(saver)
+    vars(graph.checkpointer).update(methods)
+    return graph
 
 
 def _items(graph: Compiled, run: GraphRun, translator: Translator) -> AsyncGenerator[Any, None]:
