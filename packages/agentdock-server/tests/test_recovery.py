@@ -409,3 +409,36 @@ async def test_no_mix_of_runs_cancels_and_edits_leaves_a_thread_stuck_or_a_run_m
         assert set(statuses.values()) <= {"success", "interrupted"}
         assert len(set(log)) == len(log)
         assert {run for run in statuses if statuses[run] == "success"} <= set(log) <= set(statuses)
+
+
+@on_sqlite
+@pytest.mark.parametrize("route", ["runs", "runs/wait"])
+async def test_a_run_that_makes_its_thread_anew_outlasts_the_old_ones_erasure(replica, route):
+    client = await replica(graphs.steps())
+    thread = await new_thread(client)
+    await client.runs.wait(thread, "graph", input={"log": ["old"]})
+    # As a process leaves it that dies while deleting.
+    await client.server.threads.change(thread, lambda old: old.but(deleted=True))
+    body = {"assistant_id": "graph", "input": EMPTY, "if_not_exists": "create"}
+    response = await client.http.client.post(f"/threads/{thread}/{route}", json=body)
+    assert await client.http.get(f"{response.headers['content-location']}/join") == {"log": ["one", "two"]}
+
+
+@on_sqlite
+async def test_a_thread_is_erased_by_a_server_that_no_longer_has_its_graph(database, replica, serve):
+    old = await replica(graphs.steps())
+    new = await serve({"renamed": graphs.steps()}, checkpoint=database.open())
+    thread = await new_thread(old)
+    await old.runs.wait(thread, "graph", input={"log": ["private"]})
+    await new.threads.delete(thread)
+    await new.threads.create(thread_id=thread, graph_id="renamed")
+    assert await new.threads.get_history(thread) == []
+
+
+@on_sqlite
+async def test_a_context_too_large_for_the_threads_record_is_refused_before_the_run(replica):
+    client = await replica(graphs.steps())
+    thread = (await client.threads.create(metadata={"notes": "x" * 250_000}))["thread_id"]
+    await client.runs.wait(thread, "graph", input=EMPTY)
+    body = {"assistant_id": "graph", "input": EMPTY, "context": {"thread_id": "x" * 3_990_000}}
+    assert (await client.http.client.post(f"/threads/{thread}/runs", json=body)).status_code == 413

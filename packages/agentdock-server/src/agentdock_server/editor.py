@@ -64,7 +64,7 @@ class Editor:
         if existing and not existing.deleted:
             return None
         if existing:
-            await self._finish_deleting(existing)
+            await self.finish_deleting(existing)
         return await threads.save(thread)
 
     @asynccontextmanager
@@ -109,7 +109,7 @@ class Editor:
         if marked and marked.deleted:
             if marked.line:
                 await self._server.engine.dispatch(marked)
-            await self._finish_deleting(marked)
+            await self.finish_deleting(marked)
 
     async def erase(self, thread: Thread) -> bool:
         """Remove all of a deleted thread, unless it has a run yet to stop or someone holds it."""
@@ -118,7 +118,9 @@ class Editor:
             return False
         async with asyncio.timeout(_HOLD_SECONDS - 5):
             runs = [(run.run_id, run.graph_id) async for run in server.runs.scan(thread.thread_id)]
-            for graph_id in {*thread.graph_ids, *(graph_id for _, graph_id in runs)}:
+            used, served = {*thread.graph_ids, *(graph_id for _, graph_id in runs)}, {*server.graphs.ids}
+            # Graphs share a saver, so the others can remove the state of one that was renamed or retired.
+            for graph_id in used if used <= served else served:
                 if delete := server.graphs.offers(graph_id, "delete_thread"):
                     await delete(Scope(graph_id=graph_id, thread_id=thread.thread_id))
             for run_id, _ in runs:
@@ -128,7 +130,8 @@ class Editor:
         server.changes.announce(THREADS, thread.thread_id)
         return True
 
-    async def _finish_deleting(self, deleted: Thread) -> None:
+    async def finish_deleting(self, deleted: Thread) -> None:
+        """Returns once the thread is erased, by this process or another."""
         thread: Thread | None = deleted
         with self._server.changes.watch((THREADS, deleted.thread_id)) as bell:
             while thread and thread.deleted and not await self.erase(thread):

@@ -23,7 +23,8 @@ def kwargs_of(
     configurable = vetted(clients_part(shared) | added, user)
     config = {**assistant.config, **request.config, "configurable": configurable}
     context = vetted(_context(request, assistant), user)
-    if len(dumps(config)) > _CONFIG_BYTES:
+    # The thread's record keeps both, and a run couldn't end if they didn't fit.
+    if max(len(dumps(config)), len(dumps(context))) > _CONFIG_BYTES:
         raise ApiError(413, f"config: With the context, it may take at most {_CONFIG_BYTES:,} bytes.")
     in_config = parse(Checkpoint, {name: asked.get(name) for name in CHECKPOINT_KEYS})
     during = {None: None, True: "async", False: "exit"}[request.checkpoint_during]

@@ -68,7 +68,7 @@ class Runs(Records[Run]):
         run_id: str | None = None,
         configurable: Json | None = None,
     ) -> Prepared:
-        """Every check that needs no write."""
+        """Every check that can be made before the run is stored."""
         server, stateless, run_id = self._server, thread_id is None, run_id or str(uuid4())
         if thread_id is None:
             assistant, thread = await server.assistants.for_run(request.assistant_id, user), None
@@ -96,7 +96,11 @@ class Runs(Records[Run]):
         if (thread is None or thread.deleted) and (stateless or value["if_not_exists"] == "create"):
             # The run must be allowed on the thread that is made for it.
             metadata = {**run.metadata, **allowed.equalities}
+            old = thread
             thread = await server.editor.draft(thread_id, user, metadata=metadata, temporary=temporary)
+            if old:
+                # Erasing takes every run that has the thread's id, so it must be over before this is stored.
+                await server.editor.finish_deleting(old)
         thread = visible(thread, thread_id, allowed)
         if "checkpoint_id" in run.kwargs["checkpoint"]:
             # A graph would take an unknown checkpoint for an empty thread, and start it afresh.
