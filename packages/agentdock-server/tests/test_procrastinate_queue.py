@@ -2,10 +2,12 @@
 
 import asyncio
 import time
+from urllib.parse import urlsplit
 
 import pytest
 
-from agentdock_server import Settings
+from agentdock_checkpoint import CheckpointUnavailableError
+from agentdock_server import Settings, create_app
 from agentdock_server.procrastinate_queue import ProcrastinateQueue
 from support import graphs
 from support.serving import until
@@ -67,6 +69,13 @@ async def test_a_worker_goes_on_after_losing_its_connections(postgres, node):
     assert postgres.execute(cut, f"{postgres.name}_queue")
     run = await replica.runs.create(thread_id, "graph", input={"log": []})
     assert await replica.runs.join(thread_id, run["run_id"]) == {"log": ["one", "two"]}
+
+
+async def test_a_missing_database_stops_the_start_with_the_reason(postgres):
+    url = urlsplit(postgres.server_url)._replace(path="/missing").geturl()
+    with pytest.raises(CheckpointUnavailableError, match=r"queue's database.*does not exist"):
+        async with create_app(graphs={}, queue=ProcrastinateQueue(url)).state.server:
+            pass
 
 
 @pytest.mark.parametrize("url", ["redis://127.0.0.1", "postgresql://127.0.0.1/db?schema=a%22b"])

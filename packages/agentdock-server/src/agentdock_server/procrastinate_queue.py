@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
-from agentdock_checkpoint import take_url_option
+from agentdock_checkpoint import CheckpointUnavailableError, take_url_option
 
 from .encoding import Json
 from .engine.queue import Work
@@ -57,7 +57,10 @@ class ProcrastinateQueue:
         )
         app, tasks = procrastinate.App(connector=connector), Tasks()
         self._job = app.task(name=_NAME, queue=_NAME)(job)
-        await self._create_tables(app)
+        try:
+            await self._create_tables(app)
+        except psycopg.Error as error:
+            raise CheckpointUnavailableError(f"The queue's database can't be used: {error}") from None
         async with app.open_async():
             if self._concurrency:
                 # A worker ends when it loses the database.
