@@ -1,5 +1,7 @@
 """The graph that each server runs: one node prepares a reply, and the next streams it as 21 tokens."""
 
+import asyncio
+
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessageChunk
 from langchain_core.outputs import ChatGenerationChunk
@@ -7,7 +9,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 
 
 class Parrot(BaseChatModel):
-    """Says its prompt back, word by word, with no wait and no thread."""
+    """Says its prompt back, word by word, with no delay. Like a real model, it lets other tasks run."""
 
     _llm_type = property(lambda _: "parrot")
 
@@ -16,6 +18,7 @@ class Parrot(BaseChatModel):
 
     async def _astream(self, messages, *_, **__):
         for word in messages[-1].text.split():
+            await asyncio.sleep(0)
             yield ChatGenerationChunk(message=AIMessageChunk(f"{word} "))
 
 

@@ -1,6 +1,7 @@
 """One serving process, from its config to its orderly end."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -125,6 +126,9 @@ async def _serve(
             signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
         if listener:
             await stack.enter_async_context(_answering(app, listener))
+        # What is loaded by now stays for good, and the collector would walk through it again and again.
+        gc.freeze()
+        gc.set_threshold(20_000)
         print(_greeting(options, project.config, listener), flush=True)
         await stop.wait()
         # The port stays open meanwhile, so that /ready tells the load balancer and clients can rejoin.
