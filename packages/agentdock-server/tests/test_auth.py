@@ -347,3 +347,27 @@ async def test_an_assistants_config_cant_name_a_user_or_a_thread_to_a_factory(se
     assistant = await client.assistants.create("made", context={**forged, "tone": "dry"})
     await client.assistants.get_schemas(assistant["assistant_id"])
     assert set(seen[0]) == {"tone", "graph_id", "assistant_id"}
+
+
+async def test_a_record_cant_be_put_in_anothers_name_where_the_handler_only_filters(serve):
+    auth = by_header()
+
+    @auth.on
+    async def own(ctx, value):
+        return {"owner": ctx.user.identity}
+
+    client = await serve({"steps": graphs.steps()}, auth=auth)
+    ann, bob, mine, hers = as_user(client, "ann"), as_user(client, "bob"), {"owner": "bob"}, {"owner": "ann"}
+    thread = (await bob.threads.create(metadata=mine))["thread_id"]
+    assistant = (await bob.assistants.create("steps", metadata=mine))["assistant_id"]
+    for attempt in (
+        bob.threads.create(metadata=hers),
+        bob.threads.update(thread, metadata=hers),
+        bob.assistants.create("steps", metadata=hers),
+        bob.assistants.update(assistant, metadata=hers),
+    ):
+        with pytest.raises(PermissionDeniedError, match="metadata"):
+            await attempt
+    await bob.runs.wait(None, "steps", input=EMPTY, metadata=hers, on_completion="keep")
+    assert (await ann.threads.count(), await ann.assistants.count()) == (0, 0)
+    assert len(await bob.assistants.get_versions(assistant)) == 1

@@ -57,6 +57,11 @@ class Filter:
     def allows(self, metadata: Mapping[str, Any]) -> bool:
         return _satisfies(metadata, self.conditions)
 
+    def require(self, metadata: Mapping[str, Any]) -> None:
+        """For what a caller writes, which could otherwise be put in another's name."""
+        if not self.allows(metadata):
+            raise ApiError(403, "metadata: The auth handler's filter would hide this from you.")
+
     @property
     def equalities(self) -> Json:
         """The values that every match has."""

@@ -42,7 +42,8 @@ class Editor:
         value: Json = {"thread_id": UUID(thread_id), "metadata": dict(metadata), "if_exists": if_exists}
         if ttl:
             value["ttl"] = ttl.model_dump()
-        await self._server.authority.authorize(user, "threads", "create", value)
+        allowed = await self._server.authority.authorize(user, "threads", "create", value)
+        allowed.require(value["metadata"])
         at, default = now(), None if temporary else self._server.settings.thread_ttl
         return Thread(
             thread_id=thread_id,

@@ -145,7 +145,6 @@ async def _checked(call: Call, cron: Cron, allowed: Filter) -> Cron:
     """Refuses now what each of its runs would be refused for."""
     if cron.thread_id and cron.on_run_completed:
         raise ApiError(422, "on_run_completed: A cron on a thread always keeps the thread.")
-    if not allowed.allows(cron.metadata):
-        raise ApiError(403, "metadata: The auth handler's filter would hide this cron from you.")
+    allowed.require(cron.metadata)
     prepared = await call.server.runs.prepare(cron.request(), thread_id=cron.thread_id, user=call.user)
     return cron.but(assistant_id=prepared.run.assistant_id)

@@ -68,7 +68,8 @@ async def create(call: Call) -> Assistant:
     body, assistants = await call.body(Create), call.server.assistants
     assistant_id = body.assistant_id or str(uuid4())
     value: Json = body.model_dump() | {"assistant_id": UUID(assistant_id)}
-    await call.authorize("assistants", "create", value)
+    allowed = await call.authorize("assistants", "create", value)
+    allowed.require(value["metadata"])
     call.server.graphs.get(value["graph_id"])
     at, content = now(), _mirrored({name: value[name] for name in _CONTENT}, {})
     if made := await assistants.save(
@@ -199,6 +200,7 @@ async def _find(call: Call, action: str, value: Json) -> Assistant:
     assistant = await call.server.assistants.get(assistant_id)
     if assistant is None or not allowed.allows(assistant.metadata):
         raise not_found("Assistant", assistant_id)
+    allowed.require(assistant.metadata | value.get("metadata", {}))
     return assistant
 
 

@@ -115,6 +115,7 @@ async def update(call: Call) -> Json | None:
 
     def edit(thread: Thread) -> Thread:
         metadata = visible(thread, thread_id, allowed).metadata | value["metadata"]
+        allowed.require(metadata)
         return thread.but(metadata=metadata, ttl=ttl or thread.ttl, updated_at=now())
 
     known = await server.threads.find(thread_id, allowed)
