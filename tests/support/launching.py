@@ -82,7 +82,9 @@ class Aegra(ProtocolServer):
     health = "/health"
 
     def __init__(self, project, *options, **environment):
-        super().__init__(project, "aegra_api.main:app", *options, AEGRA_CONFIG="langgraph.json", **environment)
+        super().__init__(
+            project, "aegra_api.main:app", *options, AEGRA_CONFIG="langgraph.json", **environment
+        )
 
     def _binary(self):
         return TOOLS / "aegra/bin/uvicorn"
