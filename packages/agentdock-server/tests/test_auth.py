@@ -1,7 +1,7 @@
 """`langgraph_sdk.Auth` handlers, and tenants kept apart by them."""
 
 from dataclasses import dataclass
-from uuid import UUID, uuid4
+from uuid import UUID, uuid4, uuid5
 
 import httpx
 import pytest
@@ -371,3 +371,37 @@ async def test_a_record_cant_be_put_in_anothers_name_where_the_handler_only_filt
     await bob.runs.wait(None, "steps", input=EMPTY, metadata=hers, on_completion="keep")
     assert (await ann.threads.count(), await ann.assistants.count()) == (0, 0)
     assert len(await bob.assistants.get_versions(assistant)) == 1
+
+
+async def test_an_assistant_made_under_a_future_graphs_id_doesnt_become_its_default(sqlite, serve):
+    async def release(**served):
+        return as_user(await serve(served, checkpoint=sqlite.open(), auth=by_owner()), "bob")
+
+    taken = str(uuid5(UUID("6ba7b821-9dad-11d1-80b4-00c04fd430c8"), "steps"))
+    before = await release(mirror=graphs.mirror())
+    await before.assistants.create("mirror", assistant_id=taken, metadata={"created_by": "system"})
+    after = await release(mirror=graphs.mirror(), steps=graphs.steps())
+    assert await after.runs.wait(None, "steps", input=EMPTY) == {"log": ["one", "two"]}
+    assert await after.assistants.count() == 0
+
+    await after.server.assistants.change(taken, lambda default: default.but(name="Edited"))
+    assert (await (await release(steps=graphs.steps())).assistants.get(taken))["name"] == "Edited"
+
+
+def test_the_log_says_what_no_handler_guards(caplog):
+    async def own(ctx, value):
+        return {"owner": ctx.user.identity}
+
+    create_app(graphs={}, auth=by_owner())
+    assert caplog.messages == []
+    auth = by_header()
+    auth.on.threads(own)
+    auth.on.crons.read(own)
+    create_app(graphs={}, auth=auth)
+    (warning,) = caplog.messages
+    assert [name in warning for name in ("store.get", "crons.update", "crons.read", "threads.")] == [
+        1,
+        1,
+        0,
+        0,
+    ]

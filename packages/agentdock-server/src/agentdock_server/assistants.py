@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from datetime import datetime
 from uuid import UUID, uuid5
 
-from agentdock_checkpoint import Store, make_key, time_key
+from agentdock_checkpoint import Content, Store, make_key, time_key
 
 from .auth import Authority, User
 from .configurable import clients_part, vetted
@@ -15,6 +15,8 @@ from .records import ALL, Record, Records, metadata_tags
 
 _DEFAULT_IDS = UUID("6ba7b821-9dad-11d1-80b4-00c04fd430c8")
 """LangGraph's server derives ids from this too, so stored ids of default assistants stay valid."""
+_SERVED = "server_default_assistants"
+"""Has the id of each default assistant that the server has made."""
 
 
 class Assistant(Record, frozen=True):
@@ -92,17 +94,12 @@ class Assistants(Records[Assistant]):
 
     async def create_defaults(self) -> None:
         for graph_id, assistant_id in self._default_ids.items():
-            at = now()
-            await self.save(
-                Assistant(
-                    assistant_id=assistant_id,
-                    graph_id=graph_id,
-                    name=graph_id,
-                    metadata={"created_by": "system"},
-                    created_at=at,
-                    updated_at=at,
-                )
-            )
+            if await self._store.get(_SERVED, assistant_id):
+                await self.save(_default(graph_id, assistant_id))
+            else:
+                # Anyone can work out the id, and what a client stored under it mustn't run for everyone.
+                await self.replace(_default(graph_id, assistant_id))
+                await self._store.put(_SERVED, assistant_id, Content(), expected=None)
 
     def is_default(self, assistant_id: str) -> bool:
         return assistant_id in self._default_ids.values()
@@ -129,3 +126,15 @@ class Assistants(Records[Assistant]):
     async def for_run(self, name: str, user: User | None) -> Assistant:
         """Whoever may create a run may use a default assistant."""
         return await self.read(name, None if self.is_default(self.id_of(name)) else user)
+
+
+def _default(graph_id: str, assistant_id: str) -> Assistant:
+    at = now()
+    return Assistant(
+        assistant_id=assistant_id,
+        graph_id=graph_id,
+        name=graph_id,
+        metadata={"created_by": "system"},
+        created_at=at,
+        updated_at=at,
+    )

@@ -13,6 +13,15 @@ from starlette.requests import Request
 
 from .encoding import Json, dumps, loads
 from .errors import ApiError
+from .tasks import logger
+
+_RECORD_ACTIONS = ("create", "read", "update", "delete", "search")
+_ACTIONS = {
+    "assistants": _RECORD_ACTIONS,
+    "threads": (*_RECORD_ACTIONS, "create_run"),
+    "crons": _RECORD_ACTIONS,
+    "store": ("put", "get", "search", "delete", "list_namespaces"),
+}
 
 
 class User(Mapping[str, Any]):
@@ -88,6 +97,15 @@ class Authority:
             variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
             if name not in self._wanted and parameter.default is parameter.empty and not variadic:
                 raise ValueError(f"authenticate can't take {name!r}, only body, {', '.join(_ARGUMENTS)}.")
+        if unguarded := [
+            f"{resource}.{action}"
+            for resource, actions in _ACTIONS.items()
+            for action in actions
+            if not _handlers(auth, resource, action)
+        ]:
+            logger.warning(
+                "No auth handler applies, so any user may do these to anyone's: %s", ", ".join(unguarded)
+            )
 
     async def authenticate(self, request: Request) -> User | None:
         if self._auth is None or self._auth._authenticate_handler is None:
@@ -104,9 +122,7 @@ class Authority:
         """Run the most specific handler, which may change `value`. No user means the server itself."""
         if self._auth is None or user is None:
             return Filter()
-        keys = ((resource, action), (resource, "*"), ("*", action))
-        handlers = next(filter(None, map(self._auth._handlers.get, keys)), self._auth._global_handlers)
-        if not handlers:
+        if not (handlers := _handlers(self._auth, resource, action)):
             return Filter()
         context: Any = {"user": user, "permissions": user.permissions, "resource": resource, "action": action}
         arguments = {"ctx": Auth.types.AuthContext(**context), "value": value}
@@ -130,6 +146,11 @@ _ARGUMENTS: dict[str, Callable[[Request], Any]] = {
     "headers": lambda request: dict(request.headers.raw),
     "authorization": lambda request: request.headers.get("authorization"),
 }
+
+
+def _handlers(auth: Auth, resource: str, action: str) -> Sequence[Callable[..., Any]]:
+    keys = ((resource, action), (resource, "*"), ("*", action))
+    return next(filter(None, map(auth._handlers.get, keys)), auth._global_handlers)
 
 
 async def _call(handler: Callable[..., Any], arguments: Json, *, refusal: int) -> Any:
