@@ -93,3 +93,13 @@ async def test_readiness_follows_the_database_and_draining_while_health_stays(po
     assert await statuses() == [200, 200]
     await client.server.drain(0)
     assert await statuses() == [200, 503]
+
+
+@pytest.mark.parametrize("kind", [{"content-type": "text/plain; application/json"}, {}], ids=["form", "none"])
+async def test_a_page_cant_post_a_body_that_needs_no_preflight(serve, http, kind):
+    client = await serve(GRAPHS, guards=Guards(allowed_hosts=["*"]))
+    url, page = f"{client.url}/threads", {"origin": "https://other.example"}
+    assert (await http.post(url, content="{}", headers=page | kind)).status_code == 415
+    assert await client.threads.count() == 0
+    assert (await http.post(url, content="{}", headers=kind)).status_code == 200
+    assert (await http.post(url, json={}, headers=page)).status_code == 200

@@ -134,7 +134,7 @@ async def test_the_store_the_checkpointer_and_webhooks_are_configured(receiver, 
         },
         webhooks={
             "headers": {"Authorization": "Bearer ${{ env.LG_WEBHOOK_TOKEN }}"},
-            "url": {"disable_loopback": False, "require_https": False},
+            "url": {"disable_loopback": False, "require_https": False, "allowed_domains": ["127.0.0.1"]},
         },
     )
     server = await project.serve(*DEV)

@@ -35,7 +35,7 @@ async def is_settled(client):
 
 
 async def test_a_runs_end_is_sent_once_signed_and_after_it_can_be_read(database, receiver, serve):
-    policy = local(secret=SECRET, headers={"X-Team": "blue"})
+    policy = local(secret=SECRET, headers={"X-Team": "blue"}, allowed_domains=["127.0.0.1"])
     client, _ = [await serve(GRAPHS, checkpoint=database.open(), webhooks=policy) for _ in range(2)]
     thread, statuses = (await client.threads.create())["thread_id"], []
 
@@ -168,3 +168,10 @@ def test_a_url_is_judged_by_its_text(url, options, reason):
 def test_a_weak_secret_or_a_broken_header_is_refused_at_the_start(options):
     with pytest.raises(ValueError, match="webhook"):
         Webhooks(**options)
+
+
+def test_headers_need_a_list_of_the_domains_that_may_have_them():
+    headers = {"Authorization": "Bearer token"}
+    with pytest.raises(ValueError, match="allowed_domains"):
+        Webhooks(headers=headers)
+    assert Webhooks(headers=headers, allowed_domains=["*"]).objection("https://any.example") is None

@@ -28,7 +28,15 @@ class Call:
     user: User | None
 
     async def body(self, model: type[M]) -> M:
-        return parse(model, loads(await self.request.body() or b"{}"))
+        body, headers = await self.request.body(), self.request.headers
+        # Any site's page can send another type, with the user's cookies, and CORS is never asked.
+        if (
+            body
+            and "origin" in headers
+            and not headers.get("content-type", "").startswith("application/json")
+        ):
+            raise ApiError(415, "Content-Type: A browser's request must have application/json.")
+        return parse(model, loads(body or b"{}"))
 
     def query(self, model: type[M]) -> M:
         """The model's fields from the query. A list may be repeated, joined by commas or a JSON array."""

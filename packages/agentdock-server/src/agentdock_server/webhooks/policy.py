@@ -42,6 +42,11 @@ class Webhooks:
         for name, value in self.headers.items():
             if not (_HEADER_NAME.fullmatch(name) and value.isprintable()):
                 raise ValueError(f"The webhook header {name!r} has a character that a header can't hold.")
+        if self.headers and not self.allowed_domains:
+            raise ValueError(
+                "The webhook headers would go to any URL that a client names. "
+                'Set allowed_domains, to ["*"] if they hold no secret.'
+            )
 
     def objection(self, address: str) -> str | None:
         """Why the URL is refused, as far as its text shows. It looks nothing up."""
@@ -106,4 +111,8 @@ def _unwrapped(address: IPv4Address | IPv6Address) -> IPv4Address | IPv6Address:
 
 
 def _is_in(host: str, domain: str) -> bool:
-    return host.endswith(domain[1:].lower()) if domain.startswith("*.") else host == domain.lower()
+    return (
+        host.endswith(domain[1:].lower())
+        if domain == "*" or domain.startswith("*.")
+        else host == domain.lower()
+    )
