@@ -15,7 +15,7 @@ demo: install
 	$(BIN)/python examples/support_desk.py
 
 test: install
-	$(BIN)/pytest -n 2 -ra
+	$(BIN)/pytest -n 2 --dist worksteal -ra
 
 test-live: install
 	tests/live/with-ollama $(BIN)/pytest -m live tests/live
