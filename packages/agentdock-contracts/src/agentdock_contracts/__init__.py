@@ -67,6 +67,7 @@ from .results import (
     ToolFailure,
 )
 from .schema import export_json_schema
+from .text import clean_text
 from .usage import Usage, UsageLimits
 
 __all__ = [
@@ -137,6 +138,7 @@ __all__ = [
     "UsageLimits",
     "UsageUpdatedEvent",
     "VideoPart",
+    "clean_text",
     "create_agent_reducer_state",
     "export_json_schema",
     "parse_agent_event",

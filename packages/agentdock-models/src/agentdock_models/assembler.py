@@ -7,11 +7,20 @@ from collections.abc import Container, Hashable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from agentdock_contracts import CustomPart, FinishReason, Json, Part, ReasoningPart, TextPart, ToolCall
+from agentdock_contracts import (
+    CustomPart,
+    FinishReason,
+    Json,
+    Part,
+    ReasoningPart,
+    TextPart,
+    ToolCall,
+    clean_text,
+)
 
 from .exchange import DeltaKind, ModelError, OnDelta
 from .history import is_portable_id
-from .values import clean, parse_arguments, plain
+from .values import parse_arguments, plain
 
 MAX_REPLY_CHARS = 32_000_000
 # Each part counts towards the limit, so an endless stream of empty ones ends too.
@@ -107,7 +116,7 @@ class Assembler:
             text, self._half = self._half + text, ""
             if "\ud800" <= text[-1] <= "\udbff":
                 text, self._half = text[:-1], text[-1]
-            if not (text := clean(text)):
+            if not (text := clean_text(text)):
                 return
         self.open.pieces.append(text)
         self.emitted = True
@@ -207,7 +216,7 @@ class Assembler:
             if not isinstance(part, Draft):
                 content.append(part)
             elif part.kind == "call":
-                part.id = clean(part.id)
+                part.id = clean_text(part.id)
                 while not part.id or part.id in ids or part.id in used_ids:
                     part.id = _new_id()
                 ids.add(part.id)
@@ -216,7 +225,7 @@ class Assembler:
                 data = self.marked(part.native) if part.native else None
                 content.append(ReasoningPart(text="".join(part.pieces), provider_data=data))
             elif part.kind == "custom":
-                content.append(CustomPart(name=clean(part.name), data=self.marked(part.native)))
+                content.append(CustomPart(name=clean_text(part.name), data=self.marked(part.native)))
             elif part.pieces:
                 content.append(TextPart(text="".join(part.pieces)))
         if self.finish_reason != "stop":
@@ -224,13 +233,13 @@ class Assembler:
         return content, "tool_calls" if ids else "content_filter" if self.refused else "stop"
 
     def _tool_call(self, call: Draft) -> ToolCall:
-        text = clean("".join(call.pieces))
+        text = clean_text("".join(call.pieces))
         # A reply that was cut right after a call's name has no arguments yet, which isn't the same as none.
         cut = call is self._call and not text.strip() and self.finish_reason in ("length", "content_filter")
         arguments = None if cut else parse_arguments(text)
         return ToolCall(
             tool_call_id=call.id,
-            name=clean(call.name),
+            name=clean_text(call.name),
             input=arguments or {},
             malformed_input=text if arguments is None else None,
             provider_data=self.marked(call.native) if call.native or not is_portable_id(call.id) else None,

@@ -7,10 +7,9 @@ import time
 from collections.abc import Iterable, Mapping
 from email.utils import mktime_tz, parsedate_tz
 
-from agentdock_contracts import Json
+from agentdock_contracts import Json, clean_text
 
 from .exchange import ModelError
-from .values import clean
 
 _MAX_MESSAGE_CHARS = 2_000
 _URL_LOGIN = re.compile(r"://[^\s/@]+@")
@@ -106,6 +105,6 @@ def redacted(error: Exception, secrets: Iterable[str]) -> ProviderError:
     for secret in sorted(secrets, key=len, reverse=True):
         message = message.replace(secret, "[redacted]")
     code = error.code if isinstance(error, ModelError) else None
-    safe = ProviderError(clean(message[:_MAX_MESSAGE_CHARS]), code=code)
+    safe = ProviderError(clean_text(message[:_MAX_MESSAGE_CHARS]), code=code)
     safe.retry_after = error.retry_after if isinstance(error, ProviderError) else None
     return safe

@@ -12,7 +12,16 @@ from langchain_core.runnables import RunnableBinding
 from pydantic import SecretStr
 from pydantic_core import to_json
 
-from agentdock_contracts import InvalidArgumentError, Json, MediaPart, Part, Role, ToolResult, text_of
+from agentdock_contracts import (
+    InvalidArgumentError,
+    Json,
+    MediaPart,
+    Part,
+    Role,
+    ToolResult,
+    clean_text,
+    text_of,
+)
 
 from .assembler import Assembler
 from .catalog import Listing
@@ -24,7 +33,6 @@ from .history import History
 from .langchain_chunks import ChunkReader
 from .options import CallOptions
 from .schemas import function_schema
-from .values import clean
 from .wire import filename, joined_text, without_tool_settings
 
 _MAX_IDLE_CONNECTIONS = 100
@@ -76,7 +84,7 @@ class LangChainDriver(Driver):
     async def stream(self, request: ModelRequest, reply: Assembler) -> None:
         messages = self._history.encode(request.conversation)
         if request.system_prompt:
-            messages.insert(0, SystemMessage(clean(request.system_prompt)))
+            messages.insert(0, SystemMessage(clean_text(request.system_prompt)))
         model, settings = self._with_tools(request.tools)
         reader = ChunkReader(reply, running_usage=self._openai)
         try:

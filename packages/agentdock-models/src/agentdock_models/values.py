@@ -2,27 +2,17 @@
 
 import json
 import math
-import re
 from typing import Any
 
-from agentdock_contracts import Json
+from agentdock_contracts import Json, clean_text
 
 MAX_DEPTH = 64
-
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-def clean(text: str) -> str:
-    """Join surrogate pairs, and replace lone surrogates with U+FFFD."""
-    if text.isascii() or not _SURROGATE.search(text):
-        return text
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def plain(value: Any, depth: int = MAX_DEPTH) -> Json:
     """A clean copy of a JSON value. Raises `ValueError` if it is no JSON or is nested too deeply."""
     if isinstance(value, str):
-        return clean(value)
+        return clean_text(value)
     if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     if depth == 0:
@@ -30,7 +20,7 @@ def plain(value: Any, depth: int = MAX_DEPTH) -> Json:
     if isinstance(value, list | tuple):
         return [plain(item, depth - 1) for item in value]
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
-        return _object([(clean(key), plain(item, depth - 1)) for key, item in value.items()])
+        return _object([(clean_text(key), plain(item, depth - 1)) for key, item in value.items()])
     raise ValueError(f"this {type(value).__name__} has no form in JSON")
 
 

@@ -9,7 +9,16 @@ from weakref import WeakKeyDictionary
 
 from pydantic_core import to_json
 
-from agentdock_contracts import CitationPart, FilePart, InvalidArgumentError, Json, MediaPart, Part, Role
+from agentdock_contracts import (
+    CitationPart,
+    FilePart,
+    InvalidArgumentError,
+    Json,
+    MediaPart,
+    Part,
+    Role,
+    clean_text,
+)
 
 from .assembler import Assembler
 from .catalog import Listing
@@ -18,7 +27,7 @@ from .exchange import ModelError, ModelRequest, ToolSchema
 from .history import History
 from .options import CallOptions
 from .schemas import function_schema
-from .values import clean, plain
+from .values import plain
 
 if TYPE_CHECKING:
     from .http import Endpoint
@@ -105,7 +114,7 @@ class WireDriver(Driver):
     def _body(self, request: ModelRequest) -> bytes:
         messages = self._history.encode(request.conversation)
         if request.system_prompt:
-            messages.insert(0, to_json({"role": "system", "content": clean(request.system_prompt)}))
+            messages.insert(0, to_json({"role": "system", "content": clean_text(request.system_prompt)}))
         tools = [self._tools.get(tool) or self._remember(tool) for tool in request.tools] + self._own_tools
         fields = {"model": self.name, "stream": True, **self.params, **self.extra(request)}
         head = to_json(fields if tools else without_tool_settings(fields))[:-1]
@@ -126,7 +135,7 @@ def citation(source: Mapping[str, Json]) -> CitationPart:
     """A source as OpenAI, OpenRouter or Anthropic describes it."""
 
     def text(*keys: str) -> str | None:
-        return next((clean(source[key]) for key in keys if isinstance(source.get(key), str)), None)
+        return next((clean_text(source[key]) for key in keys if isinstance(source.get(key), str)), None)
 
     return CitationPart(
         url=text("url", "source"),

@@ -27,9 +27,10 @@ from agentdock_contracts import (
     Prompt,
     TextPart,
     UsageLimits,
+    clean_text,
 )
 
-from .values import InvalidValueError, clean_text, describe, normalize
+from .values import InvalidValueError, describe, normalize
 
 _T = TypeVar("_T")
 

@@ -12,7 +12,7 @@ from uuid import UUID
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json, to_jsonable_python
 
-from agentdock_contracts import Json
+from agentdock_contracts import Json, clean_text
 
 MAX_VALUE_BYTES = 64 * 1024 * 1024
 MAX_DEPTH = 64
@@ -21,13 +21,6 @@ _MAX_INTEGER = 10**4000
 
 class InvalidValueError(ValueError):
     """A value has no JSON form, or is past a limit. The message never quotes the value."""
-
-
-def clean_text(text: str) -> str:
-    """`text` with each lone surrogate replaced by U+FFFD."""
-    if text.isascii():
-        return text
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def normalize(value: object) -> Json:

@@ -1,10 +1,9 @@
 """The entries that answer a failed call, and that close whatever a run leaves open."""
 
-from agentdock_contracts import ToolErrorCode, ToolResult, Usage
+from agentdock_contracts import ToolErrorCode, ToolResult, Usage, clean_text
 
 from ..journal.entries import CallAnswered, Ended, Entry, Replied
 from ..journal.run_state import CallState, RunState
-from ..values import clean_text
 
 _CUT_OFF = Usage(requests=1, unreported_requests=1)
 

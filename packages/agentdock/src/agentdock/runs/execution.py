@@ -22,12 +22,13 @@ from agentdock_contracts import (
     ToolErrorCode,
     ToolResult,
     VideoPart,
+    clean_text,
 )
 
 from ..journal.entries import CallAnswered, CallStarted, CallSuspended
 from ..journal.run_state import CallState
 from ..tools.context import Suspension, ToolContext, ToolError
-from ..values import InvalidValueError, clean_text, normalize
+from ..values import InvalidValueError, normalize
 from .answers import failure
 from .checks import CheckedCall
 from .phase import Phase

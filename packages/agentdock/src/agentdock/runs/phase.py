@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from agentdock_contracts import AgentDockError, RunResult
+from agentdock_contracts import AgentDockError, RunResult, clean_text
 
 from ..journal.entries import Ended, Paused
 from ..options import Settings
 from ..output import OutputType
-from ..values import clean_text
 from .ticket import Order, Ticket
 from .writer import Writer
 

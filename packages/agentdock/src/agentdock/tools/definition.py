@@ -10,13 +10,12 @@ from typing import Any, Generic, TypeAlias, TypedDict, Unpack, overload
 from pydantic import BaseModel
 from typing_extensions import ParamSpec, TypeVar
 
-from agentdock_contracts import Duration, InvalidArgumentError, Json, ToolCall
+from agentdock_contracts import Duration, InvalidArgumentError, Json, ToolCall, clean_text
 from agentdock_models import ToolSchema
 
 from ..concurrency import call
 from ..options import SECONDS, check_names, checked
 from ..schemas import Shape, shape_of
-from ..values import clean_text
 from .context import ToolContext
 from .signature import read_signature
 
