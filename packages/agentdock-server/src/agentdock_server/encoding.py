@@ -7,6 +7,8 @@ from typing import Any
 
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
+from agentdock_contracts import clean_text
+
 from .errors import ApiError
 
 Json = dict[str, Any]
@@ -22,8 +24,7 @@ def dumps(value: Any) -> bytes:
     except (PydanticSerializationError, UnicodeEncodeError):
         # Rare and slower: text with a lone surrogate, such as half of an emoji.
         text = json.dumps(value, ensure_ascii=False, default=_fields)
-        whole = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        return to_json(json.loads(whole), inf_nan_mode="null")
+        return to_json(json.loads(clean_text(text)), inf_nan_mode="null")
 
 
 def loads(body: bytes) -> Any:
