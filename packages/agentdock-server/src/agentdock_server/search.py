@@ -2,9 +2,9 @@
 
 import heapq
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 from starlette.responses import Response
 
 from .bodies import Body
@@ -12,6 +12,22 @@ from .calls import json_response
 from .encoding import Json
 
 _T = TypeVar("_T")
+
+_MAX_WANTED = 100
+
+
+def _is_small(wanted: Json) -> Json:
+    values = list(wanted.values())
+    for value in values:
+        if len(values) > _MAX_WANTED:
+            raise ValueError(f"A search may name at most {_MAX_WANTED} values")
+        if isinstance(value, dict | list):
+            values += value.values() if isinstance(value, dict) else value
+    return wanted
+
+
+Wanted = Annotated[Json, AfterValidator(_is_small)]
+"""What to look for. Each of its values may be compared with each of a record's, so it is kept small."""
 
 
 class Paging(Body, frozen=True):
@@ -35,7 +51,8 @@ class Page(NamedTuple):
 
     def response(self, shown: Sequence[Json], select: Collection[str] = ()) -> Response:
         if select:
-            shown = [{name: each.get(name) for name in select} for each in shown]
+            names = dict.fromkeys(select)
+            shown = [{name: each.get(name) for name in names} for each in shown]
         return json_response(shown, headers=self.headers)
 
 

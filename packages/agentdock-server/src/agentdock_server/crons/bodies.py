@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from ..bodies import Body, Id
 from ..encoding import Json, now
-from ..search import Sorting
+from ..search import Sorting, Wanted
 
 
 def _schedule(text: str) -> str:
@@ -72,7 +72,7 @@ class Count(Body, frozen=True):
     assistant_id: str | None = None
     thread_id: Id | None = None
     enabled: bool | None = None
-    metadata: Json = Field(default_factory=dict)
+    metadata: Wanted = Field(default_factory=dict)
 
 
 class Search(Count, Sorting, frozen=True):

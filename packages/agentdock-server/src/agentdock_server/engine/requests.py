@@ -41,7 +41,7 @@ def _config(config: Json) -> Json:
 
 
 Config = Annotated[Json, AfterValidator(_config)]
-CheckpointId = Annotated[str, Field(max_length=100)]
+CheckpointId = Annotated[str, Field(max_length=100, pattern="^[ -~]*$")]
 Nodes = list[str] | Literal["*"] | None
 
 
@@ -73,7 +73,7 @@ class Command(Body, frozen=True):
 
     resume: Any = None
     update: Json | list[tuple[str, Any]] | None = None
-    goto: Annotated[list[str | Send], BeforeValidator(_listed)] = []
+    goto: Annotated[list[str | Send], Field(max_length=1000), BeforeValidator(_listed)] = []
 
     @model_validator(mode="after")
     def _says_something(self) -> Self:
@@ -102,7 +102,8 @@ class RunRequest(Body, frozen=True):
     multitask_strategy: Strategy = "enqueue"
     if_not_exists: Literal["reject", "create"] = "reject"
     on_disconnect: Literal["continue", "cancel"] = "continue"
-    on_completion: Literal["delete", "keep"] = "delete"
+    on_completion: Literal["delete", "keep"] | None = None
+    """What becomes of a stateless run's thread, which by default is deleted."""
     durability: Literal["sync", "async", "exit"] | None = None
     checkpoint_during: bool | None = None
     after_seconds: float = Field(default=0, ge=0, le=10 * 365 * 86400)
@@ -118,7 +119,13 @@ class RunRequest(Body, frozen=True):
         return self
 
 
-class BatchItem(RunRequest, frozen=True):
+class BackgroundRequest(RunRequest, frozen=True):
+    """For a run that has no connection to lose."""
+
+    on_disconnect: Literal["continue"] = "continue"
+
+
+class BatchItem(BackgroundRequest, frozen=True):
     """One of the runs in a batch."""
 
     thread_id: Id | None = None

@@ -77,7 +77,9 @@ class Runs(Records[Run]):
             assistant, thread = await asyncio.gather(
                 server.assistants.for_run(request.assistant_id, user), server.threads.get(thread_id)
             )
-        temporary = stateless and request.on_completion == "delete"
+        if request.on_completion == "delete" and not stateless:
+            raise ApiError(422, "on_completion: Only a stateless run's thread is deleted.")
+        temporary = stateless and request.on_completion != "keep"
         value: Json = {
             "assistant_id": UUID(assistant.assistant_id),
             "thread_id": None if stateless else UUID(thread_id),

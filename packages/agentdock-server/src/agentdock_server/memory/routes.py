@@ -9,7 +9,7 @@ from ..bodies import Body
 from ..calls import Call, json_response, route
 from ..encoding import Json
 from ..errors import ApiError
-from ..search import Paging
+from ..search import Paging, Wanted
 from .foreign import ForeignStore
 from .items import MAX_LABELS, MAX_TTL, Item, ItemStore
 
@@ -43,7 +43,7 @@ class Get(Address, frozen=True):
 
 class Put(Address, frozen=True):
     value: Json
-    index: list[str] | Literal[False] | None = None
+    index: Annotated[list[str], Field(max_length=100)] | Literal[False] | None = None
     ttl: float | None = Field(default=None, gt=0, le=MAX_TTL)
 
     nullable = ("ttl",)
@@ -51,7 +51,7 @@ class Put(Address, frozen=True):
 
 class Search(Paging, frozen=True):
     namespace_prefix: Labels = ()
-    filter: Json | None = None
+    filter: Wanted | None = None
     query: str | None = None
     refresh_ttl: bool | None = None
 

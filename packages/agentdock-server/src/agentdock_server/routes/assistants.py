@@ -15,7 +15,7 @@ from ..encoding import Json, now
 from ..engine.requests import Config
 from ..errors import ApiError, not_found
 from ..records import narrowest_tag
-from ..search import Paging, Sorting, contains, page
+from ..search import Paging, Sorting, Wanted, contains, page
 
 SortKey = Literal["assistant_id", "graph_id", "name", "created_at", "updated_at"]
 _CONTENT = ("graph_id", "name", "description", "config", "context", "metadata")
@@ -40,7 +40,7 @@ class Create(Update, frozen=True):
 
 
 class Count(Body, frozen=True):
-    metadata: Json = {}
+    metadata: Wanted = {}
     graph_id: str | None = None
     name: str = ""
 
@@ -51,7 +51,7 @@ class Search(Count, Sorting, frozen=True):
 
 
 class Versions(Paging, frozen=True):
-    metadata: Json = {}
+    metadata: Wanted = {}
 
 
 class Latest(Body, frozen=True):

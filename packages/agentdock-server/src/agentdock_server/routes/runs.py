@@ -11,7 +11,7 @@ from starlette.responses import Response
 from ..bodies import Body, Id
 from ..calls import Call, json_response, route
 from ..encoding import Json
-from ..engine.requests import BatchItem, RunRequest
+from ..engine.requests import BackgroundRequest, BatchItem, RunRequest
 from ..engine.run import Run, RunStatus
 from ..errors import ApiError
 from ..search import Paging, page
@@ -73,7 +73,7 @@ async def start(call: Call, body: RunRequest, *, attached: bool) -> Run:
 
 
 async def create(call: Call) -> Response:
-    run = await start(call, await call.body(RunRequest), attached=False)
+    run = await start(call, await call.body(BackgroundRequest), attached=False)
     return json_response(run.show(), headers={"Content-Location": path_of(call, run.run_id)})
 
 

@@ -10,6 +10,7 @@ from ..encoding import Json
 from ..engine.requests import Checkpoint, CheckpointId
 from ..errors import ApiError
 from ..graphs import whole_state
+from ..search import Wanted
 from .access import thread_for
 
 Selected = Annotated[str, Field(pattern=rf"^({'|'.join(whole_state({}))}|values\..+)$")]
@@ -24,7 +25,7 @@ def _as_checkpoint(given: Any) -> Any:
 
 class View(Body, frozen=True):
     subgraphs: bool = False
-    select: list[Selected] = []
+    select: list[Selected] = Field(default=[], max_length=100)
 
 
 class At(View, frozen=True):
@@ -41,9 +42,9 @@ class Update(Body, frozen=True):
 class History(Body, frozen=True):
     limit: int = Field(default=10, ge=1, le=1000)
     before: Annotated[Checkpoint, BeforeValidator(_as_checkpoint)] = Checkpoint()
-    metadata: Json = {}
+    metadata: Wanted = {}
     checkpoint: Checkpoint = Checkpoint()
-    select: list[Selected] = []
+    select: list[Selected] = Field(default=[], max_length=100)
 
 
 async def get(call: Call) -> Json:

@@ -21,7 +21,7 @@ from ..errors import ApiError, not_found
 from ..expiry import expires_at
 from ..graph import Scope
 from ..records import narrowest_tag
-from ..search import Sorting, contains, page
+from ..search import Sorting, Wanted, contains, page
 from ..settings import Ttl
 from ..threads import Thread, ThreadStatus, summarize, visible
 from .access import thread_for
@@ -58,8 +58,8 @@ class Create(Update, frozen=True):
 
 
 class Count(Body, frozen=True):
-    metadata: Json = {}
-    values: Json = {}
+    metadata: Wanted = {}
+    values: Wanted = {}
     status: ThreadStatus | None = None
     ids: Ids | None = None
 
