@@ -4,6 +4,7 @@ import asyncio
 import os
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
@@ -36,16 +37,22 @@ class _Portal:
         self._closed = False
 
     def call(self, work: Callable[[], Awaitable[_T]]) -> _T:
+        # Made before the work is sent, since Ctrl-C can come at any line after that.
+        abandoned: Future[None] = Future()
+
         async def inside() -> _T:
+            task = asyncio.current_task()
+            assert task is not None
+            abandoned.add_done_callback(lambda _: loop.call_soon_threadsafe(task.cancel))
             return await work()
 
         loop = self._enter()
-        future = asyncio.run_coroutine_threadsafe(inside(), loop)
         try:
-            return future.result()
+            return asyncio.run_coroutine_threadsafe(inside(), loop).result()
+        except BaseException:
+            abandoned.set_result(None)
+            raise
         finally:
-            # After Ctrl-C, this cancels the work as cancelling its task would.
-            future.cancel()
             self._leave()
 
     def each(self, batches: AsyncGenerator[list[AgentEvent], None]) -> Iterator[AgentEvent]:
