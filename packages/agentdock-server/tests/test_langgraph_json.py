@@ -285,6 +285,7 @@ async def test_a_target_that_cannot_be_used_is_named(project, keys, said):
         ({"auth": {"path": "a.py:b", "cache": {"ttl_seconds": 5}}}, "auth.cache: Every request"),
         ({"auth": {}}, "auth.path: Field required"),
         ({"checkpointer": {"ttl": {"sweep_limit": 5}}}, "checkpointer.ttl.sweep_limit: A sweep"),
+        ({"http": {"disable_mcp": False}}, "http.disable_mcp: This server has no"),
         ({"http": {"middleware_order": "auth_first"}}, "http.middleware_order: A request"),
         ({"http": {"enable_custom_route_auth": True}}, "needs auth"),
         ({"http": {"cors": {"allow_origin_regex": "("}}}, "http.cors.allow_origin_regex"),

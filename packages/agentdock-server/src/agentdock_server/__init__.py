@@ -5,6 +5,7 @@ from .auth import User
 from .encoding import Json
 from .engine.queue import RunQueue
 from .errors import ApiError
+from .failures import public_failure
 from .graph import AgentGraph, Chunk, FullGraph, GraphRun, Scope, Storage
 from .guards import Guards
 from .memory.items import ItemStore
@@ -34,4 +35,5 @@ __all__ = [
     "User",
     "Webhooks",
     "create_app",
+    "public_failure",
 ]

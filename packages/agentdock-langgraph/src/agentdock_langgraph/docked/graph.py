@@ -18,7 +18,7 @@ from agentdock_contracts import (
     Session,
     StorageError,
 )
-from agentdock_server import AgentGraph, ApiError, Chunk, GraphRun, Json, Scope, Storage, User
+from agentdock_server import AgentGraph, ApiError, Chunk, GraphRun, Json, Scope, Storage, User, public_failure
 
 from .approvals import decide, interrupt_of, read_resume
 from .history import states
@@ -178,7 +178,10 @@ class DockedAgent:
             yield chunk
         if result.status in ("failed", "cancelled"):
             code = result.error_code or "run_cancelled"
-            raise AgentDockError(f"{code}: {result.error or 'The run was stopped.'}", code=code)
+            told = (
+                public_failure(result.run_id, code, result.error) if result.error else "The run was stopped."
+            )
+            raise AgentDockError(f"{code}: {told}", code=code)
 
     async def _start(self, run: GraphRun, link: Link) -> tuple[Link, list[Json], RunStream | str]:
         """The link, the messages so far, and a handle, or the run's id if an earlier attempt began it."""

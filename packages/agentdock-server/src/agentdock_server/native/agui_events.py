@@ -8,7 +8,7 @@ from pydantic_core import to_json
 
 from agentdock_contracts import AgentEvent, ApprovalRequest, Message, MessageCompletedEvent, ToolCall, text_of
 
-from .errors import public_failure
+from ..failures import public_failure
 
 
 class Translator:

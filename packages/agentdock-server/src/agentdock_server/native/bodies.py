@@ -7,7 +7,7 @@ from pydantic.alias_generators import to_camel
 
 from agentdock_contracts import MediaPart, RunResult, TextPart, text_of
 
-from .errors import public_failure
+from ..failures import public_failure
 
 
 def _fits_a_path(value: str) -> str:

@@ -29,8 +29,6 @@ _CLIENT_FAULTS = {
 }
 _HTTP_CODES = {401: "unauthorized", 403: "forbidden", 404: "not_found", 422: "invalid_argument"}
 _PASSING_FAULTS = {"agent_closed", "run_lease_lost", "storage_unavailable"}
-_PLAIN_FAILURES = {"agent_step_limit", "agent_usage_limit", "run_abandoned"}
-"""Failures whose message is Agentdock's own. Any other may quote a provider or a database."""
 
 
 class Problem(BaseModel):
@@ -73,14 +71,6 @@ def describe(errors: Iterable[Mapping[str, Any]]) -> str:
     first = zip(range(5), errors, strict=False)
     text = "; ".join(f"{'.'.join(map(str, error['loc']))[:200]}: {error['msg'][:300]}" for _, error in first)
     return text.encode(errors="replace").decode()
-
-
-def public_failure(run_id: str, code: str, message: str) -> str:
-    """What a client is told of why a run failed."""
-    if code in _PLAIN_FAILURES:
-        return message
-    logger.warning("Run %r failed with %s: %s", run_id, code, message)
-    return f"The run failed with {code}. The server's log has the cause."
 
 
 async def respond(_: Request, error: Exception) -> Response:

@@ -10,7 +10,8 @@ from starlette.requests import Request
 
 from agentdock_contracts import AgentEvent
 
-from .errors import explain, public_failure
+from ..failures import public_failure
+from .errors import explain
 
 NDJSON = "application/x-ndjson"
 SSE = "text/event-stream"

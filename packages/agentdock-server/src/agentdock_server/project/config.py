@@ -45,6 +45,9 @@ def _refused(reason: str, *, only: object = None) -> AfterValidator:
     return AfterValidator(check)
 
 
+_AlwaysOff = Annotated[bool, _refused("This server has no such routes to turn on", only=False)]
+
+
 class Graph(Body, frozen=True):
     path: str
     description: str | None = None
@@ -141,10 +144,9 @@ class Http(Body, frozen=True):
     disable_store: bool = False
     disable_meta: bool = False
     disable_webhooks: bool = False
-    # This server has none of these three to turn off.
-    disable_mcp: bool = True
-    disable_a2a: bool = True
-    disable_ui: bool = True
+    disable_mcp: _AlwaysOff = True
+    disable_a2a: _AlwaysOff = True
+    disable_ui: _AlwaysOff = True
 
 
 class WebhookUrls(Body, frozen=True):
