@@ -239,7 +239,8 @@ async def test_a_cancel_stops_the_agents_run(chat, desk, resumed):
 
 async def test_a_failed_run_is_an_error_and_the_thread_goes_on(chat):
     talk = await chat([RuntimeError("The model is down."), "Back."])
-    assert (await talk.stream("Hi.", "values"))[-1].event == "error"
+    event, data, *_ = (await talk.stream("Hi.", "values"))[-1]
+    assert (event, "model_failed" in data["message"], "is down" in data["message"]) == ("error", True, False)
     assert (await talk.client.threads.get(talk.id))["status"] == "error"
     assert texts(await talk.wait("Hi again."))[-1] == ("ai", "Back.")
 
