@@ -46,6 +46,13 @@ def terminal():
                 seen += os.read(ours, 4096)
             return seen.decode()
 
+        def interrupt():
+            # Python misses a signal that comes just as it starts to read, so press again as a person would.
+            process.send_signal(signal.SIGINT)
+            if not select.select([ours], [], [], 10)[0]:
+                process.send_signal(signal.SIGINT)
+
+        process.interrupt = interrupt
         process.read_until, process.type = read_until, lambda keys: os.write(ours, keys.encode())
         try:
             process.opening = read_until(QUESTION)
@@ -89,7 +96,7 @@ def test_the_terminal_decides(keys, approved):
 
 
 async def test_an_interrupted_question_is_asked_again_by_the_next_run(stored):
-    for interrupt in (lambda: process.send_signal(signal.SIGINT), lambda: process.type("\x04")):
+    for interrupt in (lambda: process.interrupt(), lambda: process.type("\x04")):
         with terminal() as process:
             interrupt()
             assert "Traceback" not in process.read_until("Stopped.")

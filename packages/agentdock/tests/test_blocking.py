@@ -53,7 +53,14 @@ def test_leaving_a_stream_keeps_the_run_and_another_thread_can_stop_it(provider)
 
 def test_ctrl_c_cancels_the_run():
     release = threading.Event()
-    interrupts = tool(lambda: os.kill(os.getpid(), signal.SIGINT) or release.wait(), name="interrupts")
+
+    @tool
+    def interrupts() -> None:
+        # Python misses a signal that comes just as it starts to wait, so press again as a person would.
+        os.kill(os.getpid(), signal.SIGINT)
+        while not release.wait(20):
+            os.kill(os.getpid(), signal.SIGINT)
+
     with BlockingAgentDock(AgentDock(ScriptedModel([call("interrupts")]), tools=[interrupts])) as agent:
         with pytest.raises(KeyboardInterrupt):
             agent.run("Go.", session_id="s", run_id="r")
