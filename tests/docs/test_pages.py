@@ -81,7 +81,7 @@ def run(provider, request, monkeypatch, tmp_path):
 
     def run(page):
         provider.script = answer
-        environment = dict(provider.env)
+        environment = provider.env | {"AGENT_SDK_HOME": str(tmp_path / "home")}
         for variable, kind in SERVERS.items():
             if any(variable in block.parsed for block in blocks(page)):
                 environment[variable] = request.getfixturevalue(kind).server_url
