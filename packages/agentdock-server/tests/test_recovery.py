@@ -300,8 +300,6 @@ async def test_a_queue_carries_only_background_runs_and_a_lost_job_is_submitted_
 
 
 @on_sql
-@pytest.mark.xfail(reason="A known fault: when replicas create one run id at once, a join rarely hangs.")
-@pytest.mark.timeout(30)
 async def test_repeating_a_run_id_from_code_makes_one_run(replica):
     clients = [await replica(graphs.steps()) for _ in range(2)]
     thread, run_id = await new_thread(clients[0]), str(uuid4())
@@ -313,6 +311,44 @@ async def test_repeating_a_run_id_from_code_makes_one_run(replica):
         await asyncio.gather(*tries)
         await clients[0].runs.join(thread, run_id)
     assert (await clients[0].threads.get(thread))["values"] == {"log": ["one", "two"]}
+
+
+@on_sqlite
+@pytest.mark.parametrize("slow_one_is_first", [False, True])
+async def test_a_slow_creator_leaves_alone_a_run_that_ended_meanwhile(
+    replica, monkeypatch, slow_one_is_first
+):
+    gate, stalled, go_on = asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+    async def wait(state):
+        await gate.wait()
+        return {"log": ["done"]}
+
+    slow, quick = [await replica(graphs.chain(wait=wait).compile()) for _ in range(2)]
+    thread, run_id, change = await new_thread(quick), str(uuid4()), slow.server.threads.change
+
+    async def stall(*arguments, **options):
+        stalled.set()
+        await go_on.wait()
+        return await change(*arguments, **options)
+
+    def create(client):
+        request = RunRequest(assistant_id="graph", input=EMPTY)
+        return client.server.runs.create(request, thread_id=thread, run_id=run_id)
+
+    monkeypatch.setattr(slow.server.threads, "change", stall)
+    if not slow_one_is_first:
+        await create(quick)
+    late = asyncio.create_task(create(slow))
+    await stalled.wait()
+    await create(quick)
+    gate.set()
+    assert await quick.runs.join(thread, run_id) == {"log": ["done"]}
+    go_on.set()
+
+    run = await late
+    assert (await quick.threads.get(thread))["status"] == "idle"
+    assert run.status == "success"
 
 
 @on_sqlite

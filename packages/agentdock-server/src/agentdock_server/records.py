@@ -1,7 +1,7 @@
 """Typed records on the storage contract's documents."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar
 from weakref import WeakValueDictionary
 
@@ -82,14 +82,24 @@ class Records(Generic[R]):
         revision = await self._store.put(self._collection, record.key, content, expected=record.revision)
         return record.but(revision=revision) if revision else None
 
-    async def change(self, key: str, edit: Callable[[R], R], *, known: R | None = None) -> R | None:
+    async def change(
+        self,
+        key: str,
+        edit: Callable[[R], R],
+        *,
+        known: R | None = None,
+        recheck: Callable[[], Awaitable[None]] | None = None,
+    ) -> R | None:
         """Store `edit(record)`, again if another writer came between. `None` if there is no such record.
 
-        `known` is a recent reading, which saves a round trip if it is still current.
+        `known` is a recent reading, which saves a round trip if it is still current. `recheck` follows each
+        newer reading, and raises if the edit is no longer wanted.
         """
         # Writers in one process take turns, so that only other processes cause retries.
         async with self._locks.setdefault(key, asyncio.Lock()):
             while record := known or await self.get(key):
+                if recheck and known is None:
+                    await recheck()
                 edited = edit(record)
                 if edited is record and known is None:
                     return record

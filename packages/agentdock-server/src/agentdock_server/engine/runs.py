@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 from uuid import UUID, uuid4, uuid5
 
@@ -31,6 +31,13 @@ class Prepared(NamedTuple):
     """As it was read, or one that is yet to be stored."""
     allowed: Filter
     delay: float
+
+
+class _EndedError(Exception):
+    """Another caller created a run with this id, and it is over."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
 
 
 class Runs(Records[Run]):
@@ -117,8 +124,11 @@ class Runs(Records[Run]):
         # A run that can start here and now is claimed first, so that one write both admits and starts it.
         at_once = attached and not (delay or thread.line or engine.draining)
         saved, claim = await self._save_and_claim(run) if at_once else (await self.save(run), None)
-        if saved is None and (earlier := await self.get(run.run_id)) and earlier.ended_at:
-            return earlier
+
+        async def refuse_if_ended() -> None:
+            # A run's end is stored before it leaves the line, so this must follow each reading of the thread.
+            if (stored := await self.get(run.run_id)) and stored.ended_at:
+                raise _EndedError(stored)
 
         def join(thread: Thread) -> Thread:
             joined = self._join(thread, run, ticket, allowed)
@@ -127,10 +137,14 @@ class Runs(Records[Run]):
             return joined.start(run.run_id) if claim else joined
 
         try:
-            thread = await self._enter(thread, join)
+            if saved is None:
+                await refuse_if_ended()
+            thread = await self._enter(thread, join, refuse_if_ended)
             if claim and saved and (mine := thread.ticket(run.run_id)) and mine.turn:
                 engine.begin(thread, saved, claim)
                 claim = None
+        except _EndedError as ended:
+            return ended.run
         except ApiError:
             if saved:
                 await self.delete(run.run_id)
@@ -202,12 +216,14 @@ class Runs(Records[Run]):
                 await claims.release(claim)
         return saved, claim if saved else None
 
-    async def _enter(self, thread: Thread, join: Callable[[Thread], Thread]) -> Thread:
+    async def _enter(
+        self, thread: Thread, join: Callable[[Thread], Thread], recheck: Callable[[], Awaitable[None]]
+    ) -> Thread:
         server, entered = self._server, None
         if thread.revision is None:
             entered = await server.editor.create(join(thread))
         known = thread if thread.revision else None
-        entered = entered or await server.threads.change(thread.thread_id, join, known=known)
+        entered = entered or await server.threads.change(thread.thread_id, join, known=known, recheck=recheck)
         if entered is None:
             raise not_found("Thread", thread.thread_id)
         return entered
