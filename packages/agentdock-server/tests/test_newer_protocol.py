@@ -11,7 +11,7 @@ from langchain_core.messages import AIMessageChunk
 from langgraph_sdk import Auth
 
 from agentdock_contracts import ReasoningPart
-from agentdock_server import Chunk
+from agentdock_server import Chunk, ConfigurableHeaders, Settings
 from support import graphs
 from support.agents import call, collect
 from support.serving import until
@@ -80,6 +80,16 @@ async def test_the_python_client_streams_text_and_gets_the_output(serve):
         assert "".join(deltas[0]) == "Hello there, world"
         assert len(deltas[0]) > 1
         assert (await thread.output)["messages"][-1]["content"] == "Hello there, world"
+
+
+async def test_a_command_passes_the_configurable_headers_to_its_run(serve):
+    settings = Settings(configurable_headers=ConfigurableHeaders(includes=["x-team"]))
+    client = await serve({"mirror": graphs.mirror()}, settings=settings)
+    client.http.client.headers.update({"x-team": "billing", "x-other": "unasked"})
+    wire = Wire(client)
+    await wire.start("mirror")
+    (told,) = data_of(await wire.replay(), "values")[-1]["log"]
+    assert (told["x-team"], "x-other" in told) == ("billing", False)
 
 
 async def test_the_python_client_answers_an_interrupt(serve):

@@ -5,7 +5,7 @@ from typing import Any
 
 from langchain_core.messages import BaseMessageChunk, message_chunk_to_message
 
-from agentdock_server import Chunk, GraphRun, Json
+from agentdock_server import Chunk, GraphRun, Json, public_error
 
 from .states import checkpoint_of, interrupts_of
 
@@ -79,7 +79,7 @@ class Translator:
         if "result" in task:
             end: Json = {"event": "interrupted" if task["interrupts"] else "completed"}
             if error := task["error"]:
-                end = {"event": "failed", "error": {"error": type(error).__name__, "message": str(error)}}
+                end = {"event": "failed", "error": public_error(error)}
             for inner in self._open.pop(task["id"], ()):
                 yield self._milestone(inner, task["id"], end)
             return
@@ -92,7 +92,7 @@ class Translator:
 
     def fail(self, error: Exception) -> Iterator[Chunk]:
         """Ends the subgraphs that the run's failure left open."""
-        end = {"event": "failed", "error": {"error": type(error).__name__, "message": str(error)}}
+        end = {"event": "failed", "error": public_error(error)}
         for caller, namespaces in reversed(self._open.items()):
             for namespace in namespaces:
                 yield self._milestone(namespace, caller, end)

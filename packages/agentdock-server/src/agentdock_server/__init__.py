@@ -5,7 +5,7 @@ from .auth import User
 from .encoding import Json
 from .engine.queue import RunQueue
 from .errors import ApiError
-from .failures import public_failure
+from .failures import public_error, public_failure
 from .graph import AgentGraph, Chunk, FullGraph, GraphRun, Scope, Storage
 from .guards import Guards
 from .memory.items import ItemStore
@@ -35,5 +35,6 @@ __all__ = [
     "User",
     "Webhooks",
     "create_app",
+    "public_error",
     "public_failure",
 ]

@@ -10,6 +10,7 @@ from pydantic_core import PydanticSerializationError, from_json, to_json
 from agentdock_contracts import clean_text
 
 from .errors import ApiError
+from .failures import public_error
 
 Json = dict[str, Any]
 
@@ -52,7 +53,7 @@ def _plain(value: Any) -> Any:
         return {"node": value.node, "input": value.arg}
     if hasattr(value, "tolist"):
         return value.tolist()
-    return repr(value) if isinstance(value, BaseException) else str(value)
+    return public_error(value) if isinstance(value, BaseException) else str(value)
 
 
 def _fields(value: Any) -> Any:

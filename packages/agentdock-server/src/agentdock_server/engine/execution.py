@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from agentdock_checkpoint import CheckpointUnavailableError
 
 from ..encoding import Json, now
-from ..errors import ApiError
+from ..failures import public_error
 from ..graphs import whole_state
 from ..tasks import logger
 from ..threads import THREADS, Thread, state_fields
@@ -133,8 +133,8 @@ class Execution:
             # An outage isn't the run's fault. It continues when the database is back.
             raise failure
         logger.error("Run %s failed.", self._run.run_id, exc_info=failure)
-        message = failure.detail if isinstance(failure, ApiError) else str(failure)
-        self._end("error", {"error": type(failure).__name__, "message": message[:_MESSAGE_CHARACTERS]})
+        error = public_error(failure)
+        self._end("error", error | {"message": error["message"][:_MESSAGE_CHARACTERS]})
 
     async def _notify(self, hook: Callable[..., Awaitable[object]], *arguments: object) -> None:
         """A hook that always fails must not keep the run from ending."""
