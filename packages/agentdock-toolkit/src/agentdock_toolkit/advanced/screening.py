@@ -1,0 +1,136 @@
+"""Applies guards to a text, to a prompt and to a reply."""
+
+import asyncio
+import logging
+import re
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from agentdock_contracts import Json, Part, TextPart, ToolCall, clean_text, text_of
+
+from .calling import called
+from .guards import Guard
+
+logger = logging.getLogger("agentdock.toolkit")
+
+_TEXT_FILE = re.compile(r"text/|application/.*(json|xml|yaml)")
+
+
+class Refusal(Exception):
+    """A text may not pass. `crashed` says that the guard gave no verdict."""
+
+    def __init__(self, guard: Guard, reason: str, *, retry: bool = False, crashed: bool = False) -> None:
+        self.guard, self.reason, self.retry, self.crashed = guard.name, reason, retry, crashed
+
+
+@dataclass(frozen=True)
+class Screen:
+    """Guards in order. Each method gives what may pass, or raises `Refusal`."""
+
+    guards: Sequence[Guard]
+    timeout: float
+
+    def only(self, wanted: Callable[[Guard], bool]) -> "Screen":
+        return Screen([guard for guard in self.guards if wanted(guard)], self.timeout)
+
+    async def text(self, text: str) -> str:
+        passed = text
+        for guard in sorted(self.guards, key=lambda guard: guard.about_size):
+            if reason := await self._objection(guard, passed):
+                if guard.action != "filter":
+                    raise Refusal(guard, reason, retry=guard.action == "retry")
+                passed = clean_text(await self._call(guard, guard.filter, passed, str))
+            if reason and passed == text:
+                raise Refusal(guard, reason)
+        # A filter may miss something, or make something that an earlier guard forbids.
+        for guard in self.guards if passed != text else ():
+            if reason := await self._objection(guard, passed):
+                raise Refusal(guard, reason, retry=guard.action == "retry")
+        return passed
+
+    async def prompt(self, parts: list[Part]) -> list[Part]:
+        return [await self._file(part) for part in await self._texts(parts)]
+
+    async def reply(self, parts: list[Part]) -> list[Part]:
+        """Reasoning, citations and a provider's own parts can't be rewritten, so they go if they offend."""
+        for part in parts:
+            if part.type == "tool-call":
+                await self._tool_call(part)
+        passed = await self._texts(parts)
+        # A citation points at places in the text, so it doesn't outlive a filter.
+        moved = text_of(passed) != text_of(parts)
+        asides = [part for part in passed if part.type not in ("text", "tool-call")]
+        thought = "".join(part.text for part in asides if part.type == "reasoning")
+        rest = [part.model_dump(exclude={"type"}) for part in asides if part.type != "reasoning"]
+        keep_thought, keep_rest = await self._allows(thought), await self._allows("\n".join(_leaves(rest)))
+        kept = {
+            "text": True,
+            "tool-call": True,
+            "reasoning": keep_thought,
+            "citation": keep_rest and not moved,
+        }
+        return [part for part in passed if kept.get(part.type, keep_rest)]
+
+    async def _texts(self, parts: list[Part]) -> list[Part]:
+        """The text parts are read as one, as their reader gets them."""
+        text = text_of(parts)
+        if (passed := await self.text(text)) == text:
+            return parts
+        first = next(place for place, part in enumerate(parts) if part.type == "text")
+        return [
+            *parts[:first],
+            TextPart(text=passed),
+            *[part for part in parts[first:] if part.type != "text"],
+        ]
+
+    async def _file(self, part: Part) -> Part:
+        """A text file reaches the model as text."""
+        if part.type != "file" or part.data is None or not _TEXT_FILE.match(part.media_type or ""):
+            return part
+        try:
+            text = b64decode(part.data).decode(errors="replace")
+        except ValueError:
+            text = part.data
+        if (passed := await self.text(text)) == text:
+            return part
+        return part.model_copy(update={"data": b64encode(passed.encode()).decode()})
+
+    async def _tool_call(self, call: ToolCall) -> None:
+        """Arguments are never filtered: the tool would do something that the model didn't ask for."""
+        text = "\n".join(_leaves([call.name, call.input, call.malformed_input]))
+        for guard in self.only(lambda guard: guard.tool_calls).guards:
+            if reason := await self._objection(guard, text):
+                raise Refusal(guard, f"A tool call broke the rule. {reason}", retry=guard.action != "block")
+
+    async def _allows(self, text: str) -> bool:
+        guards = self.only(lambda guard: not guard.about_size).guards
+        return not any([await self._objection(guard, text) for guard in guards])
+
+    async def _objection(self, guard: Guard, text: str) -> str | None:
+        verdict = await self._call(guard, guard.check, text, bool | str) if text else True
+        return None if verdict is True else verdict or "It didn't pass the check."
+
+    async def _call(self, guard: Guard, function: Any, text: str, returns: Any) -> Any:
+        try:
+            async with asyncio.timeout(self.timeout):
+                result = await called(function, text)
+        except Exception as error:
+            # The exception's text may quote what was being checked, so only the log gets it.
+            logger.error("Guard %r failed.", guard.name, exc_info=error)
+            raise Refusal(guard, f"The guard raised {type(error).__name__}.", crashed=True) from None
+        if not isinstance(result, returns):
+            raise Refusal(guard, f"The guard returned a {type(result).__name__}.", crashed=True)
+        return result
+
+
+def _leaves(value: Json) -> Iterator[str]:
+    """Every key and value as plain text, where JSON's escapes would hide a match."""
+    if isinstance(value, dict):
+        yield from _leaves(list(value.items()))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _leaves(item)
+    elif value is not None:
+        yield str(value)
