@@ -1,0 +1,100 @@
+"""Running ripgrep. It narrows a search down; what the model may see is decided on its results."""
+
+import asyncio
+import os
+import re
+import selectors
+import subprocess
+from collections.abc import Generator, Sequence
+from pathlib import Path
+
+from agentdock import ToolError
+
+from .globs import Globs
+from .paths import Workspace
+
+_MISSING = (
+    "This tool needs ripgrep, and `rg` is not on PATH. "
+    "Install it with `apt install ripgrep` or `brew install ripgrep`."
+)
+
+
+def locate(workspace: Workspace, path: str) -> Path:
+    """The file or folder that a search starts from."""
+    start = workspace.resolve(path)
+    if not os.path.isdir(start) and not os.path.isfile(start):
+        raise ToolError(f"{path} is not a file or a folder.")
+    return start
+
+
+def list_files(
+    workspace: Workspace, folder: Path, globs: Globs, options: Sequence[str], signal: asyncio.Event
+) -> Generator[str, None, None]:
+    """The files that match and that git doesn't ignore, as paths from the folder. Secrets are among them."""
+    rest = b""
+    for chunk in run(workspace, folder, ["--files", *name_filter(globs), *options], signal):
+        whole, _, rest = (rest + chunk).rpartition(b"\0")
+        if whole:
+            yield from filter(globs.match, os.fsdecode(whole).split("\0"))
+
+
+def name_filter(globs: Globs) -> list[str]:
+    """Options that pass over most files that can't match. `--glob` would bring ignored files back."""
+    # Whatever ripgrep might read differently from us becomes a wildcard.
+    names = {re.sub(r"(?:\[.*\]|[^\w.-])+", "*", each[-1]) for each in globs.alternatives}
+    return [] if "*" in names else [*(f"--type-add=wanted:{name}" for name in names), "--type=wanted"]
+
+
+def run(
+    workspace: Workspace, folder: Path, arguments: Sequence[str], signal: asyncio.Event
+) -> Generator[bytes, None, None]:
+    """The output in chunks. Closing the generator ends the search."""
+    if (program := workspace.find_program("rg")) is None:
+        raise ToolError(_MISSING)
+    command = [program, "--no-config", "--no-messages", "--no-ignore-messages", "--null", "--glob=!.git"]
+    if not _in_repository(folder):
+        command.append("--no-require-git")
+    pipe = subprocess.PIPE
+    try:
+        process = subprocess.Popen(
+            [*command, *arguments], cwd=folder, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, bufsize=0
+        )
+    except (OSError, ValueError) as error:
+        raise ToolError(f"The search couldn't start: {error}.") from None
+    with process:
+        try:
+            complaint = yield from _output(process, signal)
+        except BaseException:
+            process.kill()
+            raise
+    if process.returncode < 0:
+        raise ToolError(f"ripgrep was ended by signal {-process.returncode}.")
+    if process.returncode > 1 and complaint and b"No files were searched" not in complaint:
+        raise ToolError(complaint[:2000].decode(errors="replace").strip())
+
+
+def _output(process: subprocess.Popen[bytes], signal: asyncio.Event) -> Generator[bytes, None, bytes]:
+    assert process.stdout
+    assert process.stderr
+    complaint = b""
+    with selectors.DefaultSelector() as pipes:
+        pipes.register(process.stdout, selectors.EVENT_READ)
+        pipes.register(process.stderr, selectors.EVENT_READ)
+        while pipes.get_map():
+            if signal.is_set():
+                raise ToolError("The search was stopped.")
+            for key, _ in pipes.select(0.1):
+                if not (chunk := os.read(key.fd, 1 << 16)):
+                    pipes.unregister(key.fileobj)
+                elif key.fileobj is process.stdout:
+                    yield chunk
+                else:
+                    complaint += chunk
+    return complaint
+
+
+def _in_repository(folder: Path) -> bool:
+    return any(
+        os.path.isfile(f"{each}/.git/HEAD") or os.path.isfile(f"{each}/.git")
+        for each in (folder, *folder.parents)
+    )

@@ -1,0 +1,161 @@
+"""The tools that find files by name and by content."""
+
+import asyncio
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from agentdock import Tool, ToolContext, ToolError, tool
+
+from . import ripgrep
+from .files import Positive
+from .globs import Globs
+from .pages import MAX_CHARS
+from .paths import Workspace, check_positive
+
+MAX_COLUMNS = 500
+_LONG_LINE = re.compile(r" \[\.\.\. (?:omitted end of long line|\d+ more match(?:es)?)\]$")
+
+Glob = Annotated[str, Field(min_length=1, max_length=1000)]
+
+
+def search_tools(workspace: Workspace, *, max_files: int = 100, max_matches: int = 200) -> list[Tool]:
+    """`glob`, which lists up to `max_files` paths, and `grep`, which shows up to `max_matches` matching lines."""
+    check_positive(max_files=max_files, max_matches=max_matches)
+
+    @tool(idempotent=True)
+    def glob(
+        pattern: Glob,
+        ctx: ToolContext,
+        path: str = ".",
+        max_depth: Annotated[Positive, Field(le=1000)] | None = None,
+        hidden: bool = False,
+    ) -> str:
+        """Find files by name, newest first. Files that git ignores are left out.
+
+        Args:
+            pattern: Such as `*.py`, which matches at any depth, or `src/**/*.{ts,tsx}`.
+            path: The folder to look in.
+            max_depth: 1 for the folder's own files alone.
+            hidden: Include names that start with a dot, even if the pattern has none.
+        """
+        folder = ripgrep.locate(workspace, path)
+        if not folder.is_dir():
+            raise ToolError(f"{path} is a file. Give a folder as the path.")
+        names = _find(workspace, folder, _globs(pattern), max_depth, hidden, ctx.signal)
+        found = list(islice(names, max_files + 1))
+        if len(found) > max_files:
+            found[-1] = f"[Cut after the newest {max_files}. Narrow the pattern or the path to see the rest.]"
+        return "\n".join(found) or "No files match."
+
+    @tool(idempotent=True)
+    def grep(
+        pattern: Annotated[str, Field(min_length=1, max_length=10_000)],
+        ctx: ToolContext,
+        path: str = ".",
+        include: Glob | None = None,
+        context: Annotated[int, Field(ge=0, le=50)] = 0,
+        case_sensitive: bool = True,
+        whole_word: bool = False,
+    ) -> str:
+        """Find lines that match a regular expression. Binary files and those that git ignores are left out.
+
+        Args:
+            pattern: In ripgrep's syntax.
+            path: The file or folder to search.
+            include: Only files that match this glob, such as `*.py` or `src/**/*.{ts,tsx}`.
+            context: Lines to show before and after each match.
+        """
+        start = ripgrep.locate(workspace, path)
+        folder, what = (start, "./") if start.is_dir() else (start.parent, f"./{start.name}")
+        globs, prefix = _globs(include or "*"), _prefix(workspace, folder)
+        arguments = [
+            *("--hidden", "--line-number", "--with-filename", "--no-heading", "--no-context-separator"),
+            *("--crlf", f"--max-columns={MAX_COLUMNS}", "--max-columns-preview", f"--context={context}"),
+            f"--max-count={max_matches + 1}",
+            "--case-sensitive" if case_sensitive else "--ignore-case",
+            *(["--word-regexp"] if whole_word else []),
+            *ripgrep.name_filter(globs),
+            *("--regexp", pattern, "--", what),
+        ]
+
+        @cache
+        def shown_as(name: bytes) -> str | None:
+            text = os.fsdecode(name)
+            return prefix + text if globs.match(text) and not workspace.is_secret(prefix + text) else None
+
+        with closing(ripgrep.run(workspace, folder, arguments, ctx.signal)) as output:
+            return _report(_hits(output, shown_as), max_matches)
+
+    return [glob, grep]
+
+
+def _globs(pattern: str) -> Globs:
+    if pattern.startswith(("/", "!")) or ".." in pattern.split("/"):
+        raise ToolError("A glob can't start with / or !, or hold `..`. Give the folder as the path.")
+    try:
+        return Globs([pattern])
+    except ValueError as error:
+        raise ToolError(str(error)) from None
+
+
+def _prefix(workspace: Workspace, folder: Path) -> str:
+    return "" if folder == workspace.root else f"{workspace.name(folder)}/"
+
+
+def _find(
+    workspace: Workspace,
+    folder: Path,
+    globs: Globs,
+    max_depth: int | None,
+    hidden: bool,
+    signal: asyncio.Event,
+) -> Iterator[str]:
+    hidden = hidden or any(name.startswith(".") for names in globs.alternatives for name in names)
+    options = ["--hidden" if hidden else "--glob=!.*", *([f"--max-depth={max_depth}"] if max_depth else [])]
+    ages, base = {}, f"{folder}/"
+    for name in ripgrep.list_files(workspace, folder, globs, options, signal):
+        try:
+            ages[name] = -os.lstat(base + name).st_mtime_ns
+        except OSError:
+            continue  # It has been removed since.
+    prefix = _prefix(workspace, folder)
+    names = (prefix + name for name in sorted(sorted(ages), key=ages.__getitem__))
+    return (name for name in names if not workspace.is_secret(name))
+
+
+def _hits(output: Iterable[bytes], shown_as: Callable[[bytes], str | None]) -> Iterator[tuple[str, str]]:
+    """Each file's name with one of its lines, from records of the form `./name NUL line LF`."""
+    rest = b""
+    for chunk in output:
+        rest, start = rest + chunk, 0
+        while (middle := rest.find(b"\0", start)) >= 0 and (end := rest.find(b"\n", middle)) >= 0:
+            # A notice about a binary file has no NUL, so it ends up in front of the next name.
+            if name := shown_as(rest[start:middle].rpartition(b"\n./")[2].removeprefix(b"./")):
+                yield name, rest[middle + 1 : end].decode(errors="replace").removesuffix("\r")
+            start = end + 1
+        rest = rest[start:]
+
+
+def _report(hits: Iterable[tuple[str, str]], max_matches: int) -> str:
+    files: dict[str, list[str]] = {}
+    matches = size = 0
+    notes = []
+    for name, line in hits:
+        separator = line.lstrip("0123456789")[:1]
+        matches += separator == ":"
+        if matches > max_matches or size > MAX_CHARS:
+            notes.append("[Cut here. Narrow the pattern, the path or include to see the rest.]")
+            break
+        if line.endswith("]"):
+            line = _LONG_LINE.sub(" [Cut. file_read shows the rest.]", line)
+        files.setdefault(name, []).append(shown := f"{name}{separator}{line}")
+        size += len(shown) + 1
+    return "\n".join([line for name in sorted(files) for line in files[name]] + notes) or "No matches."
