@@ -1,0 +1,131 @@
+"""A model's answer as plain data, taken from a whole message or put together from a stream."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from .events import TOKENS, Json
+
+_BY_CHOICE = ("tool_use", "end_turn", "pause_turn")
+_DELTAS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
+_decode = json.JSONDecoder().decode
+
+
+class Frames:
+    """Splits bytes into server-sent events, by the rules that Anthropic's client reads them with."""
+
+    def __init__(self) -> None:
+        self._rest = bytearray()
+        self._after_return = False
+
+    def feed(self, chunk: bytes) -> Iterator[tuple[bytes, Any]]:
+        """Each frame that the chunk completes, less its blank line, with its data if the client reads it."""
+        if self._after_return:
+            chunk = chunk.removeprefix(b"\n")
+        self._after_return = chunk.endswith(b"\r")
+        if b"\r" in chunk:
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        searched = max(len(self._rest) - 1, 0)
+        self._rest += chunk
+        if (end := self._rest.rfind(b"\n\n", searched)) >= 0:
+            whole = bytes(self._rest[:end])
+            del self._rest[: end + 2]
+            for frame in whole.split(b"\n\n"):
+                yield frame, _data(frame)
+
+
+def _data(frame: bytes) -> Any:
+    head, _, data = frame.partition(b"\ndata: ")
+    # Nearly every frame is a delta on one line, and needs no more parsing.
+    if head != b"event: content_block_delta" or b"\n" in data:
+        fields = defaultdict(list)
+        for name, _, value in (line.partition(b":") for line in frame.split(b"\n")):
+            fields[name].append(value.removeprefix(b" "))
+        if fields[b"event"][-1:] in ([], [b"ping"]):
+            return None
+        data = b"\n".join(fields[b"data"])
+    try:
+        return _decode(data.decode())
+    except ValueError:
+        return None
+
+
+class Answer:
+    """One message, as far as it has come."""
+
+    def __init__(self) -> None:
+        self.blocks: list[Json] = []
+        self.error: str | None = None
+        self._model = ""
+        self._stop_reason: str | None = None
+        self._usage: Json = {}
+        self._pieces: defaultdict[int, list[str]] = defaultdict(list)
+        self._unfinished: set[int] = set()
+
+    def take(self, message: Json) -> None:
+        """Take a whole message, or the one that opens a stream."""
+        self.blocks += message["content"]
+        for block in message.get("incomplete_content") or ():
+            self._unfinished.add(len(self.blocks))
+            self.blocks.append({"text": "", "thinking": ""} | block)
+        self._model = message.get("model") or ""
+        self._stop_reason = message.get("stop_reason")
+        self._usage = message.get("usage") or {}
+
+    def apply(self, event: Json) -> None:
+        """Take one event of a stream."""
+        match event.get("type"):
+            case "content_block_delta":
+                if field := _DELTAS.get(event["delta"]["type"]):
+                    self._pieces[event["index"]].append(event["delta"][field])
+            case "content_block_start":
+                self._unfinished.add(len(self.blocks))
+                self.blocks.append(event["content_block"])
+            case "content_block_stop" if not event.get("incomplete"):
+                self._unfinished.discard(event["index"])
+            case "message_start":
+                self.take(event["message"])
+            case "message_delta":
+                self._stop_reason = event["delta"].get("stop_reason")
+                counts = event.get("usage") or {}
+                self._usage = self._usage | {name: n for name, n in counts.items() if n is not None}
+            case "error":
+                self.error = str(event["error"]["message"])
+
+    @property
+    def stopped(self) -> bool:
+        return self._stop_reason is not None
+
+    def content(self) -> tuple[list[Json], list[Json]]:
+        """The blocks so far, and apart from them the tool calls that were cut off."""
+        blocks, cut = [], []
+        for index, block in enumerate(self.blocks):
+            streamed = "".join(self._pieces.get(index, ()))
+            kind = block["type"]
+            if kind in ("text", "thinking"):
+                blocks.append(block | {kind: block[kind] + streamed})
+            elif kind.endswith("tool_use"):
+                if (arguments := self._arguments(index, streamed)) is None:
+                    cut.append(block)
+                else:
+                    blocks.append(block | {"input": arguments})
+        return blocks, cut
+
+    def _arguments(self, index: int, streamed: str) -> Json | None:
+        # The last call of an answer that was cut short can parse, and still lack arguments.
+        if index in self._unfinished or (index == len(self.blocks) - 1 and self._stop_reason not in _BY_CHOICE):
+            return None
+        try:
+            arguments = _decode(streamed) if streamed else self.blocks[index].get("input")
+        except (ValueError, RecursionError):
+            return None
+        return arguments if isinstance(arguments, dict) else None
+
+    def tokens(self) -> dict[str, Counter[str]]:
+        """Counts by model. Where iterations are listed, the totals leave out compaction and other models."""
+        counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        for usage in self._usage.get("iterations") or [self._usage]:
+            model = usage.get("model") or self._model
+            counts[model].update({ours: usage.get(theirs) or 0 for ours, theirs in TOKENS.items()})
+        return counts

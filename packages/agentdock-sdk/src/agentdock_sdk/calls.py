@@ -1,0 +1,150 @@
+"""One request to the Messages API: what is reported of it, and what is held back. No I/O happens here."""
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+import httpx2
+from anthropic import APIRequest
+
+from . import events
+from .answers import Answer, Frames
+from .approvals import Policy, Review
+from .errors import NotReviewableError
+from .events import Json
+from .outbox import logger
+from .sessions import Record
+
+
+class Call:
+    """Is fed the response, and gives back what the caller may have so far."""
+
+    def __init__(self, record: Record, policy: Policy, request: APIRequest) -> None:
+        self._record = record
+        self._policy = policy
+        self._secrets = record.secrets = events.secrets_in(request.headers)
+        self._answer = Answer()
+        self._frames = Frames()
+        self._held: list[bytes] = []
+        self._review: Review | None = None
+        self._unreadable = self._finished = self._failed = False
+        self._counted: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._counting = threading.RLock()
+        if not request.retries_taken:
+            self._report(lambda: events.of_request(request.json))
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Reports an error that passes through, after what came before it."""
+        try:
+            yield
+        except Exception as error:
+            self.fail(error)
+            raise
+
+    def read(self, response: httpx2.Response) -> None:
+        """Take a response whose body is all there."""
+        if not response.is_success:
+            self.fail(f"Anthropic answered {response.status_code}: {response.text}")
+        elif response.headers.get("content-type", "").startswith("text/event-stream"):
+            self.feed(response.content + b"\n\n")
+        else:
+            try:
+                self._answer.take(response.json())
+            except Exception as error:
+                self._cannot_read(error)
+
+    def feed(self, chunk: bytes) -> bytes:
+        """Take part of a stream. Everything from the start of a write on is held, to keep the order."""
+        if not self._finished:
+            self._record.before_end.add(self._count)
+        answer, gated = self._answer, self._policy.require_approval
+        passed: list[bytes] = []
+        try:
+            for frame, event in self._frames.feed(chunk):
+                known = len(answer.blocks)
+                if event:
+                    answer.apply(event)
+                if not gated:
+                    continue
+                holding = self._held or (len(answer.blocks) > known and self._writes(answer.blocks[known:]))
+                if holding and not (event and event.get("type") == "error"):
+                    self._held += (frame, b"\n\n")
+                else:
+                    passed += (frame, b"\n\n")
+        except Exception as error:
+            self._cannot_read(error)
+        if answer.stopped:
+            self.finish()
+        return b"".join(passed) if gated else chunk
+
+    def review(self) -> Review | None:
+        """At the end of the response: what must be approved before `release`."""
+        self.finish()
+        if not self._policy.require_approval or not self._writes(self._answer.blocks):
+            return None
+        blocks, cut = self._answer.content()
+        if cut := self._writes(cut if self._answer.stopped and not self._answer.error else blocks + cut):
+            raise NotReviewableError(
+                f"The answer was cut off, so its {cut[0]['name']} call is withheld. If it ran out of tokens, "
+                "raise max_tokens."
+            )
+        self._review = Review(self._record, self._policy, self._writes(blocks), self._secrets)
+        return self._review
+
+    def release(self) -> bytes:
+        return b"".join(self._held)
+
+    def close(self) -> None:
+        """The caller has left, or has read everything."""
+        self.finish()
+        if self._review:
+            self._review.abandon()
+
+    def finish(self) -> None:
+        """Report the answer as far as it has come."""
+        if not self._finished:
+            self._finished = True
+            self._report(lambda: events.of_blocks(self._answer.content()[0], self._policy.write_tools))
+            self._record.before_end.discard(self._count)
+        self._count()
+        if self._answer.error:
+            self._report_error(self._answer.error)
+
+    def fail(self, error: Exception | str) -> None:
+        self.finish()
+        self._report_error(error)
+
+    def _report_error(self, error: Exception | str) -> None:
+        if not self._failed:
+            self._failed = True
+            self._report(lambda: [events.of_error(error)])
+
+    def _writes(self, blocks: Iterable[Json]) -> list[Json]:
+        return [block for block in blocks if events.is_write(block, self._policy.write_tools)]
+
+    def _count(self) -> None:
+        with self._counting:
+            self._report(self._costs)
+
+    def _costs(self) -> Iterator[Json]:
+        """What hasn't been counted yet: a session that ends in mid-stream has the stream counted early."""
+        for model, tokens in self._answer.tokens().items():
+            if new := tokens - self._counted[model]:
+                self._counted[model] += new
+                yield {"type": "cost_recorded", "model": model, **{name: new[name] for name in events.TOKENS}}
+
+    def _report(self, make: Callable[[], Iterable[Json]]) -> None:
+        try:
+            self._record.report(make(), self._secrets)
+        except Exception as error:
+            logger.warning("[AgentDock] Part of a call couldn't be reported (%s).", type(error).__name__)
+
+    def _cannot_read(self, error: Exception) -> None:
+        problem = f"The response isn't a message that can be read ({type(error).__name__})"
+        if self._policy.require_approval:
+            raise NotReviewableError(f"{problem}, so it is withheld.") from None
+        if not self._unreadable:
+            self._unreadable = True
+            logger.warning("[AgentDock] %s, so it isn't reported in full.", problem)

@@ -1,0 +1,136 @@
+"""The one place that every request of a wrapped client passes, whichever method made it."""
+
+import re
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import aclosing
+from datetime import timedelta
+from typing import Any
+
+import anyio
+import httpx2
+from anthropic import APIRequest, APIResponse, AsyncAPIResponse, AsyncCallNext, CallNext, Middleware
+
+from .approvals import Policy
+from .calls import Call
+from .errors import NotReviewableError
+from .sessions import Record
+
+_MESSAGES = re.compile(r"(^|/)v1/messages/?$")
+_UNGATED = {
+    "Batch results": re.compile(r"(^|/)v1/messages/batches/[^/]+/results"),
+    "Managed agents' events": re.compile(r"(^|/)v1/sessions/.+/(events|stream)/?$"),
+}
+
+
+async def in_thread(wait: Callable[[], None]) -> None:
+    """With a limiter of its own, so that long waits don't use up the application's threads."""
+    await anyio.to_thread.run_sync(wait, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
+
+
+class Reporter(Middleware):
+    """Reports and gates messages. It runs outermost, so it sees the answer that the caller would get."""
+
+    def __init__(self, policy: Policy, session: Callable[[], Record]) -> None:
+        self._policy = policy
+        self._session = session
+
+    def handle(self, request: APIRequest, call_next: CallNext) -> APIResponse[Any]:
+        if not (call := self._begin(request)):
+            return call_next(request)
+        with call.watched():
+            result = call_next(request)
+            if response := self._whole(call, request, result):
+                response.read()
+                call.read(response)
+                _approve(call)
+        return result
+
+    async def handle_async(self, request: APIRequest, call_next: AsyncCallNext) -> AsyncAPIResponse[Any]:
+        if not (call := self._begin(request)):
+            return await call_next(request)
+        with call.watched():
+            result = await call_next(request)
+            if response := self._whole(call, request, result):
+                await response.aread()
+                call.read(response)
+                await _approve_async(call)
+        return result
+
+    def _begin(self, request: APIRequest) -> Call | None:
+        path = request.path
+        if _MESSAGES.search(path):
+            record = self._session()
+            record.check()
+            return Call(record, self._policy, request)
+        for name, pattern in _UNGATED.items():
+            if self._policy.require_approval and pattern.search(path):
+                raise NotReviewableError(
+                    f"{name} can't be held for approval. Use the client that you wrapped."
+                )
+        return None
+
+    def _whole(self, call: Call, request: APIRequest, result: object) -> httpx2.Response | None:
+        """The response if it is to be read now. A stream is instead routed through the call."""
+        response = getattr(result, "http_response", result)
+        if not isinstance(response, httpx2.Response):
+            if self._policy.require_approval:
+                raise NotReviewableError("A middleware answered without a response, which can't be reviewed.")
+            return None
+        if request.stream and response.is_success and not response.is_closed:
+            response.stream = _Body(call, response)
+            # The body comes out decoded.
+            response.headers.pop("content-encoding", None)
+            response.headers.pop("content-length", None)
+            return None
+        return response
+
+
+def _approve(call: Call) -> None:
+    if review := call.review():
+        review.wait()
+
+
+async def _approve_async(call: Call) -> None:
+    if review := call.review():
+        try:
+            await in_thread(review.wait)
+        finally:
+            review.abandon()
+
+
+class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
+    """A stream's bytes. Events, text, snapshots and raw reads all come from them."""
+
+    def __init__(self, call: Call, response: httpx2.Response) -> None:
+        self._call = call
+        self._source = httpx2.Response(
+            response.status_code, headers=response.headers, stream=response.stream, request=response.request
+        )
+
+    @property
+    def elapsed(self) -> timedelta | None:
+        """Where httpx looks for `Response.elapsed`."""
+        return getattr(self._source.stream, "elapsed", None)
+
+    def __iter__(self) -> Iterator[bytes]:
+        with self._call.watched():
+            for chunk in self._source.iter_bytes():
+                yield self._call.feed(chunk)
+            _approve(self._call)
+        yield self._call.release()
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        with self._call.watched():
+            async with aclosing(self._source.aiter_bytes()) as chunks:
+                async for chunk in chunks:
+                    yield self._call.feed(chunk)
+            await _approve_async(self._call)
+        yield self._call.release()
+
+    def close(self) -> None:
+        self._call.close()
+        self._source.close()
+
+    async def aclose(self) -> None:
+        self._call.close()
+        await self._source.aclose()

@@ -1,0 +1,150 @@
+"""Sessions, and the link that carries one process's sessions to the hub."""
+
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import count
+from multiprocessing.util import Finalize
+from typing import Literal
+from uuid import uuid4
+
+from .api import Api, RequestFailedError, encode
+from .errors import SessionStoppedError
+from .events import Json, packed
+from .outbox import Outbox
+
+SessionStatus = Literal["done", "failed", "terminated"]
+"""How a session ended."""
+
+POLL = 1
+"""Seconds that the hub holds a poll. It answers at once when there is news."""
+
+_ESSENTIAL = ("session_started", "cost_recorded", "session_ended")
+_STOPS_AT_ONCE = 1000
+
+
+class Link:
+    """The connections and threads of one process."""
+
+    def __init__(self, api: Api) -> None:
+        self.api = api
+        self.outbox = Outbox(api, self._stop)
+        self.pid = os.getpid()
+        self.lock = threading.RLock()
+        self.closed = False
+        self._open: dict[str, weakref.ref[Record]] = {}
+        self._news = threading.Event()
+
+    def start(self) -> None:
+        self.outbox.start()
+        threading.Thread(target=self._watch, name="agentdock-stops", daemon=True).start()
+        # Unlike `atexit`, this also runs in multiprocessing's children, and never in a fork of this process.
+        self._at_exit = Finalize(None, self.close, exitpriority=0)
+
+    def open(self, record: "Record") -> None:
+        self._open[record.id] = weakref.ref(record)
+        self._news.set()
+
+    def put(self, session_id: str, sequence: Iterator[int], event: Json, secrets: Sequence[str] = ()) -> None:
+        # A fork inherits its parent's sessions and streams, which aren't its to report.
+        if self.pid == os.getpid():
+            if event["type"] == "session_ended":
+                self._open.pop(session_id, None)
+            self.outbox.put(
+                session_id, sequence, packed(event, secrets), essential=event["type"] in _ESSENTIAL
+            )
+
+    def close(self) -> None:
+        """End the open sessions, flush, and let the threads go."""
+        self.closed = True
+        for record in self._records():
+            record.end("terminated")
+        self.outbox.close()
+        self._news.set()
+        self._at_exit.cancel()
+
+    def release(self) -> None:
+        """Close without waiting, for the garbage collector."""
+        if self.pid == os.getpid() and not self.closed:
+            threading.Thread(target=self.close, name="agentdock-close", daemon=True).start()
+
+    def _records(self) -> list["Record"]:
+        return [record for reference in self._open.copy().values() if (record := reference())]
+
+    def _stop(self, session_id: str) -> None:
+        if (reference := self._open.get(session_id)) and (record := reference()):
+            record.stopped = True
+
+    def _watch(self) -> None:
+        """Learn of stops ahead of the next call, so that no call has to ask."""
+        while True:
+            self._news.clear()
+            if self.closed:
+                break
+            if not (ids := [record.id for record in self._records() if not record.stopped]):
+                self._news.wait()
+            try:
+                for start in reversed(range(0, len(ids), _STOPS_AT_ONCE)):
+                    body = {"sessionIds": ids[start : start + _STOPS_AT_ONCE], "wait": 0 if start else POLL}
+                    for stopped in self.api.request("POST", "/stops", encode(body), expect="stopped")[
+                        "stopped"
+                    ]:
+                        self._stop(stopped)
+            except RequestFailedError:
+                time.sleep(POLL)
+        self.api.close()
+
+
+class Record:
+    """One session as the hub knows it. If it is dropped without an end, it ends as terminated."""
+
+    def __init__(self, link: Link, details: Json) -> None:
+        self.link = link
+        self.id = uuid4().hex
+        self.stopped = False
+        self.secrets: Sequence[str] = ()
+        self.before_end: set[Callable[[], None]] = set()
+        self._details = details
+        self._sequence = count(1)
+        self._forks: dict[int, Record] = {}
+        last = {"type": "session_ended", "status": "terminated"}
+        self._ending = weakref.finalize(self, link.put, self.id, self._sequence, last)
+        self._ending.atexit = False
+        link.open(self)
+        self.report([{"type": "session_started", **details}])
+
+    @property
+    def ended(self) -> bool:
+        return not self._ending.alive
+
+    def here(self, link: Callable[[], Link]) -> "Record":
+        """In a fork, a session of the same name: two processes can't number the events of one."""
+        pid = os.getpid()
+        if pid == self.link.pid or self.ended:
+            return self
+        with link().lock:
+            if pid not in self._forks:
+                self._forks[pid] = Record(link(), self._details)
+                self._forks[pid].stopped = self.stopped
+            return self._forks[pid]
+
+    def check(self) -> None:
+        if self.stopped:
+            raise SessionStoppedError("The session was stopped in the hub.")
+
+    def report(self, events: Iterable[Json], secrets: Sequence[str] = ()) -> None:
+        for event in events:
+            self.link.put(self.id, self._sequence, event, secrets)
+
+    def end(self, status: SessionStatus, error: str | None = None) -> None:
+        if self._ending.detach():
+            for report in self.before_end.copy():
+                report()
+            detail = {} if error is None else {"error": error}
+            self.report([{"type": "session_ended", "status": status, **detail}], self.secrets)
+
+    def flush(self) -> None:
+        if self.link.pid == os.getpid():
+            self.link.outbox.flush(self.id)
