@@ -17,7 +17,6 @@ from uuid import UUID
 import pytest
 from langchain_core.documents import Document
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, RemoveMessage
-from langgraph.channels.transcript import TranscriptChannel
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, StateGraph
@@ -148,8 +147,10 @@ async def test_another_serializer_can_be_supplied_and_its_data_is_not_misread():
 
 
 async def test_a_transcript_channel_is_refused():
+    transcript = pytest.importorskip("langgraph.channels.transcript", reason="An older LangGraph has none.")
+
     class Chat(TypedDict):
-        messages: Annotated[list, TranscriptChannel(list)]
+        messages: Annotated[list, transcript.TranscriptChannel(list)]
 
     graph = StateGraph(Chat).add_node("keep", lambda state: {}).add_edge(START, "keep")
     with pytest.raises(CheckpointError, match="TranscriptChannel"):
