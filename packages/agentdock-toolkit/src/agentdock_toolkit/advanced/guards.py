@@ -15,7 +15,7 @@ Filter: TypeAlias = Callable[[str], str | Awaitable[str]]
 _REDACTED = "[redacted]"
 # Each begins at a boundary or has bounded repeats, so that a search takes linear time.
 _KINDS = {
-    "private_key": r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----(?s:.*?)(?:-----END [A-Z ]{1,60}-----|\Z)",
+    "private_key": r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY(?s:.*?)(?:-----END [A-Z ]{1,60}-----|\Z)",
     "api_key": (
         r"(?<![A-Za-z0-9])(?:sk-[\w-]{20,}|[sr]k_(?:live|test)_\w{16,}|gh[pousr]_\w{30,}|github_pat_\w{30,}"
         r"|glpat-[\w-]{20,}|xox[abeprs]-[\w-]{10,}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{35})"
