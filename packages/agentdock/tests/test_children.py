@@ -4,7 +4,7 @@ import pytest
 
 from agentdock import ToolContext, Usage, tool
 from agentdock_models import ModelError, ScriptedModel
-from support.agents import approve, call, codes, until
+from support.agents import approve, call, codes, collect, until
 from support.provider import Reply
 
 REFUND = call("refund", {"order_id": "A17", "amount": 25})
@@ -136,3 +136,66 @@ async def test_an_agent_that_calls_itself_for_ever_is_cut_off(dock):
     agent.register_tool(agent.as_tool(name="billing", description=""))
     result = await agent.run("Go.", session_id="s")
     assert (result.status, result.usage.requests) == ("completed", 18)
+
+
+def progress(events):
+    return [event.content[0].text for event in events if event.type == "tool.progress"]
+
+
+async def test_a_childs_work_shows_as_progress_and_isnt_told_again_after_a_pause(family, desk):
+    @tool
+    def scan(ctx: ToolContext) -> None:
+        ctx.progress("Page 1")
+
+    child = [["Let me look.", call("scan")], call("gone", {"text": "x" * 500}), REFUND, "Refunded."]
+    agent = family([DELEGATE, "Done."], child, scan, *desk.tools)
+
+    handle = await agent.stream("Go.", session_id="s")
+    before = await collect(handle)
+    after = await collect(
+        await agent.resume_stream(handle.run_id, approve(await handle.result()), session_id="s")
+    )
+
+    assert progress(before) == [
+        "Let me look.\n",
+        "scan {}\n",
+        "Page 1",
+        'gone {"text":"' + "x" * 191 + "…\n",
+        "gone failed (tool_unknown)\n",
+        'refund {"order_id":"A17","amount":25}\n',
+    ]
+    assert progress(after) == ["Refunded.\n"]
+    (asked,) = [event.tool_call.tool_call_id for event in before if event.type == "tool.called"]
+    assert {event.tool_call_id for event in before + after if event.type == "tool.progress"} == {asked}
+
+
+async def test_another_tool_can_choose_and_call_a_child(dock, desk):
+    billing = dock([REFUND, "Refunded."], *desk.tools).as_tool(name="billing", description="")
+
+    @tool(idempotent=True)
+    async def escalate(order_id: str, ctx: ToolContext) -> str:
+        return await billing(f"Refund {order_id}.", ctx)
+
+    agent = dock([call("escalate", {"order_id": "A17"}), "Done."], escalate)
+    waiting = await agent.run("Go.", session_id="s")
+    result = await agent.resume(waiting.run_id, approve(waiting), session_id="s")
+    assert (result.tool_results[0].output, desk.effects) == ("Refunded.", [("refund", "A17", 25)])
+
+
+@pytest.mark.parametrize(("share_limits", "calls"), [(True, 29), (False, 75)])
+async def test_children_that_share_limits_draw_on_the_parents_steps(family, desk, share_limits, calls):
+    child = ScriptedModel(lambda request: call("lookup", {"order_id": "A"}))
+    options = {"share_limits": share_limits}
+    agent = family([[DELEGATE] * 3, "They gave up."], child, *desk.tools, tool_options=options)
+
+    result = await agent.run("Go.", session_id="s", max_steps=30)
+
+    assert (result.text, len(child.requests), result.usage.requests) == ("They gave up.", calls, calls + 2)
+    assert all("agent_step_limit" in error.message for error in result.tool_errors)
+
+
+async def test_a_child_that_shares_limits_has_those_of_the_calling_run(family, desk):
+    child = ScriptedModel([call("lookup", {"order_id": "A" * 500}), "Done."])
+    agent = family([DELEGATE, "Done."], child, *desk.tools, tool_options={"share_limits": True})
+    await agent.run("Go.", session_id="s", max_tool_result_chars=20)
+    assert "A" * 20 not in child.requests[1].messages[-1].content[0].output

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from secrets import token_hex
-from typing import Annotated, Any, Self, Unpack
+from typing import TYPE_CHECKING, Annotated, Any, Self, Unpack
 
 from pydantic import Field, TypeAdapter
 
@@ -31,6 +31,7 @@ from agentdock_contracts import (
 )
 from agentdock_models import AgentDockModel, ToolSchema
 
+from .awaiting import awaited_as
 from .blueprint import Blueprint
 from .children import agent_tool
 from .errors import storage_errors
@@ -65,6 +66,7 @@ _RESUME_OPTIONS = ResumeOptions.__optional_keys__
 _LIMIT: TypeAdapter[int] = TypeAdapter(Annotated[int, Field(ge=1, le=1000, strict=True)])
 _AFTER: TypeAdapter[int] = TypeAdapter(Annotated[int, Field(ge=0, strict=True)])
 _STATUS: TypeAdapter[RunStatus | None] = TypeAdapter(RunStatus | None)
+_MODEL_EXAMPLE = 'AgentDockModel.openai("gpt-5.4-mini"), .openrouter(...), .ollama(...) or the like'
 
 
 class AgentDock:
@@ -85,8 +87,11 @@ class AgentDock:
         lease_ttl: Duration = 15,
         tracing: Observer | None = None,
     ) -> None:
-        _expect("model", model, AgentDockModel, "AgentDockModel.openai(...) or .from_langchain(...)")
-        _expect("checkpoint", checkpoint, CheckpointAdapter | None, "open_checkpoint(url)")
+        _expect("model", model, AgentDockModel, _MODEL_EXAMPLE)
+        _expect(
+            "checkpoint", checkpoint, CheckpointAdapter | None, "an adapter, such as open_checkpoint(url)"
+        )
+        _expect("defaults", defaults, Mapping | None, 'a dict, such as {"system_prompt": "..."}')
         _expect("registry", registry, ToolRegistry | None, "ToolRegistry(tools)")
         _expect("tracing", tracing, Observer | None, "agentdock.tracing.Tracing()")
         check_names(defaults or {}, _RUN_OPTIONS - {"run_id"})
@@ -106,6 +111,7 @@ class AgentDock:
         self._closing: asyncio.Task[None] | None = None
         self.register_tools(tools)
 
+    @awaited_as("result = await agent.run(...)")
     async def run(
         self, prompt: Prompt, context: Any = None, *, session_id: str, **options: Unpack[RunOptions]
     ) -> RunResult:
@@ -115,12 +121,14 @@ class AgentDock:
         """
         return await complete(*self._to_start(prompt, context, session_id, options))
 
+    @awaited_as("handle = await agent.stream(...)")
     async def stream(
         self, prompt: Prompt, context: Any = None, *, session_id: str, **options: Unpack[RunOptions]
     ) -> RunHandle:
         """Start a run, and return a handle to its events and result."""
         return await launch(*self._to_start(prompt, context, session_id, options))
 
+    @awaited_as("result = await agent.resume(...)")
     async def resume(
         self,
         run_id: str,
@@ -133,6 +141,7 @@ class AgentDock:
         """Continue a waiting run, with one decision for each request. Of several resumes, one proceeds."""
         return await complete(*self._to_resume(run_id, approvals, context, session_id, options))
 
+    @awaited_as("handle = await agent.resume_stream(...)")
     async def resume_stream(
         self,
         run_id: str,
@@ -145,6 +154,7 @@ class AgentDock:
         """Like `resume`, with a handle."""
         return await launch(*self._to_resume(run_id, approvals, context, session_id, options))
 
+    @awaited_as("result = await agent.recover(...)")
     async def recover(
         self, run_id: str, context: Any = None, *, session_id: str, **options: Unpack[ResumeOptions]
     ) -> RunResult:
@@ -228,10 +238,8 @@ class AgentDock:
         if all_namespaces and session_namespace is not None:
             raise InvalidArgumentError("Give session_namespace or all_namespaces, not both.")
         with self._in_use():
-            seconds, namespace = (
-                checked("idle_for", SECONDS_OR_ZERO, idle_for),
-                self._namespace_or(session_namespace),
-            )
+            seconds = checked("idle_for", SECONDS_OR_ZERO, idle_for)
+            namespace = self._namespace_or(session_namespace)
             return await deletion.delete_idle_sessions(
                 self._runtime, seconds, namespace, everywhere=all_namespaces
             )
@@ -256,9 +264,14 @@ class AgentDock:
         """The name, description and parameters that the model sees of each tool."""
         return self._blueprint.registry.get_tool_schemas()
 
-    def as_tool(self, *, name: str, description: str, **options: Unpack[ToolOptions]) -> Tool:
-        """This agent as a tool of another. It shares that one's storage, context, stop and limits."""
-        return agent_tool(self._blueprint, name, description, **options)
+    def as_tool(
+        self, *, name: str, description: str, share_limits: bool = False, **options: Unpack[ToolOptions]
+    ) -> Tool:
+        """This agent as a tool of another. It shares that one's storage, context, stop and usage limits.
+
+        With `share_limits` it also has that run's other limits, and draws on its `max_steps`.
+        """
+        return agent_tool(self._blueprint, name, description, share_limits, **options)
 
     async def initialize(self) -> None:
         """Connect to the database now, not at first use."""
@@ -285,16 +298,20 @@ class AgentDock:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    if not TYPE_CHECKING:  # So that a type checker still refuses `with`.
+
+        def __enter__(self, *_):
+            raise TypeError("Write `async with AgentDock(...)`. Code with no `await` uses BlockingAgentDock.")
+
+        __exit__ = __enter__
+
     async def _close(self, grace_period: float) -> None:
         await self._runtime.shut_down(grace_period)
-        summarizer = self._blueprint.summarizer
-        for resource in (
-            self._blueprint.model,
-            *([summarizer.model] if summarizer else []),
-            self._checkpoint,
-        ):
+        model, summarizer = self._blueprint.model, self._blueprint.summarizer
+        resources: list[AgentDockModel | CheckpointAdapter] = [summarizer.model] if summarizer else []
+        for resource in (model, *resources, self._checkpoint):
             try:
-                await asyncio.wait_for(resource.close(), 2)  # type: ignore[attr-defined]
+                await asyncio.wait_for(resource.close(), 2)
             except Exception as error:
                 logger.warning("%s didn't close: %s", type(resource).__name__, type(error).__name__)
 
@@ -350,9 +367,8 @@ class AgentDock:
         )
 
     def _run_key(self, run_id: str, namespace: str | None) -> str:
-        return Address(namespace=self._namespace_or(namespace), session_id="").key_of(
-            checked("run_id", ID, run_id)
-        )
+        address = Address(namespace=self._namespace_or(namespace), session_id="")
+        return address.key_of(checked("run_id", ID, run_id))
 
 
 def _limit(limit: int) -> int:
@@ -361,4 +377,5 @@ def _limit(limit: int) -> int:
 
 def _expect(name: str, value: object, kind: Any, example: str) -> None:
     if not isinstance(value, kind):
-        raise InvalidArgumentError(f"{name} can't be of type {type(value).__name__}. Use {example}.")
+        given = f"the class {value.__name__}" if isinstance(value, type) else f"a {type(value).__name__}"
+        raise InvalidArgumentError(f"{name} can't be {given}. Use {example}.")

@@ -1,41 +1,81 @@
 """An agent as another agent's tool."""
 
+import asyncio
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from typing import Unpack
+from typing import Annotated, Unpack
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
-from agentdock_contracts import ApprovalDecision, Json, RunResult
+from agentdock_contracts import AgentDockError, AgentEvent, ApprovalDecision, Json, RunResult, text_of
+from agentdock_models import AgentDockModel, ModelReply, ModelRequest, OnDelta
 
 from .blueprint import Blueprint
 from .options import prompt_parts, settle
 from .runs import admission
-from .runs.lifecycle import complete
-from .runs.ticket import Order
+from .runs.following import follow, one_by_one
+from .runs.gate import Gate
+from .runs.lifecycle import Admit, complete
+from .runs.phase import Phase
+from .runs.ticket import Admission, Order, Ticket
 from .sessions.catalog import Address
 from .tools.context import ToolContext, ToolError
-from .tools.definition import Tool, ToolOptions, define_tool
+from .tools.definition import Tool, ToolOptions, tool
+from .values import as_text
 
 MAX_DEPTH = 8
+_MAX_INPUT_SHOWN = 200
+_SHARED_LIMITS = {
+    "max_steps",
+    "tool_timeout",
+    "authorization_timeout",
+    "max_concurrent_tools",
+    "max_tool_result_chars",
+}
+
+_Task = Annotated[
+    str, Field(pattern=r"\S", description="What the agent is to do, with all that it needs to know.")
+]
 
 
-class Task(BaseModel):
-    task: str = Field(pattern=r"\S", description="What the agent is to do, with all that it needs to know.")
-
-
-def agent_tool(blueprint: Blueprint, name: str, description: str, **options: Unpack[ToolOptions]) -> Tool:
-    async def run(input: Task, ctx: ToolContext) -> Json:
-        return _answer(await _run_child(blueprint, input.task, ctx), ctx)
+def agent_tool(
+    blueprint: Blueprint, name: str, description: str, share_limits: bool, **options: Unpack[ToolOptions]
+) -> Tool:
+    async def run(task: _Task, ctx: ToolContext) -> Json:
+        parent = ctx._phase
+        if parent is None or len(parent.lineage()) > MAX_DEPTH:
+            raise ToolError(f"An agent runs as a tool only inside a run, at most {MAX_DEPTH} levels deep.")
+        child = _within_limits_of(parent, blueprint) if share_limits else blueprint
+        return _answer(await _run_child(parent, child, task, ctx), ctx)
 
     # Entering it again is safe: it joins the child's run, whose own journal guards the child's tools.
     options.setdefault("idempotent", True)
-    return define_tool(name=name, description=description, input=Task, run=run, **options)
+    return tool(run, name=name, description=description, **options)
 
 
-async def _run_child(blueprint: Blueprint, task: str, ctx: ToolContext) -> RunResult:
-    parent = ctx._phase
-    if parent is None or len(parent.lineage()) > MAX_DEPTH:
-        raise ToolError(f"An agent runs as a tool only inside a run, at most {MAX_DEPTH} levels deep.")
+def _within_limits_of(parent: Phase, blueprint: Blueprint) -> Blueprint:
+    defaults = {**blueprint.defaults, **parent.settings.model_dump(include=_SHARED_LIMITS)}
+    return replace(blueprint, defaults=defaults, model=_Rationed(blueprint.model, parent))
+
+
+class _Rationed(AgentDockModel):
+    """A child's model, which is refused once a run above it has made `max_steps` calls in all."""
+
+    def __init__(self, model: AgentDockModel, parent: Phase) -> None:
+        self.name, self.provider = model.name, model.provider
+        self._model, self._parent = model, parent
+
+    async def generate(self, request: ModelRequest, on_delta: OnDelta) -> ModelReply:
+        for above in self._parent.lineage():
+            # This call is one of those in flight.
+            if above.writer.run.usage.requests + above.calls_in_flight > (limit := above.settings.max_steps):
+                message = f"The run and its child agents have made {limit} model calls, which is max_steps."
+                raise AgentDockError(message, code="agent_step_limit")
+        return await self._model.generate(request, on_delta)
+
+
+async def _run_child(parent: Phase, blueprint: Blueprint, task: str, ctx: ToolContext) -> RunResult:
     call = parent.writer.run.turn[ctx.tool_call_id]
     child_id = call.message_id
     above = parent.order.address
@@ -54,13 +94,53 @@ async def _run_child(blueprint: Blueprint, task: str, ctx: ToolContext) -> RunRe
         settings=settle(blueprint.defaults, options),
         parent=(parent, call),
     )
-    result = await complete(order, partial(admission.start, prompt=prompt_parts(task)))
+    result = await _work(order, partial(admission.start, prompt=prompt_parts(task)), ctx)
     pending = [request.approval_id for request in result.approval_requests]
     # After a crash the child may have used these decisions already, and wait for others.
     if pending and pending == [decision.approval_id for decision in ctx.decisions]:
         decisions = [ApprovalDecision(**each.model_dump(exclude={"decided_at"})) for each in ctx.decisions]
-        return await complete(order, partial(admission.resume, decisions=decisions))
+        return await _work(order, partial(admission.resume, decisions=decisions), ctx)
     return result
+
+
+async def _work(order: Order, admit: Admit, ctx: ToolContext) -> RunResult:
+    """Complete the order, and report what the child does now. What it did before a pause isn't told again."""
+    relays: list[asyncio.Task[None]] = []
+
+    async def admit_and_relay(ticket: Ticket, gate: Gate) -> "Admission | None":
+        admitted = await admit(ticket, gate)
+        if isinstance(admitted, Phase):
+            relays.append(order.runtime.tasks.spawn(_relay(admitted, ctx)))
+        return admitted
+
+    result = await complete(order, admit_and_relay)
+    await asyncio.gather(*relays)
+    return result
+
+
+async def _relay(phase: Phase, ctx: ToolContext) -> None:
+    writer = phase.writer
+    # If the child's events can't be stored, its result says so.
+    with suppress(AgentDockError):
+        batches = follow(phase.order.runtime, writer.listing, writer.first_sequence - 1, writer.feed)
+        async for event in one_by_one(batches):
+            if text := _as_progress(event):
+                ctx.progress(text)
+
+
+def _as_progress(event: AgentEvent) -> str | None:
+    match event.type:
+        case "message.completed" if event.status != "discarded":
+            return f"{text}\n" if (text := text_of(event.content).strip()) else None
+        case "tool.called":
+            shown = as_text(event.tool_call.input)
+            cut = "…" if len(shown) > _MAX_INPUT_SHOWN else ""
+            return f"{event.tool_call.name} {shown[:_MAX_INPUT_SHOWN]}{cut}\n"
+        case "tool.progress":
+            return text_of(event.content)
+        case "tool.failed":
+            return f"{event.error.name} failed ({event.error.code})\n"
+    return None
 
 
 def _answer(result: RunResult, ctx: ToolContext) -> Json:
