@@ -1,0 +1,69 @@
+"""`spawn_agent`: a task for a child agent with a conversation of its own."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from pydantic import Field
+
+from agentdock import AgentDock, ContextManagement, Tool, ToolContext, tool
+from agentdock_contracts import Json
+from agentdock_models import AgentDockModel
+
+from .prompt import WORDING
+
+if TYPE_CHECKING:
+    from agentdock.tracing import Tracing
+
+_MAX_DEPTH = 2
+
+
+def subagent_tools(
+    model: AgentDockModel,
+    tools: Iterable[Tool],
+    *,
+    system_prompt: str | Callable[[], str] = "",
+    context_management: ContextManagement | None = None,
+    tracing: "Tracing | None" = None,
+) -> list[Tool]:
+    """`spawn_agent`, whose children have this model and these tools, and the limits of the calling run.
+
+    A function as `system_prompt` is called in a thread for each child.
+    """
+    shared = list(tools)
+
+    def spawner(depth: int) -> Tool:
+        # Entering it again is safe: it joins the child's run, whose own journal guards the child's tools.
+        @tool(idempotent=True)
+        async def spawn_agent(
+            task: Annotated[str, Field(pattern=r"\S")],
+            ctx: ToolContext,
+            role: Literal["coder", "researcher", "analyst", "generic"] = "generic",
+            context: str = "",
+        ) -> Json:
+            """Hand a self-contained task to a sub-agent with your tools, and get its final answer.
+
+            Use it for long searches or for independent parts of a job. Its steps count against your limits.
+
+            Args:
+                task: What to do, and what to report.
+                role: The kind of work.
+                context: What it needs to know. It doesn't see this conversation.
+            """
+            base = system_prompt if isinstance(system_prompt, str) else await asyncio.to_thread(system_prompt)
+            child = AgentDock(
+                model,
+                tools=[*shared, *([spawner(depth + 1)] if depth < _MAX_DEPTH else [])],
+                defaults={
+                    "system_prompt": f"{base}\n\n{WORDING['subagent']} {WORDING['roles'][role]}".strip()
+                },
+                context_management=context_management,
+                tracing=tracing,
+            )
+            # The child runs on its parent's storage, so it has nothing of its own to close.
+            delegate = child.as_tool(name=role, description="", share_limits=True)
+            return await delegate(f"{task}\n\nContext:\n{context}" if context.strip() else task, ctx)
+
+        return spawn_agent
+
+    return [spawner(1)]
