@@ -1,0 +1,43 @@
+"""The example of a custom storage adapter."""
+
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+from agentdock import AgentDock, tool
+from agentdock_checkpoint.conformance import CHECKS
+from agentdock_models import ScriptedModel
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "folder_adapter.py"
+
+
+def test_it_passes_the_conformance_suite():
+    # A folder in memory spares thousands of flushes. Where there is none, Python picks another.
+    environment = os.environ | {"TMPDIR": "/dev/shm"}
+    ended = subprocess.run([sys.executable, EXAMPLE], env=environment, capture_output=True, text=True)
+    assert (ended.stdout, ended.stderr) == (f"All {len(CHECKS)} checks passed.\n", "")
+
+
+async def test_a_run_that_waits_in_the_folder_is_resumed_by_another_agent(tmp_path):
+    adapter = runpy.run_path(str(EXAMPLE))["FolderCheckpoint"]
+
+    @tool(requires_approval=True)
+    def refund() -> str:
+        """Refund the order."""
+        return "Refunded."
+
+    def agent(reply):
+        return AgentDock(
+            ScriptedModel([reply]), tools=[refund], checkpoint=adapter(tmp_path / "new" / "data")
+        )
+
+    async with agent(ScriptedModel.call("refund", {})) as first:
+        await first.run("Refund it.", session_id="../s1")
+    async with agent("Done.") as second:
+        (run,) = (await second.list_runs(status="waiting_for_approval")).items
+        decision = {"approval_id": run.approval_requests[0].approval_id, "approved": True}
+        result = await second.resume(run.run_id, [decision], session_id="../s1")
+
+    assert (result.text, result.tool_results[0].output) == ("Done.", "Refunded.")
