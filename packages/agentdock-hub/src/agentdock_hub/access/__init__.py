@@ -1,0 +1,1 @@
+"""Who may report, and who may review."""

@@ -1,0 +1,169 @@
+"""A run's approval requests as changes.
+
+A run resumes only with a decision for each of its requests, so the hub stores decisions until it has them
+all. The run's own events have the last word: it may also be resumed or stopped outside the hub.
+"""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
+from functools import partial
+
+from agentdock_contracts import (
+    AgentEvent,
+    ApprovalDecision,
+    ApprovalRequest,
+    InvalidResumeError,
+    RecordedDecision,
+    RunInfo,
+    RunNotFoundError,
+    RunOrphanedError,
+)
+
+from ..changes import Change, Changes, Outcome, already_decided, change_ref
+from ..errors import HubError
+from ..previews import Preview, preview_of
+from ..records import ref_of
+from .sources import Source, ask
+
+logger = logging.getLogger("agentdock.hub")
+
+_ENDED = "The run ended before it was resumed."
+
+
+class Approvals:
+    def __init__(self, changes: Changes) -> None:
+        self._changes = changes
+
+    async def file(self, source: Source, run: RunInfo) -> None:
+        """Put the run's requests in the inbox."""
+        known = await self._changes.get_many(refs_of(source, run))
+        for ref, request in zip(refs_of(source, run), run.approval_requests, strict=True):
+            if ref in known:
+                continue
+            preview = await asyncio.to_thread(preview_of, request.tool_call.input, request.defaults)
+            change = _change(source, run, request, ref, preview.summary)
+            try:
+                await self._changes.file(change, preview)
+            except HubError as error:
+                # Nobody should approve what they can't read, and the run must not vanish from the inbox.
+                await self._changes.file(change.but(warning=str(error)), Preview(summary="", blocks=[]))
+                refusal = Outcome(status="expired", reason=str(error), decided_at=run.updated_at)
+                await self._changes.close(change, refusal)
+
+    async def decide(
+        self, source: Source, change: Change, *, approved: bool, reason: str | None, by: str
+    ) -> Change:
+        assert change.run_id
+        run = await source.run(change.run_id)
+        if run is None or change.ref not in refs_of(source, run):
+            await self.settle(source, [change.ref])
+            raise already_decided(await self._changes.current(change.ref))
+        decided = await self._changes.decide(change.ref, approved=approved, reason=reason, by=by)
+        try:
+            await self.deliver(source, run)
+        except Exception:
+            logger.exception("Run %r of %s couldn't be resumed.", run.run_id, source.project)
+            message = "The decision is stored, but the run couldn't be resumed. The hub will try again."
+            raise HubError(502, "resume_failed", message) from None
+        change = await self._changes.current(change.ref)
+        if (change.status, change.decided_by) != (decided.status, by):
+            raise already_decided(change)
+        return change
+
+    async def deliver(self, source: Source, run: RunInfo) -> None:
+        """Resume the run as its requester, if each request has an outcome. The runtime admits one resume."""
+        await self.file(source, run)
+        changes = [await self._changes.current(ref) for ref in refs_of(source, run)]
+        if not changes or any(change.status == "pending" for change in changes):
+            return
+        context = await ask(source.attached.context_for, run.principal, run.session_namespace)
+        with suppress(InvalidResumeError):
+            await source.agent.resume_stream(
+                run.run_id,
+                list(map(_decision, changes)),
+                context,
+                session_id=run.session_id,
+                session_namespace=source.namespace,
+            )
+        await self.settle(source, refs_of(source, run))
+
+    async def settle(self, source: Source, refs: Iterable[str], *, unanswered: Outcome | None = None) -> None:
+        """Give each change that its run has left behind the outcome that the run used, or `unanswered`."""
+        by_run: defaultdict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+        for change in (await self._changes.get_many(refs)).values():
+            if change.run_id and not change.settled:
+                by_run[change.run_id, change.session_id][change.id] = change.ref
+        for (run_id, session_id), own in by_run.items():
+            answers, waiting = await _answers(source.events(run_id, session_id), set(own))
+            ended = unanswered or Outcome(
+                status="expired", reason=_ENDED, decided_at=await self._changes.now()
+            )
+            for id, ref in own.items():
+                if id in answers or not waiting:
+                    await self._changes.update(ref, partial(_settled, answers.get(id, ended)))
+
+
+async def _answers(events: AsyncIterator[AgentEvent], ids: set[str]) -> tuple[dict[str, Outcome], bool]:
+    """A run's decisions, read as far as those on `ids`, and whether it is waiting for some."""
+    found: dict[str, Outcome] = {}
+    waiting = False
+    with suppress(RunNotFoundError, RunOrphanedError):
+        async for event in events:
+            waiting = event.type == "interrupt.required"
+            if event.type == "interrupt.resolved":
+                found |= {each.approval_id: outcome_of(each) for each in event.decisions}
+                if ids <= found.keys():
+                    break
+    return found, waiting
+
+
+def refs_of(source: Source, run: RunInfo) -> list[str]:
+    return [change_ref(source.project, run.run_id, each.approval_id) for each in run.approval_requests]
+
+
+def outcome_of(decision: RecordedDecision) -> Outcome:
+    return Outcome(
+        status="approved" if decision.approved else "rejected",
+        reason=decision.reason or ("The arguments were edited." if decision.input is not None else None),
+        decided_by=decision.decided_by,
+        decided_at=decision.decided_at,
+    )
+
+
+def _change(source: Source, run: RunInfo, request: ApprovalRequest, ref: str, summary: str) -> Change:
+    return Change(
+        ref=ref,
+        project=source.project,
+        id=request.approval_id,
+        session_id=run.session_id,
+        session_ref=ref_of(source.project, run.session_id),
+        tool=request.tool_call.name,
+        tool_call_id=request.tool_call.tool_call_id,
+        summary=summary,
+        created_at=run.updated_at,
+        expires_at=request.expires_at,
+        run_id=run.run_id,
+        principal=run.principal,
+        warning=request.warning,
+    )
+
+
+def _decision(change: Change) -> ApprovalDecision:
+    return ApprovalDecision(
+        approval_id=change.id,
+        approved=change.status == "approved",
+        reason=change.reason or ("The request expired." if change.status == "expired" else None),
+        decided_by=change.decided_by,
+    )
+
+
+def _settled(outcome: Outcome, change: Change) -> Change:
+    """An outcome here that had the same effect is kept, since it has the time at which it was given."""
+    if "approved" in (change.status, outcome.status):
+        agrees = (change.status, change.decided_by) == (outcome.status, outcome.decided_by)
+    else:
+        agrees = change.status != "pending"
+    return change.but(settled=True, **({} if agrees else dict(outcome)))

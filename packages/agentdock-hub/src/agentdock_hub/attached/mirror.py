@@ -1,0 +1,253 @@
+"""Keeps the hub's summaries of attached agents' sessions up to date. Transcripts stay with the agent.
+
+A session's runs follow one another. They are taken oldest first, and the session remembers how much of the
+latest it has counted, so any number of processes may read the same runs, any number of times.
+"""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from functools import partial
+
+from agentdock_contracts import RunInfo, RunStatus
+
+from ..background import Background
+from ..changes import Changes, Stop, rejection_by, tags_for
+from ..errors import HubError
+from ..ledgers import Ledgers
+from ..projects import Project, Projects
+from ..records import ref_of
+from ..sessions import Filters, LatestRun, Session, Sessions, Status
+from ..tally import DailyUsage, Tally, tally_of
+from .approvals import Approvals, refs_of
+from .sources import Source
+
+_STATUSES: dict[RunStatus, Status] = {
+    "running": "running",
+    "waiting_for_approval": "waiting",
+    "orphaned": "orphaned",
+    "completed": "done",
+    "failed": "failed",
+    "cancelled": "stopped",
+}
+_OVERLAP = timedelta(minutes=1)
+"""How much is read again, for writes that were under way and for databases whose clocks differ."""
+_INTERVAL, _RETRY_INTERVAL, _PATIENCE = 1, 10, 1
+_FIRST_PAGE, _PAGE = 10, 200
+
+
+@dataclass(slots=True, kw_only=True)
+class _Progress:
+    reading: asyncio.Lock = field(default_factory=asyncio.Lock)
+    next_at: float = 0
+    failed: bool = False
+    taken: set[tuple[str, str, datetime]] = field(default_factory=set)
+    """The runs of the last page, which the overlap brings up again."""
+
+
+class Mirror:
+    def __init__(
+        self,
+        projects: Projects,
+        sessions: Sessions,
+        changes: Changes,
+        ledgers: Ledgers,
+        background: Background,
+    ) -> None:
+        self.approvals = Approvals(changes)
+        self._projects = projects
+        self._sessions = sessions
+        self._changes = changes
+        self._ledgers = ledgers
+        self._background = background
+        self._progress: defaultdict[str, _Progress] = defaultdict(_Progress)
+
+    async def refresh(self, sources: Iterable[Source]) -> None:
+        """Catch up with those that are due. What takes longer than a moment goes on in the background."""
+        due = [source for source in sources if self._progress[source.project].next_at <= time.monotonic()]
+        tasks = [self._background.start(f"reading {each.project}", partial(self.sync, each)) for each in due]
+        if tasks:
+            await asyncio.wait(tasks, timeout=_PATIENCE)
+
+    def is_behind(self, project: str) -> bool:
+        progress = self._progress[project]
+        return progress.reading.locked() and progress.next_at <= time.monotonic() - _PATIENCE / 2
+
+    def has_failed(self, project: str) -> bool:
+        return self._progress[project].failed
+
+    async def sync(self, source: Source) -> None:
+        progress = self._progress[source.project]
+        async with progress.reading:
+            progress.next_at, failed = time.monotonic(), True
+            try:
+                await self._read(source, progress)
+                await self._deliver_decisions(source)
+                failed = False
+            finally:
+                progress.failed = failed
+                progress.next_at = time.monotonic() + (_RETRY_INTERVAL if failed else _INTERVAL)
+
+    async def recheck(self, source: Source, session: Session | None) -> None:
+        """Bring a session up to date with its run, if that had not ended."""
+        if not (session and session.run and session.run.open):
+            return
+        run = await source.run(session.run.id)
+        if run and run.created_at == session.started_at:
+            await self._take(source, run)
+            return
+        await self.approvals.settle(source, session.waiting)
+        deleted = {
+            "status": "terminated",
+            "waiting": (),
+            "run": session.run.model_copy(update={"open": False}),
+        }
+        await self._sessions.update(
+            session.ref, lambda now: now.but(**deleted) if now.run == session.run else now
+        )
+
+    async def stop(self, source: Source, session: Session, *, by: str) -> None:
+        run_id = session.run.id if session.run else None
+        if not (run_id and await source.agent.stop(run_id, session_namespace=source.namespace)):
+            await self.recheck(source, session)
+            raise HubError(409, "not_running", "The run has already ended or moved on.")
+        stop = Stop(by=by, at=await self._sessions.now())
+        await self.approvals.settle(source, session.waiting, unanswered=rejection_by(stop))
+        await self.recheck(source, session)
+        await self._sessions.update(
+            session.ref, lambda now: now.but(stopped_by=by) if now.run and now.run.id == run_id else now
+        )
+
+    async def _read(self, source: Source, progress: _Progress) -> None:
+        key, began = ref_of(source.project), await self._sessions.now()
+        project = await self._projects.records.get(key) or Project(name=source.project)
+        since = project.read_until - _OVERLAP if project.read_until else datetime.fromtimestamp(0, UTC)
+
+        async def mark(until: datetime) -> None:
+            if until > since + 1.5 * _OVERLAP:
+                await self._projects.records.update(
+                    key, lambda now: now.but(read_until=until), default=project
+                )
+
+        if project.read_until:
+            async for session in self._stirred(source, since):
+                await self.recheck(source, session)
+        async for runs in _runs_since(source, since):
+            await self._take_all(source, [run for run in runs if _state(run) not in progress.taken])
+            progress.taken = set(map(_state, runs))
+            await mark(min(runs[-1].created_at, began))
+        await mark(began)
+
+    async def _stirred(self, source: Source, since: datetime) -> AsyncIterator[Session]:
+        """Sessions whose run may have moved on. One whose process dies does so without a write."""
+        async for session in self._sessions.scan(Filters(status="running").tag(source.project)):
+            yield session
+        cursor, limit = None, _FIRST_PAGE
+        while True:
+            page = await source.agent.list_sessions(
+                limit=limit, cursor=cursor, session_namespace=source.namespace
+            )
+            refs = [
+                ref_of(source.project, each.session_id) for each in page.items if each.updated_at >= since
+            ]
+            for session in (await self._sessions.get_many(refs)).values():
+                if session.status != "running":
+                    yield session
+            if len(refs) < len(page.items) or page.next_cursor is None:
+                return
+            cursor, limit = page.next_cursor, _PAGE
+
+    async def _take_all(self, source: Source, runs: list[RunInfo]) -> None:
+        async def in_turn(own: list[RunInfo]) -> None:
+            for run in own:
+                known = await self._sessions.get(ref_of(source.project, run.session_id))
+                if known and known.started_at < run.created_at:
+                    await self.recheck(source, known)
+                await self._take(source, run)
+
+        by_session = defaultdict(list)
+        for run in runs:
+            by_session[run.session_id].append(run)
+        for model in {run.model for run in runs}:
+            await self._projects.note(source.project, agent_type=source.name, model=model)
+        async with asyncio.TaskGroup() as group:
+            for own in by_session.values():
+                group.create_task(in_turn(own))
+
+    async def _take(self, source: Source, run: RunInfo) -> None:
+        blank = Session.new(source.project, run.session_id, run.created_at)
+        known, refs = await self._sessions.get(blank.ref) or blank, set(refs_of(source, run))
+        if _after(source, run, known) == known:
+            return
+        # The session is written last, so that a crash leaves all of this to be done again.
+        await self.approvals.file(source, run)
+        await self.approvals.settle(source, set(known.waiting) - refs)
+        session = await self._sessions.update(blank.ref, partial(_after, source, run), default=blank)
+        await self.approvals.settle(source, refs - set(session.waiting))
+        if session.unposted:
+            self._ledgers.post_soon()
+
+    async def _deliver_decisions(self, source: Source) -> None:
+        """Those that a crash or a failure kept from their run. One run's failure holds up no other."""
+        (tag,) = tags_for([source.project], "undelivered")
+        waiting = {change.run_id: change async for change in self._changes.scan(tag)}
+
+        async def deliver(run_id: str, ref: str) -> None:
+            if (run := await source.run(run_id)) and ref in refs_of(source, run):
+                await self.approvals.deliver(source, run)
+            else:
+                await self.approvals.settle(source, [ref])
+
+        attempts = [deliver(run_id, change.ref) for run_id, change in waiting.items() if run_id]
+        for failure in await asyncio.gather(*attempts, return_exceptions=True):
+            if failure:
+                raise failure
+
+
+async def _runs_since(source: Source, since: datetime) -> AsyncIterator[list[RunInfo]]:
+    """Pages of runs, oldest first. The list runs the other way, so each is found and then read again."""
+    read = partial(source.agent.list_runs, session_namespace=source.namespace)
+    newest = page = await read(limit=_FIRST_PAGE)
+    cursors = []
+    while page.next_cursor and all(run.created_at >= since for run in page.items):
+        cursors.append(page.next_cursor)
+        page = await read(limit=_PAGE, cursor=page.next_cursor)
+    while True:
+        if runs := [run for run in reversed(page.items) if run.created_at >= since]:
+            yield runs
+        if not cursors:
+            return
+        cursors.pop()
+        page = await read(limit=_PAGE, cursor=cursors[-1]) if cursors else newest
+
+
+def _state(run: RunInfo) -> tuple[str, str, datetime]:
+    return run.run_id, run.status, run.updated_at
+
+
+def _after(source: Source, run: RunInfo, session: Session) -> Session:
+    """The session with this reading of a run, unless it already has a later one."""
+    same = session.run if run.created_at == session.started_at else None
+    if run.created_at < session.started_at or (
+        same and (not same.open or run.updated_at < session.updated_at)
+    ):
+        return session
+    total, status = tally_of(run.usage), _STATUSES[run.status]
+    counted = same.counted if same else Tally()
+    if total.calls > counted.calls:
+        charge = DailyUsage(day=run.updated_at.date(), model=run.model or "(unknown)", usage=total - counted)
+        session, counted = session.charged([charge]), total
+    return session.but(
+        agent_type=source.name,
+        model=run.model,
+        status=status,
+        error=run.error_code,
+        stopped_by=session.stopped_by if same else None,
+        started_at=run.created_at,
+        updated_at=run.updated_at,
+        waiting=tuple(refs_of(source, run)),
+        run=LatestRun(id=run.run_id, open=status in ("running", "waiting", "orphaned"), counted=counted),
+    )

@@ -1,0 +1,69 @@
+"""An attached agent, and its namespaces."""
+
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, TypeAlias, TypeVar, cast
+
+from starlette.concurrency import run_in_threadpool
+
+from agentdock_contracts import Agent, AgentEvent, RunInfo
+
+from ..access.reviewers import Reviewer
+
+_T = TypeVar("_T")
+Namespaces: TypeAlias = Collection[str | None]
+
+
+@dataclass(frozen=True, slots=True)
+class Attached:
+    """An agent whose sessions the hub shows. Each function may be sync or async."""
+
+    agent: Agent
+    _: KW_ONLY
+    context_for: Callable[[str | None, str | None], Any]
+    """From a run's principal and namespace to the context that it resumes with."""
+    namespaces_for: Callable[[Reviewer], Namespaces | Awaitable[Namespaces]]
+    """The namespaces that a reviewer may see. `None` among them is the agent's default one."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Source:
+    """One namespace of an attached agent."""
+
+    name: str
+    attached: Attached
+    namespace: str | None
+
+    @property
+    def project(self) -> str:
+        return f"{self.name}:{self.namespace or ''}"
+
+    @property
+    def agent(self) -> Agent:
+        return self.attached.agent
+
+    async def run(self, run_id: str) -> RunInfo | None:
+        return await self.agent.get_run(run_id, session_namespace=self.namespace)
+
+    def events(self, run_id: str, session_id: str, after: int = 0) -> AsyncIterator[AgentEvent]:
+        return self.agent.events(run_id, session_id=session_id, after=after, session_namespace=self.namespace)
+
+
+async def sources_for(reviewer: Reviewer, agents: Mapping[str, Attached]) -> dict[str, Source]:
+    sources = []
+    for name, attached in agents.items():
+        namespaces: Namespaces = await ask(attached.namespaces_for, reviewer)
+        if isinstance(namespaces, str) or "" in namespaces:
+            raise TypeError(
+                f"namespaces_for of {name!r} must return a list of namespaces, none of them empty."
+            )
+        sources += [Source(name=name, attached=attached, namespace=namespace) for namespace in namespaces]
+    return {source.project: source for source in sources}
+
+
+async def ask(function: Callable[..., _T | Awaitable[_T]], *arguments: object) -> _T:
+    """Call one of the host's functions. A sync one may block, so it gets a thread."""
+    asynchronous = inspect.iscoroutinefunction(function)
+    result = function(*arguments) if asynchronous else await run_in_threadpool(function, *arguments)
+    return cast(_T, await result if inspect.isawaitable(result) else result)

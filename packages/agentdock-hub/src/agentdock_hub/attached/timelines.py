@@ -1,0 +1,159 @@
+"""The timeline of an attached agent's session, told from its runs' events."""
+
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from agentdock_contracts import (
+    AgentEvent,
+    Message,
+    Part,
+    RunNotFoundError,
+    RunOrphanedError,
+    SessionCheckpoint,
+)
+
+from ..changes import Outcome, change_ref
+from ..entries import Entry, call_entry, fitted
+from ..previews import shown
+from ..sessions import Session, Sessions
+from ..tally import Tally, tally_of
+from .approvals import outcome_of
+from .mirror import Mirror
+from .sources import Source
+
+
+async def follow(
+    source: Source, session: Session, sessions: Sessions, mirror: Mirror
+) -> AsyncIterator[list[Entry]]:
+    """Everything so far, then whatever comes. An empty list says that the session is at rest."""
+    tellers: dict[str, _Teller] = {}
+    while True:
+        prompts, open_run = await _prompts(source, session.id)
+        if not prompts:
+            yield [
+                Entry(id="deleted", kind="note", at=session.updated_at, text="The transcript was deleted.")
+            ]
+        for run_id, prompt in prompts.items():
+            teller = tellers.setdefault(run_id, _Teller(project=source.project, prompt=prompt))
+            # The summary's status says that a run is orphaned, and the next round that it is deleted.
+            with suppress(RunOrphanedError, RunNotFoundError):
+                if not teller.ended:
+                    async for event in source.events(run_id, session.id, teller.told):
+                        if entries := teller.tell(event, drafts=run_id == open_run):
+                            yield entries
+        yield []
+        seen = session
+        while (session.status, session.updated_at) == (seen.status, seen.updated_at):
+            await sessions.pause(session.ref)
+            await mirror.refresh([source])
+            session = await sessions.get(session.ref) or session
+
+
+async def _prompts(source: Source, session_id: str) -> tuple[dict[str, Message], str | None]:
+    """Each run's prompt, which its events don't carry, in order; and the run that has not ended."""
+    # Read first, so that the history has every run before the open one.
+    session = await source.agent.get_session(session_id, session_namespace=source.namespace)
+    checkpoints: list[SessionCheckpoint] = []
+    cursor = None
+    while session:
+        page = await source.agent.get_session_history(
+            session_id, limit=1000, cursor=cursor, session_namespace=source.namespace
+        )
+        checkpoints += page.checkpoints
+        if (cursor := page.next_cursor) is None:
+            break
+    prompts, start = {}, 0
+    for checkpoint in reversed(checkpoints):
+        prompts[checkpoint.run_id] = checkpoint.messages[start]
+        if checkpoint.status != "waiting_for_approval":
+            start = len(checkpoint.messages)
+    if session and session.open_run_id and session.open_run_id not in prompts:
+        prompts[session.open_run_id] = session.messages[start]
+    return prompts, session.open_run_id if session else None
+
+
+@dataclass(slots=True, kw_only=True)
+class _Teller:
+    """Turns one run's events into entries."""
+
+    project: str
+    prompt: Message
+    told: int = 0
+    ended: bool = False
+    usage: Tally = field(default_factory=Tally)
+    asked: dict[str, Entry] = field(default_factory=dict)
+
+    def tell(self, event: AgentEvent, *, drafts: bool) -> list[Entry]:
+        entries = []
+        if not self.told:
+            text = fitted("\n".join(map(_describe, self.prompt.content)))
+            entries.append(Entry(id=self.prompt.message_id, kind="prompt", at=event.timestamp, text=text))
+        self.told = event.logical_sequence
+        if event.type in ("run.completed", "run.failed", "run.cancelled"):
+            self.ended = True
+            entries += self._answered(dict.fromkeys(self.asked, Outcome(status="expired")))
+        if event.type != "message.part.delta" or drafts:
+            entries += self._entries(event, event.event_id, event.timestamp)
+        return entries
+
+    def _entries(self, event: AgentEvent, id: str, at: datetime) -> list[Entry]:
+        def entry(kind: Any, text: str, **fields: Any) -> Entry:
+            return Entry(**{"id": id, "kind": kind, "at": at, "text": fitted(text), **fields})
+
+        match event.type:
+            case "message.part.delta":
+                kind = _kind(event.part)
+                return [entry(kind, _describe(event.part), id=f"{event.message_id}/{kind}", draft=True)]
+            case "message.completed":
+                parts = [] if event.status == "discarded" else event.content
+                said = [(number, part) for number, part in enumerate(parts) if part.type != "tool-call"]
+                final = [entry(_kind(part), _describe(part), id=f"{id}/{number}") for number, part in said]
+                return [entry("retraction", ""), *final]
+            case "tool.called":
+                call = event.tool_call
+                input = call.input if call.malformed_input is None else call.malformed_input
+                return [call_entry(id, at, tool=call.name, tool_call_id=call.tool_call_id, input=input)]
+            case "tool.completed":
+                return [entry("result", shown(event.result.output), tool_call_id=event.result.tool_call_id)]
+            case "tool.failed":
+                return [
+                    entry("result", event.error.message, tool_call_id=event.error.tool_call_id, failed=True)
+                ]
+            case "interrupt.required":
+                for request in event.interrupt.actions:
+                    ref, call = change_ref(self.project, event.run_id, request.approval_id), request.tool_call
+                    self.asked[request.approval_id] = entry(
+                        "approval",
+                        "",
+                        id=ref,
+                        tool=call.name,
+                        tool_call_id=call.tool_call_id,
+                        outcome=Outcome(),
+                    )
+                return list(self.asked.values())
+            case "interrupt.resolved":
+                return self._answered({each.approval_id: outcome_of(each) for each in event.decisions})
+            case "usage.updated":
+                before, self.usage = self.usage, tally_of(event.usage)
+                return [entry("usage", "", usage=self.usage - before)] if self.usage != before else []
+            case "run.failed":
+                return [entry("error", f"{event.message} ({event.code})")]
+            case "run.cancelled":
+                return [entry("note", f"The run was cancelled. {event.reason}")]
+        return []
+
+    def _answered(self, outcomes: dict[str, Outcome]) -> list[Entry]:
+        return [
+            self.asked.pop(id).model_copy(update={"outcome": outcome}) for id, outcome in outcomes.items()
+        ]
+
+
+def _kind(part: Part) -> str:
+    return "reasoning" if part.type == "reasoning" else "text"
+
+
+def _describe(part: Part) -> str:
+    return part.text if part.type == "text" or part.type == "reasoning" else f"[{part.type}]"

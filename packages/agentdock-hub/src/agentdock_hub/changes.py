@@ -1,0 +1,175 @@
+"""Changes: tool calls that wait for a reviewer, and the decisions on them."""
+
+import asyncio
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+from typing import Literal, TypeAlias
+
+from agentdock_checkpoint import MAX_BYTES, Store, make_key, time_key
+from agentdock_contracts.base import Contract
+
+from .errors import HubError, not_found
+from .previews import Preview
+from .projects import scopes_of
+from .records import Record, Records, ref_of
+from .sessions import Sessions
+
+ChangeStatus: TypeAlias = Literal["pending", "approved", "rejected", "expired"]
+
+STOPPED = "The session was stopped."
+_MAX_PREVIEW_BYTES = MAX_BYTES - 1024
+_MAX_COUNTED = 20
+_NEVER = timedelta(days=36_500)
+
+
+class Outcome(Contract):
+    """What has become of a change."""
+
+    status: ChangeStatus = "pending"
+    reason: str | None = None
+    decided_by: str | None = None
+    decided_at: datetime | None = None
+
+
+class ChangeSummary(Outcome):
+    """A change in a list."""
+
+    ref: str
+    """Names the change in the reviewers' routes. `id` is unique only in its project."""
+    project: str
+    id: str
+    session_id: str
+    session_ref: str
+    tool: str
+    summary: str
+    created_at: datetime
+    expires_at: datetime | None = None
+
+
+class Change(ChangeSummary, Record):
+    collection = "hub-changes"
+
+    tool_call_id: str
+    run_id: str | None = None
+    """Set if an attached agent asks, as are the next three."""
+    principal: str | None = None
+    warning: str | None = None
+    settled: bool = False
+    """Whether the run has moved on, so that the outcome here is the one that it used."""
+
+    def tags(self) -> Iterable[str]:
+        state = "pending" if self.status == "pending" else "decided"
+        tags = [make_key(scope, state) for scope in scopes_of(self.project)]
+        undelivered = self.run_id and self.decided_by and not self.settled
+        return [*tags, self.session_ref, *([make_key(self.project, "undelivered")] if undelivered else [])]
+
+    def sort(self) -> str:
+        """Pending changes are in order of urgency, and the others in order of decision."""
+        return time_key((self.decided_at or self.expires_at or self.created_at + _NEVER).timestamp())
+
+    def is_overdue(self, now: datetime) -> bool:
+        return self.status == "pending" and self.expires_at is not None and self.expires_at <= now
+
+
+class Arguments(Record):
+    """Stored apart from their change, so that lists and polls stay small."""
+
+    collection = "hub-arguments"
+
+    preview: Preview
+
+
+class Stop(Record):
+    """Exists for each wrapped client's session that a reviewer has stopped."""
+
+    collection = "hub-stops"
+
+    by: str
+    at: datetime
+
+
+class Changes(Records[Change]):
+    def __init__(self, store: Store, sessions: Sessions) -> None:
+        super().__init__(store, Change)
+        self.stops = Records(store, Stop)
+        self.arguments = Records(store, Arguments)
+        self._sessions = sessions
+
+    async def file(self, change: Change, preview: Preview) -> Change:
+        """Store a change. If its id is taken, the earlier one stands."""
+        arguments = Arguments(preview=preview)
+        if (size := len(arguments.model_dump_json().encode())) > _MAX_PREVIEW_BYTES:
+            message = f"The call takes {size:,} bytes to show; the limit is {_MAX_PREVIEW_BYTES:,}."
+            raise HubError(413, "too_large", message)
+        if not await self.arguments.put(change.ref, arguments):
+            earlier = await self.arguments.get(change.ref) or arguments
+            change = change.but(summary=earlier.preview.summary)
+        return await self.update(change.ref, lambda stored: stored, default=change)
+
+    async def current(self, ref: str) -> Change:
+        """The change as it now stands, given its timeout and any stop."""
+        if (change := await self.get(ref)) is None:
+            raise not_found("change")
+        if change.status != "pending":
+            return change
+        if change.is_overdue(await self.now()):
+            return await self.close(change, Outcome(status="expired", decided_at=change.expires_at))
+        if stop := await self.stops.get(change.session_ref):
+            return await self.close(change, rejection_by(stop))
+        return change
+
+    async def decide(self, ref: str, *, approved: bool, reason: str | None, by: str) -> Change:
+        """Of any number of decisions, one is stored and the others raise."""
+        status: ChangeStatus = "approved" if approved else "rejected"
+        outcome = Outcome(status=status, reason=reason or None, decided_by=by, decided_at=await self.now())
+        change = await self.close(await self.current(ref), outcome)
+        if (change.status, change.decided_by, change.decided_at) != (status, by, outcome.decided_at):
+            raise already_decided(change)
+        return change
+
+    async def close(self, change: Change, outcome: Outcome) -> Change:
+        """Give the change this outcome, unless it has one."""
+
+        def edit(stored: Change) -> Change:
+            return stored.but(**dict(outcome)) if stored.status == "pending" else stored
+
+        closed = await self.update(change.ref, edit, default=change)
+        await self.reflect(closed)
+        return closed
+
+    async def reflect(self, change: Change) -> None:
+        """Make a wrapped client's session show whether it waits for this change."""
+        if change.run_id is None:
+            own = {change.ref} if change.status == "pending" else set()
+            await self._sessions.update(
+                change.session_ref,
+                lambda session: session.waiting_for({*session.waiting} - {change.ref} | own),
+            )
+
+    async def sweep(self, scopes: list[str]) -> tuple[int, bool]:
+        """Expire what is overdue. Returns the number of pending changes, and whether there are even more."""
+        while True:
+            now = time_key((await self.now()).timestamp())
+            pending = await self.query(tags_for(scopes, "pending"), limit=_MAX_COUNTED + 1)
+            if not (overdue := [document.key for document in pending if document.sort <= now]):
+                return min(len(pending), _MAX_COUNTED), len(pending) > _MAX_COUNTED
+            await asyncio.gather(*map(self.current, overdue))
+
+
+def change_ref(project: str, *ids: str) -> str:
+    return ref_of("change", project, *ids)
+
+
+def tags_for(scopes: list[str], state: Literal["pending", "decided", "undelivered"]) -> list[str]:
+    return [make_key(scope, state) for scope in scopes]
+
+
+def rejection_by(stop: Stop) -> Outcome:
+    return Outcome(status="rejected", reason=STOPPED, decided_by=stop.by, decided_at=stop.at)
+
+
+def already_decided(change: Change) -> HubError:
+    if change.status == "expired":
+        return HubError(409, "expired", "This change has expired: its agent no longer waits for it.")
+    by = f" by {change.decided_by}" if change.decided_by else ""
+    return HubError(409, "already_decided", f"This change was already {change.status}{by}.")

@@ -1,0 +1,71 @@
+"""`Hub`, the public face of the package."""
+
+from collections.abc import Mapping
+from typing import Self
+
+from starlette.types import Receive, Scope, Send
+
+from agentdock_checkpoint import CheckpointAdapter
+from agentdock_contracts import InvalidArgumentError
+
+from .app import create_app
+from .attached.sources import Attached, Source
+from .projects import check_name
+from .services import ReviewerFor, Services
+
+
+class Hub:
+    """The dashboard and its API, as an ASGI app that works under any path prefix.
+
+    It owns `checkpoint` and closes it. `agents` are shown under their names. `reviewer_for`, sync or async,
+    says who made a request, or `None` to refuse it, and replaces the hub's own accounts.
+    """
+
+    def __init__(
+        self,
+        checkpoint: CheckpointAdapter,
+        *,
+        agents: Mapping[str, Attached] | None = None,
+        reviewer_for: ReviewerFor | None = None,
+    ) -> None:
+        if not isinstance(checkpoint, CheckpointAdapter):
+            raise InvalidArgumentError("checkpoint must be an adapter. Use open_checkpoint(url).")
+        for name, attached in (agents or {}).items():
+            check_name("an agent", name)
+            if not isinstance(attached, Attached):
+                raise InvalidArgumentError(
+                    f"Give {name!r} as Attached(agent, context_for=, namespaces_for=)."
+                )
+        self._checkpoint = checkpoint
+        self._services = Services(checkpoint.store, dict(agents or {}), reviewer_for)
+        self._app = create_app(self._services)
+        self.keys = self._services.keys
+        """Projects' API keys."""
+        self.reviewers = self._services.reviewers
+        """The hub's own accounts."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
+
+    async def sync(self, agent: str, namespace: str | None = None) -> None:
+        """Read an attached agent's new runs now. Otherwise that happens while a reviewer is looking."""
+        if agent not in self._services.agents:
+            raise InvalidArgumentError(f"No agent is attached as {agent!r}.")
+        source = Source(name=agent, attached=self._services.agents[agent], namespace=namespace)
+        await self._services.mirror.sync(source)
+
+    def drain(self) -> None:
+        """Answer long polls at once from now on, so that a server which is stopping needn't cut them off."""
+        self._services.background.closing = True
+
+    async def close(self) -> None:
+        """End background work and disconnect. Attached agents stay open."""
+        await self._services.background.close()
+        await self._checkpoint.close()
+
+    async def __aenter__(self) -> Self:
+        await self._checkpoint.initialize()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

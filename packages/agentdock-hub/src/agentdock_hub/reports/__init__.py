@@ -1,0 +1,1 @@
+"""What wrapped clients report, and what they are told."""

@@ -1,0 +1,108 @@
+"""Where wrapped clients' events and changes come in. Every step can be repeated harmlessly."""
+
+import asyncio
+from dataclasses import dataclass
+from datetime import timedelta
+
+from ..background import Background
+from ..changes import Change, Changes, Outcome, Stop, change_ref, rejection_by
+from ..errors import HubError
+from ..ledgers import Ledgers
+from ..previews import preview_of
+from ..projects import Projects
+from ..records import ref_of
+from ..sessions import Session, Sessions
+from .reading import counted, read
+from .timelines import Timelines
+from .wire import Event, Proposal
+
+MAX_PENDING = 100
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Desk:
+    projects: Projects
+    sessions: Sessions
+    changes: Changes
+    ledgers: Ledgers
+    timelines: Timelines
+    background: Background
+
+    async def record(self, project: str, session_id: str, events: list[Event]) -> bool:
+        """Returns whether the session is stopped."""
+        ref = ref_of(project, session_id)
+        known, now = await self.sessions.get(ref), await self.sessions.now()
+        if fresh := [event for event in events if known is None or event.sequence > known.sequence]:
+            reports = await asyncio.to_thread(read, fresh, now)
+            known = known or Session.new(project, session_id, reports[0].entry.at)
+            # The summary is written last, since that is what makes the hub ignore a repeat.
+            await self.timelines.extend(ref, [report.entry for report in reports])
+            if any(event.type == "session_started" for event in fresh) or not known.model:
+                expected = counted(known, reports)
+                await self.projects.note(project, agent_type=expected.agent_type, model=expected.model)
+            session = await self.sessions.update(ref, lambda each: counted(each, reports), default=known)
+            if session.unposted:
+                self.ledgers.post_soon()
+        return await self.changes.stops.get(ref) is not None
+
+    async def propose(self, project: str, session_id: str, proposal: Proposal) -> Change:
+        ref, now = change_ref(project, proposal.id), await self.sessions.now()
+        if (change := await self.changes.get(ref)) is None:
+            session = Session.new(project, session_id, now)
+            session = await self.sessions.update(session.ref, lambda stored: stored, default=session)
+            await self._check_room(session)
+            preview = await asyncio.to_thread(preview_of, proposal.input)
+            change = Change(
+                ref=ref,
+                project=project,
+                id=proposal.id,
+                session_id=session_id,
+                session_ref=session.ref,
+                tool=proposal.tool,
+                tool_call_id=proposal.tool_call_id,
+                summary=preview.summary,
+                created_at=now,
+                expires_at=now + timedelta(seconds=proposal.timeout),
+            )
+            change = await self.changes.file(change, preview)
+        await self.changes.reflect(change)
+        return await self.outcome(project, proposal.id, wait=0)
+
+    async def outcome(self, project: str, change_id: str, *, wait: float) -> Change:
+        ref, is_over = change_ref(project, change_id), self.background.deadline(wait)
+        while (change := await self.changes.current(ref)).status == "pending":
+            if is_over():
+                return change
+            await self.changes.pause(ref)
+        # The process that stored the decision may have died before it told the session.
+        await self.changes.reflect(change)
+        return change
+
+    async def withdraw(self, project: str, change_id: str) -> Change:
+        change = await self.changes.current(change_ref(project, change_id))
+        return await self.changes.close(
+            change, Outcome(status="expired", decided_at=await self.changes.now())
+        )
+
+    async def stopped_among(self, project: str, session_ids: list[str], *, wait: float) -> list[str]:
+        refs, is_over = {ref_of(project, id): id for id in session_ids}, self.background.deadline(wait)
+        while not (found := await self.changes.stops.get_many(refs)) and not is_over():
+            await self.changes.stops.pause(*refs)
+        return [id for ref, id in refs.items() if ref in found]
+
+    async def stop(self, session: Session, *, by: str) -> None:
+        if not session.live:
+            raise HubError(409, "not_running", "The session has already ended.")
+        stop = Stop(by=by, at=await self.sessions.now())
+        stop = await self.changes.stops.update(session.ref, lambda first: first, default=stop)
+        stopped = await self.sessions.update(
+            session.ref, lambda stored: stored.but(status="stopped", stopped_by=stop.by), default=session
+        )
+        for change in (await self.changes.get_many(stopped.waiting)).values():
+            await self.changes.close(change, rejection_by(stop))
+
+    async def _check_room(self, session: Session) -> None:
+        if len(session.waiting) >= MAX_PENDING:
+            changes = await asyncio.gather(*map(self.changes.current, session.waiting))
+            if sum(change.status == "pending" for change in changes) >= MAX_PENDING:
+                raise HubError(409, "too_many_changes", f"A session can have {MAX_PENDING} pending changes.")

@@ -1,0 +1,102 @@
+"""What a reported event means: for the timeline, in dollars, and for its session's summary."""
+
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from genai_prices import Usage, calc_price
+
+from ..entries import Entry, call_entry, fitted
+from ..ledgers import merged
+from ..previews import clip
+from ..sessions import Session
+from ..tally import DailyUsage, Tally
+from .wire import CostRecorded, Event
+
+_ENDINGS = {
+    "done": "The session finished.",
+    "failed": "The session failed.",
+    "terminated": "The session ended.",
+}
+
+
+class Report(NamedTuple):
+    event: Event
+    entry: Entry
+
+
+def read(events: list[Event], now: datetime) -> list[Report]:
+    """The events that keep the sequence rising. This blocks: it makes diffs, and may load the prices."""
+    reports: list[Report] = []
+    for event in events:
+        if not reports or event.sequence > reports[-1].event.sequence:
+            # A client whose clock is ahead must not hold the top of the list, or spend tomorrow's money.
+            reports.append(Report(event, _entry(event, min(event.at, now).astimezone(UTC))))
+    return reports
+
+
+def counted(session: Session, reports: list[Report]) -> Session:
+    """The session after those reports that it has not counted yet."""
+    if not (fresh := [report for report in reports if report.event.sequence > session.sequence]):
+        return session
+    for event, _ in fresh:
+        session = _after(session, event)
+    charges = [
+        DailyUsage(day=entry.at.date(), model=entry.text, usage=entry.usage)
+        for _, entry in fresh
+        if entry.usage
+    ]
+    return session.charged(merged(charges)).but(
+        sequence=fresh[-1].event.sequence,
+        started_at=min(session.started_at, fresh[0].entry.at),
+        updated_at=max(session.updated_at, fresh[-1].entry.at),
+    )
+
+
+def _after(session: Session, event: Event) -> Session:
+    if event.type == "session_started":
+        return session.but(name=event.name, agent_type=event.agent_type, model=event.model or session.model)
+    if event.type == "cost_recorded" and not session.model:
+        return session.but(model=event.model)
+    if event.type == "session_ended" and session.status != "stopped":
+        return session.but(status=event.status, error=event.error and clip(event.error, 500))
+    return session
+
+
+def _entry(event: Event, at: datetime) -> Entry:
+    id = str(event.sequence)
+    match event.type:
+        case "session_started":
+            return Entry(id=id, kind="note", at=at, text="The session started.")
+        case "prompt" | "text" | "reasoning":
+            return Entry(id=id, kind=event.type, at=at, text=fitted(event.text))
+        case "tool_call" | "file_write":
+            return call_entry(id, at, tool=event.tool, tool_call_id=event.tool_call_id, input=event.input)
+        case "tool_result":
+            text, call = fitted(event.text), event.tool_call_id
+            return Entry(id=id, kind="result", at=at, text=text, tool_call_id=call, failed=event.is_error)
+        case "cost_recorded":
+            return Entry(id=id, kind="usage", at=at, text=event.model, usage=_priced(event, at))
+        case "error":
+            return Entry(id=id, kind="error", at=at, text=fitted(event.message))
+        case "session_ended":
+            text = fitted(f"{_ENDINGS[event.status]} {event.error or ''}".strip())
+            return Entry(id=id, kind="error" if event.status == "failed" else "note", at=at, text=text)
+
+
+def _priced(event: CostRecorded, at: datetime) -> Tally:
+    cache = {"cache_read_tokens": event.cache_read_tokens, "cache_write_tokens": event.cache_write_tokens}
+    usage = Usage(
+        input_tokens=event.input_tokens + sum(cache.values()), output_tokens=event.output_tokens, **cache
+    )
+    try:
+        cost = float(calc_price(usage, event.model, genai_request_timestamp=at).total_price)
+    except (LookupError, ValueError):
+        cost = None
+    return Tally(
+        calls=1,
+        unpriced_calls=int(cost is None),
+        input_tokens=event.input_tokens,
+        output_tokens=event.output_tokens,
+        cost=cost or 0,
+        **cache,
+    )

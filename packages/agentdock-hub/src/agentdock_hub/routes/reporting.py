@@ -1,0 +1,44 @@
+"""The routes of wrapped clients."""
+
+from typing import Annotated, TypeAlias
+
+from fastapi import APIRouter, Path, Query
+
+from ..reports.wire import ID, Batch, ChangeState, Proposal, Receipt, Stopped, StopsQuery
+from .callers import KeyProject, Parts
+
+router = APIRouter(tags=["Reporting"])
+
+_Id: TypeAlias = Annotated[str, Path(pattern=ID)]
+
+
+@router.post("/sessions/{id}/events")
+async def report_events(id: _Id, batch: Batch, project: KeyProject, hub: Parts) -> Receipt:
+    """Add to a session, which the first batch creates. A repeated batch counts nothing twice."""
+    return Receipt(stopped=await hub.desk.record(project, id, batch.events))
+
+
+@router.post("/sessions/{id}/pending-change", response_model=ChangeState)
+async def propose_change(id: _Id, proposal: Proposal, project: KeyProject, hub: Parts) -> object:
+    """Ask for approval of a tool call. The same id again gives the same change."""
+    return dict(await hub.desk.propose(project, id, proposal))
+
+
+@router.get("/changes/{id}", response_model=ChangeState)
+async def await_decision(
+    id: _Id, project: KeyProject, hub: Parts, wait: Annotated[float, Query(ge=0, le=30)] = 0
+) -> object:
+    """The change, as soon as it isn't pending or after `wait` seconds."""
+    return dict(await hub.desk.outcome(project, id, wait=wait))
+
+
+@router.delete("/changes/{id}", response_model=ChangeState)
+async def withdraw_change(id: _Id, project: KeyProject, hub: Parts) -> object:
+    """Stop waiting. The change expires, unless a decision came first."""
+    return dict(await hub.desk.withdraw(project, id))
+
+
+@router.post("/stops")
+async def await_stops(query: StopsQuery, project: KeyProject, hub: Parts) -> Stopped:
+    """Which of these sessions are stopped, as soon as one is or after `wait` seconds."""
+    return Stopped(stopped=await hub.desk.stopped_among(project, query.session_ids, wait=query.wait))

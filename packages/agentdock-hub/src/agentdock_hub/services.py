@@ -1,0 +1,47 @@
+"""The hub's parts, put together."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TypeAlias
+
+from starlette.requests import Request
+
+from agentdock_checkpoint import Store
+
+from .access.keys import Keys
+from .access.reviewers import Reviewer, Reviewers
+from .attached.mirror import Mirror
+from .attached.sources import Attached
+from .background import Background
+from .changes import Changes
+from .ledgers import Ledgers
+from .projects import Projects
+from .reports.desk import Desk
+from .reports.timelines import Timelines
+from .sessions import Sessions
+
+ReviewerFor: TypeAlias = Callable[[Request], Reviewer | Awaitable[Reviewer | None] | None]
+
+
+class Services:
+    def __init__(
+        self, store: Store, agents: Mapping[str, Attached], reviewer_for: ReviewerFor | None
+    ) -> None:
+        self.agents = agents
+        self.reviewer_for = reviewer_for
+        self.background = Background()
+        self.projects = Projects(store)
+        self.keys = Keys(store, self.projects)
+        self.reviewers = Reviewers(store)
+        self.sessions = Sessions(store)
+        self.changes = Changes(store, self.sessions)
+        self.ledgers = Ledgers(store, self.sessions, self.background)
+        self.timelines = Timelines(store, self.sessions, self.changes)
+        self.mirror = Mirror(self.projects, self.sessions, self.changes, self.ledgers, self.background)
+        self.desk = Desk(
+            projects=self.projects,
+            sessions=self.sessions,
+            changes=self.changes,
+            ledgers=self.ledgers,
+            timelines=self.timelines,
+            background=self.background,
+        )

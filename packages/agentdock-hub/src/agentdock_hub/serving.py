@@ -1,0 +1,74 @@
+"""The hub as a process of its own."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from ipaddress import ip_address
+
+import uvicorn
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+
+from agentdock_checkpoint import CheckpointError, Store
+
+from .hub import Hub
+
+_PURGE_SECONDS = 3600
+
+
+async def serve(hub: Hub, store: Store, *, host: str, port: int, allowed_hosts: Sequence[str]) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    with _listen(host, port) as listener:
+        address, port = listener.getsockname()[:2]
+        name = "localhost" if ip_address(address).is_unspecified else f"[{host}]" if ":" in host else host
+        # A page elsewhere can point its own name at loopback, which only the Host header gives away.
+        checked = allowed_hosts or ip_address(address).is_loopback
+        hosts = [name, "localhost", "127.0.0.1", "[::1]", *allowed_hosts] if checked else ["*"]
+        config = uvicorn.Config(
+            TrustedHostMiddleware(hub, hosts, www_redirect=False),
+            log_config=None,
+            access_log=False,
+            ws="none",
+            # Longer than clients keep an idle connection, so that it is they who close it.
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=3,
+        )
+        print(f"The hub is at http://{name}:{port}/", flush=True)
+        if token := await hub.reviewers.set_up_token():
+            link = f"http://{name}:{port}/#/set-up/{token}"
+            print(f"Make the first reviewer's account, within an hour, at {link}", flush=True)
+        purging = asyncio.create_task(_keep_purging(store))
+        try:
+            await _Server(config, hub).serve([listener])
+        finally:
+            purging.cancel()
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, hub: Hub) -> None:
+        super().__init__(config)
+        self._hub = hub
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._hub.drain()
+        await super().shutdown(sockets)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except (OSError, OverflowError) as error:
+        raise ValueError(f"Can't listen on {host} port {port}: {error}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+async def _keep_purging(store: Store) -> None:
+    """Sign-ins and counts of failures expire, and leave space to reclaim."""
+    while True:
+        with suppress(CheckpointError):
+            await store.purge()
+        await asyncio.sleep(_PURGE_SECONDS)
