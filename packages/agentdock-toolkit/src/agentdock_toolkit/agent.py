@@ -183,7 +183,8 @@ def _shell(workspace: Workspace, config: Config) -> Shell:
 
 
 def _browser(workspace: Workspace, config: Config) -> Browser:
-    return Browser(workspace, **config.tools.browser.model_dump())
+    settings = config.tools.browser
+    return Browser(workspace, timeout=settings.timeout / 1000, **settings.model_dump(exclude={"timeout"}))
 
 
 def _built_in(

@@ -136,6 +136,7 @@ def _problem(path: tuple[str | int, ...], kind: str, message: str) -> str:
         return f"{key} is not a known key."
     if kind == "model_type":
         return f"{key or 'it'} must be a mapping of keys to values."
+    message = message.removeprefix("Value error, ")
     return f"{key}: {message}." if key else f"{message}."
 
 

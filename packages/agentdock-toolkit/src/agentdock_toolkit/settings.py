@@ -38,6 +38,9 @@ class _Section(BaseModel):
         """In YAML, a section whose lines are all commented out is null."""
         if not isinstance(data, dict):
             return data
+        for name in cls.model_fields:
+            if "_" in name and name in data and to_camel(name) in data:
+                raise ValueError(f"the key {name!r} is given twice, also as {to_camel(name)!r}")
         known = {spelling for name in cls.model_fields for spelling in (name, to_camel(name))}
         return {key: value for key, value in data.items() if value is not None or key not in known}
 
@@ -98,6 +101,9 @@ class BrowserSettings(_Section):
 
     executable: _Text | None = None
     allowed_origins: tuple[_Text, ...] = ()
+    timeout: _Count = 30_000
+    """In milliseconds."""
+    chromium_sandbox: StrictBool = True
 
 
 class Tools(_Section):

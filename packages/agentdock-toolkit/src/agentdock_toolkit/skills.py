@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
 from frontmatter.default_handlers import YAMLHandler
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AliasChoices, AliasGenerator, BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 from agentdock import Tool, tool
@@ -46,7 +46,9 @@ class _Frontmatter(BaseModel):
 
     model_config = ConfigDict(
         coerce_numbers_to_str=True,
-        alias_generator=lambda name: AliasChoices(name.replace("_", "-"), name, to_camel(name)),  # type: ignore[arg-type]
+        alias_generator=AliasGenerator(
+            validation_alias=lambda name: AliasChoices(name.replace("_", "-"), name, to_camel(name))
+        ),
     )
 
     name: _Line = Field(default="", max_length=100)

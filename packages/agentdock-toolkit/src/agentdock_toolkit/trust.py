@@ -14,6 +14,7 @@ _HARMLESS = {
     "max_steps",
     "models.context_window",
     "models.tiers",
+    "tools.browser.timeout",
     "tools.glob",
     "tools.shell.timeout",
     "workspace",
