@@ -2,6 +2,7 @@ import json
 import pickle
 import subprocess
 import sys
+from datetime import date
 from typing import get_args
 
 import jsonschema
@@ -16,9 +17,11 @@ from agentdock_contracts import (
     ApprovalPendingError,
     ImagePart,
     InvalidArgumentError,
+    InvalidValueError,
     Message,
     RunResult,
     Usage,
+    clean_json,
     create_agent_reducer_state,
     export_json_schema,
     parse_agent_event,
@@ -190,3 +193,18 @@ def test_one_by_one_equals_all_at_once_and_changes_no_earlier_state(stream):
 def test_another_runs_event_is_an_error():
     with pytest.raises(InvalidArgumentError, match="new state for each run"):
         reduce_agent_event(reduce_agent_events(RUN), events({"type": "run.started"}, run="other")[0])
+
+
+@pytest.mark.parametrize(
+    ("value", "plain"),
+    [
+        (float("nan"), None),
+        (date(2031, 5, 4), "2031-05-04"),
+        ({7}, [7]),
+        ({7: 1, None: 2}, {"7": 1, "null": 2}),
+    ],
+)
+def test_what_json_lacks_is_converted_unless_cleaning_is_strict(value, plain):
+    assert clean_json({"a": (value, "\ud800")}) == {"a": [plain, "\ufffd"]}
+    with pytest.raises(InvalidValueError):
+        clean_json({"a": (value,)}, strict=True)

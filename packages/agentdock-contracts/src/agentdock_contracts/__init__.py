@@ -67,8 +67,8 @@ from .results import (
     ToolFailure,
 )
 from .schema import export_json_schema
-from .text import clean_text
 from .usage import Usage, UsageLimits
+from .values import InvalidValueError, clean_json, clean_text
 
 __all__ = [
     "Agent",
@@ -93,6 +93,7 @@ __all__ = [
     "InterruptResolvedEvent",
     "InvalidArgumentError",
     "InvalidResumeError",
+    "InvalidValueError",
     "Json",
     "MediaPart",
     "Message",
@@ -138,6 +139,7 @@ __all__ = [
     "UsageLimits",
     "UsageUpdatedEvent",
     "VideoPart",
+    "clean_json",
     "clean_text",
     "create_agent_reducer_state",
     "export_json_schema",

@@ -73,7 +73,7 @@ class WireDriver(Driver):
                 key: value for key, value in plain({**self.defaults, **params}).items() if value is not None
             }
         except ValueError as error:
-            raise InvalidArgumentError(f"The model's parameters must be JSON, but {error}.") from None
+            raise InvalidArgumentError(f"The model's parameters must be JSON: {error}.") from None
         self._own_tools = [to_json(tool) for tool in self.params.pop("tools", ())]
         self._endpoint = endpoint
         self._history = History(

@@ -21,6 +21,7 @@ from agentdock_contracts import (
     Decisions,
     InvalidArgumentError,
     InvalidResumeError,
+    InvalidValueError,
     Json,
     MediaPart,
     Part,
@@ -30,7 +31,7 @@ from agentdock_contracts import (
     clean_text,
 )
 
-from .values import InvalidValueError, describe, normalize
+from .values import describe, normalize
 
 _T = TypeVar("_T")
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from agentdock_contracts import Json
+from agentdock_contracts import InvalidValueError, Json
 
 from .schemas import shape_of
-from .values import InvalidValueError, as_text, normalize
+from .values import as_text, normalize
 
 MAX_CORRECTIONS = 2
 

@@ -7,12 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from agentdock_contracts import ToolCall, ToolErrorCode
+from agentdock_contracts import InvalidValueError, ToolCall, ToolErrorCode
 
 from ..concurrency import call
 from ..journal.run_state import CallState
 from ..tools.definition import Authorization, Tool
-from ..values import InvalidValueError
 from .answers import failure, outcome_unknown
 from .phase import Phase
 from .repeats import earlier_keys, fingerprint

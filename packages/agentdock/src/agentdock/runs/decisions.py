@@ -3,11 +3,16 @@
 from collections import Counter
 from datetime import UTC, datetime
 
-from agentdock_contracts import ApprovalDecision, ApprovalRequest, InvalidResumeError, RecordedDecision
+from agentdock_contracts import (
+    ApprovalDecision,
+    ApprovalRequest,
+    InvalidResumeError,
+    InvalidValueError,
+    RecordedDecision,
+)
 
 from ..journal.entries import Resolved
 from ..sessions.held import HeldSession
-from ..values import InvalidValueError
 from .ticket import Order
 
 

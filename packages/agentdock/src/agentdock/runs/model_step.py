@@ -1,13 +1,12 @@
 """Asking the model, and concluding a run from its answer."""
 
-from agentdock_contracts import AgentDockError
+from agentdock_contracts import AgentDockError, InvalidValueError
 from agentdock_models import ModelError, ModelReply, ModelRequest
 
 from ..journal.entries import Corrected, Ended, Replied
 from ..limits import generate
 from ..output import MAX_CORRECTIONS
 from ..tokens import overhead_of
-from ..values import InvalidValueError
 from .phase import Phase
 
 
