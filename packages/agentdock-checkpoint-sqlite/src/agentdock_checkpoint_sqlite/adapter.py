@@ -38,6 +38,10 @@ class SqliteCheckpoint(CheckpointAdapter):
         super().__init__(outage_timeout=outage_timeout)
         if path in ("", ":memory:"):
             raise ValueError("path must name a file. To keep data in memory, use MemoryCheckpoint.")
+        if str(path).startswith("sqlite:"):
+            raise ValueError(
+                "path is a file's path, such as 'data/agent.sqlite'. For a URL, use open_checkpoint."
+            )
         self.path = Path(path).expanduser().absolute()
         self._connection: Connection
 

@@ -38,9 +38,11 @@ class Store:
         self._loop: asyncio.AbstractEventLoop | None = None
 
     async def open(self) -> None:
+        """Connect and prepare the schema now, not at first use."""
         await self.now()
 
     async def close(self) -> None:
+        """Disconnect. A later call connects again."""
         self._enter_loop()
         async with self._alone():
             if self._connected:
@@ -48,9 +50,11 @@ class Store:
                 await self._adapter.disconnect()
 
     async def now(self) -> float:
+        """The database's clock, in seconds since the epoch."""
         return (await self._call(self._adapter.now))[0]
 
     async def get(self, collection: str, key: str) -> Document | None:
+        """The document, if it exists."""
         return (await self.get_many(collection, [key])).get(key)
 
     async def get_many(self, collection: str, keys: Sequence[str]) -> dict[str, Document]:
@@ -64,6 +68,7 @@ class Store:
     async def query(
         self, collection: str, tag: str, *, after: Cursor | None = None, limit: int, descending: bool = False
     ) -> list[Document]:
+        """Up to `limit` documents with `tag`, in order of sort key and key, strictly past `after`."""
         _check_names(collection, tag, *(after or ()))
         if limit < 1:
             return []
@@ -73,17 +78,22 @@ class Store:
         return documents
 
     async def scan(
-        self, collection: str, tag: str, *, after: Cursor | None = None, descending: bool = False
+        self,
+        collection: str,
+        tag: str,
+        *,
+        after: Cursor | None = None,
+        descending: bool = False,
+        page: int = 100,
     ) -> AsyncIterator[Document]:
-        """Every document with `tag`, read a page at a time."""
-        size = 100
+        """Every document with `tag`, read `page` at a time. A small `page` applies only to the first read."""
         while True:
-            page = await self.query(collection, tag, after=after, limit=size, descending=descending)
-            for document in page:
+            documents = await self.query(collection, tag, after=after, limit=page, descending=descending)
+            for document in documents:
                 yield document
-            if len(page) < size:
+            if len(documents) < page:
                 return
-            after = Cursor(page[-1].sort, page[-1].key)
+            after, page = Cursor(documents[-1].sort, documents[-1].key), max(page, 64)
 
     async def put(self, collection: str, key: str, content: Content, *, expected: str | None) -> str | None:
         """Compare and set. Returns the new version, or `None` if the current one isn't `expected`."""
@@ -101,6 +111,7 @@ class Store:
     async def delete(
         self, collection: str, key: str, *, expected: str | None = None, lease: Lease | None = None
     ) -> bool:
+        """Remove a document, only at the version `expected` or under `lease` if given. Says if it did."""
         _check_names(collection, key)
         token = lease.token if lease else None
         deleted, retried = await self._call(
@@ -115,11 +126,13 @@ class Store:
         return lease, (await self._call(lambda: self._adapter.acquire(lease, ttl)))[0]
 
     async def renew(self, leases: Sequence[Lease], ttl: float) -> list[Lease]:
+        """Extend the leases that are still held, and return those."""
         if not leases:
             return []
         return (await self._call(lambda: self._adapter.renew(leases, ttl)))[0]
 
     async def release(self, lease: Lease) -> None:
+        """End the lease, if it is still held."""
         await self._call(lambda: self._adapter.release(lease))
 
     async def append(
@@ -154,12 +167,13 @@ class Store:
         return await self.read(current, position, stop) == list(records)
 
     async def read(self, document: Document, start: int, stop: int) -> list[bytes]:
+        """Records `start` up to `stop` of the document's log. Fewer come back only if it is gone."""
         if start >= stop:
             return []
         return (await self._call(lambda: self._adapter.read(document, start, stop)))[0]
 
     async def purge(self) -> None:
-        """This takes as long as the data needs: `outage_timeout` applies to each batch."""
+        """Reclaim the space of expired documents. `outage_timeout` applies to each batch."""
         batches = self._adapter.purge()
 
         async def advance() -> bool:
@@ -198,14 +212,21 @@ class Store:
                         raise
                     except Exception as error:
                         if not self._adapter.is_transient(error):
-                            raise CheckpointError(f"{name} failed: {_describe(error)}") from error
+                            raise CheckpointError(
+                                f"{name} failed: {_describe(error)}{self._advice}"
+                            ) from error
                         failure = error
                     await asyncio.sleep(pause * random.uniform(0.5, 1.5))
                     pause = min(pause * 2, 0.5)
         cause = _describe(failure) if failure and str(failure) else "it didn't answer"
         raise CheckpointUnavailableError(
-            f"{name} couldn't reach its database for {loop.time() - started:.1f} s: {cause}"
+            f"{name} couldn't reach its database for {loop.time() - started:.1f} s: {cause}{self._advice}"
         ) from failure
+
+    @property
+    def _advice(self) -> str:
+        """A database that has never answered is more likely misnamed than down."""
+        return "" if self._ever_connected else "\nCheck its URL or path, and that the database is running."
 
     def _enter_loop(self) -> asyncio.AbstractEventLoop:
         """Move to the running event loop, if the connections can follow or the last loop has ended."""

@@ -34,7 +34,7 @@ def open_checkpoint(url: str, **options: Any) -> CheckpointAdapter:
     # Imported here because it is slow to load, and most programs name their adapter's class.
     from importlib.metadata import entry_points
 
-    scheme, separator, _ = url.lower().partition(":")
+    scheme, separator, _ = str(url).lower().partition(":")
     if separator and scheme == "memory":
         return MemoryCheckpoint(**options)
     installed = entry_points(group="agentdock.checkpoints")
@@ -42,7 +42,10 @@ def open_checkpoint(url: str, **options: Any) -> CheckpointAdapter:
         adapter: CheckpointAdapter = installed[scheme].load()(url, **options)
         return adapter
     if separator and scheme in _PACKAGES:
-        raise ImportError(f"A {scheme}: URL needs the package {_PACKAGES[scheme]}, which isn't installed.")
+        raise ImportError(
+            f"A {scheme}: URL needs the package {_PACKAGES[scheme]}. Install it from the same path, wheel "
+            "folder or git URL as agentdock-checkpoint."
+        )
     # The URL isn't quoted, as a malformed one may have its password anywhere.
     schemes = ", ".join(f"{name}:" for name in sorted({"memory", *installed.names, *_PACKAGES}))
     raise ValueError(f"A checkpoint URL must start with one of {schemes}")

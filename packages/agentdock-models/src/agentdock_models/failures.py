@@ -22,6 +22,13 @@ _OVERFLOW = re.compile(
     r"|reduce the length of the messages|tokens exceed the configured limit",
     re.IGNORECASE,
 )
+_UNKNOWN_MODEL = re.compile(
+    r"model_not_found|not_found_error model:|(unknown|invalid|not a valid) model\b"
+    r"|\bmodel\b.{0,200}(not found|not exist)",
+    re.IGNORECASE,
+)
+_UNKNOWN_PATH = re.compile("not found|not allowed|invalid url|cannot post", re.IGNORECASE)
+PATH_ADVICE = "Check the path of base_url: most end in /v1, with nothing after it, and Ollama's has none."
 # An error inside a stream has no status of its own, only a type or a code.
 _STATUS_OF_TYPE = {
     "invalid_request_error": 400,
@@ -56,8 +63,11 @@ def provider_error(body: Json, status: int | None = None, headers: Mapping[str, 
     kinds = [str(fields.get("code")), str(fields.get("type"))]
     stated = [int(kind) if kind.isdecimal() else _STATUS_OF_TYPE.get(kind) for kind in kinds]
     meant = 402 if 402 in stated else status or stated[0] or stated[1]
-    code, cause = _cause(meant, " ".join([*kinds, message]))
-    error = ProviderError(f"{cause}{f' (HTTP {status})' if status else ''}: {message}", code=code)
+    text = " ".join([*kinds, message])
+    code, cause = _cause(meant, text)
+    # The advice comes first, since a long message is cut.
+    said = f". {advice} It said" if (advice := _advice(meant, text)) else ""
+    error = ProviderError(f"{cause}{f' (HTTP {status})' if status else ''}{said}: {message}", code=code)
     error.retry_after = math.inf if meant == 402 else _retry_after(headers)
     return error
 
@@ -76,6 +86,14 @@ def _cause(status: int | None, text: str) -> tuple[str, str]:
     if status >= 500 or status in (408, 409):
         return "model_unavailable", "The provider is unavailable"
     return "model_request_invalid", "The provider refused the request"
+
+
+def _advice(status: int | None, text: str) -> str | None:
+    if status == 401:
+        return "Check api_key or its environment variable, and that the key is one of this provider's."
+    if status in (400, 404) and _UNKNOWN_MODEL.search(text):
+        return "Check the model's name against the provider's list. Ollama needs `ollama pull` first."
+    return PATH_ADVICE if status in (404, 405) and _UNKNOWN_PATH.search(text) else None
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:

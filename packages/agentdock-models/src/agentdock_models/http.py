@@ -18,7 +18,7 @@ from yarl import URL
 from agentdock_contracts import InvalidArgumentError, Json
 
 from .exchange import ModelError
-from .failures import provider_error, secrets_in
+from .failures import PATH_ADVICE, provider_error, secrets_in
 from .lines import LineReader, decode
 
 _MAX_ERROR_BYTES = 65_536
@@ -93,7 +93,8 @@ class Endpoint:
             return ModelError(f"The connection was lost during the reply: {reason}", code="model_stream_cut")
         if isinstance(error, aiohttp.ClientConnectorCertificateError):
             return ModelError(f"{reason}. To trust a private CA, set SSL_CERT_FILE.")
-        return ModelError(f"Couldn't reach {self.url.origin()}: {reason}", code="model_unavailable")
+        advice = "Check base_url or its environment variable, and that the server is running."
+        return ModelError(f"Couldn't reach {self.url.origin()}. {advice} {reason}", code="model_unavailable")
 
 
 def _headers(base: URL, api_key: str | None, given: Mapping[str, str]) -> dict[str, str]:
@@ -150,7 +151,7 @@ def parse_url(url: str) -> URL:
 
 async def _read(response: aiohttp.ClientResponse, on_chunk: Callable[[Json], None]) -> None:
     if response.content_type == "text/html":
-        message = f"{response.url.origin()} answered with a web page. Check the path of base_url."
+        message = f"{response.url.origin()} answered with a web page. {PATH_ADVICE}"
         raise ModelError(message, code="model_request_invalid")
     body = response.content
     reader = LineReader(on_chunk, document=response.content_type == "application/json")

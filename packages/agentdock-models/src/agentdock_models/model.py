@@ -23,6 +23,8 @@ class AgentDockModel:
     """A language model. Make one with a constructor below; agents, threads and event loops may share it."""
 
     def __init__(self, driver: Driver) -> None:
+        if not isinstance(driver, Driver):
+            raise InvalidArgumentError('Name the provider, as in AgentDockModel.openai("gpt-5.4-mini").')
         self._driver = driver
         self.name = driver.name
         self.provider = driver.provider

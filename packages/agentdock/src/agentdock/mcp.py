@@ -19,7 +19,10 @@ try:
     from mcp.client import Transport
     from mcp.client.streamable_http import streamable_http_client
 except ImportError as error:
-    raise ImportError("MCP servers need the package mcp. Install Agentdock with its [mcp] extra.") from error
+    raise ImportError(
+        "MCP servers need the package mcp. Install agentdock with its [mcp] extra, from the same path, wheel "
+        "folder or git URL as before."
+    ) from error
 
 from agentdock_contracts import (
     AgentDockError,
@@ -36,6 +39,8 @@ from .options import SECONDS, checked
 from .tools.context import ToolContext, ToolError
 from .tools.definition import Tool, ToolOptions, define_tool
 from .values import MAX_VALUE_BYTES, as_text
+
+__all__ = ["McpError", "McpServer"]
 
 _T = TypeVar("_T")
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from agentdock_checkpoint import CheckpointAdapter, CheckpointError, Document
-from agentdock_contracts import AgentClosedError
+from agentdock_contracts import AgentClosedError, AgentDockError
 
 from .concurrency import Tasks, Turnstile
 from .runs.graph import Graph
@@ -53,6 +53,7 @@ class Runtime:
         self._chores = Tasks()
         self._shut_down = False
         self._next_sweep = 0.0
+        self._loop: asyncio.AbstractEventLoop | None = None
 
     @asynccontextmanager
     async def holding(self, address: Address) -> AsyncIterator[HeldSession | Document]:
@@ -78,6 +79,8 @@ class Runtime:
         # A run that is finishing within the grace period may still start children.
         if self._shut_down or (self.closing and not ticket.order.parent):
             raise AgentClosedError("The agent is closed.")
+        if (loop := asyncio.get_running_loop()) is not self._loop:
+            self._move_to(loop)
         self.tickets.setdefault(ticket.order.run_key, []).append(ticket)
         if self.session_ttl and time.monotonic() > self._next_sweep:
             self._next_sweep = math.inf
@@ -127,6 +130,15 @@ class Runtime:
         self.poller.fail_followers(AgentClosedError("The agent is closed."))
         await self._chores.cancel(patience=0.5)
         await self.tasks.cancel(patience=0.5)
+
+    def _move_to(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Leases are renewed by one task, which would end with its loop while the other's runs went on."""
+        if self.tickets and self._loop and not self._loop.is_closed():
+            raise AgentDockError(
+                "This agent has a run in progress on another event loop. To share an agent among threads, "
+                "wrap it in BlockingAgentDock."
+            )
+        self._loop = loop
 
     async def _drain(self, seconds: float) -> None:
         with suppress(TimeoutError):

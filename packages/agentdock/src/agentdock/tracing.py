@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING, Any
 try:
     from opentelemetry import trace
 except ImportError as error:
-    raise ImportError("Tracing needs opentelemetry-api. Install Agentdock with its [otel] extra.") from error
+    raise ImportError(
+        "Tracing needs opentelemetry-api. Install agentdock with its [otel] extra, from the same path, wheel "
+        "folder or git URL as before."
+    ) from error
 
 from agentdock_contracts import Json, Message, Part, Usage
 from agentdock_models import AgentDockModel, ModelReply, ModelRequest, OnDelta
@@ -19,6 +22,8 @@ from .values import as_text
 
 if TYPE_CHECKING:
     from .runs.phase import Phase
+
+__all__ = ["Tracing"]
 
 
 class Tracing(Observer):

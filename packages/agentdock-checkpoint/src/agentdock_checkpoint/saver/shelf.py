@@ -73,7 +73,8 @@ class Shelf:
     ) -> AsyncIterator[Stored]:
         """Newest first, from the checkpoint id `start` or from just below `before`."""
         bounds = [_sort(id, mark) for id, mark in ((start, _ABOVE), (before, "")) if id]
-        async for document in self._scan(tag, Cursor(min(bounds, default=_CHUNK), ""), page):
+        after = Cursor(min(bounds, default=_CHUNK), "")
+        async for document in self._store.scan(COLLECTION, tag, after=after, descending=True, page=page):
             yield await self._open(document)
 
     async def steps(
@@ -139,20 +140,12 @@ class Shelf:
 
     async def remove_thread(self, thread: str) -> None:
         """Opens nothing, so it also removes a damaged thread."""
-        found = [(item.key, item.sort.endswith(_HEAD)) async for item in self._scan(scope(thread), None, 32)]
+        documents = self._store.scan(COLLECTION, scope(thread), descending=True, page=32)
+        found = [(item.key, item.sort.endswith(_HEAD)) async for item in documents]
         await self.remove(
             checkpoints=[key for key, is_head in found if is_head],
             others=[key for key, is_head in found if not is_head],
         )
-
-    async def _scan(self, tag: str, after: Cursor | None, size: int) -> AsyncIterator[Document]:
-        while True:
-            page = await self._store.query(COLLECTION, tag, after=after, limit=size, descending=True)
-            for document in page:
-                yield document
-            if len(page) < size:
-                return
-            after, size = Cursor(page[-1].sort, page[-1].key), max(size, _BATCH)
 
     async def _open(self, document: Document) -> Stored:
         owner, data = ormsgpack.unpackb(unseal(document.key, document.body))

@@ -1,11 +1,18 @@
 """What `stream` returns."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from typing import TYPE_CHECKING
 
-from agentdock_contracts import AgentEvent, InvalidArgumentError, RunOrphanedError, RunResult
+from agentdock_contracts import (
+    AgentEvent,
+    InvalidArgumentError,
+    InvalidValueError,
+    RunOrphanedError,
+    RunResult,
+)
 
+from ..awaiting import awaited_as
 from ..sessions.catalog import FoundRun
-from ..values import InvalidValueError
 from .following import final_state, follow, one_by_one
 from .phase import Phase
 from .ticket import Ticket
@@ -21,11 +28,18 @@ class RunHandle:
 
     @property
     def run_id(self) -> str:
+        """The id by which `stop`, `resume` and `events` find the run."""
         return self._ticket.order.run_id
 
     def __aiter__(self) -> AsyncIterator[AgentEvent]:
         return one_by_one(self._batches())
 
+    if not TYPE_CHECKING:  # So that a type checker still refuses `for`.
+
+        def __iter__(self):
+            raise TypeError("Write `async for event in handle`.")
+
+    @awaited_as("result = await handle.result()")
     async def result(self) -> RunResult:
         """Wait until the run ends or pauses."""
         await self._ticket.done.wait()

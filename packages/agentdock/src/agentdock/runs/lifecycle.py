@@ -1,12 +1,14 @@
 """The life of a ticket, in a task that the runtime owns: admission, the loop, and the last write."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from contextvars import Context, copy_context
 from typing import TypeAlias
 
 from agentdock_contracts import AgentClosedError, AgentDockError, RunResult
+from agentdock_models import ModelError
 
 from ..errors import as_public
 from ..journal.entries import Ended
@@ -18,7 +20,14 @@ from .phase import Phase
 from .stopping import STOPPED, stop
 from .ticket import Admission, Order, Ticket
 
+logger = logging.getLogger("agentdock")
+
 Admit: TypeAlias = Callable[[Ticket, Gate], Awaitable["Admission | None"]]
+
+_LOOP_ENDED = (
+    "The event loop ended before the run did. Start a run and read it inside one `asyncio.run`, or use "
+    "BlockingAgentDock."
+)
 
 
 async def launch(order: Order, admit: Admit, tickets: list[Ticket] | None = None) -> RunHandle:
@@ -95,6 +104,15 @@ async def _drive(phase: Phase) -> None:
         else:
             result = writer.run.result(phase.order.address.session_id)
             phase.result = result.model_copy(update={"output": phase.answer, "exception": phase.error})
+    if phase.result and phase.result.status == "failed":
+        _log_failure(phase.result)
+
+
+def _log_failure(result: RunResult) -> None:
+    """A program that prints only `result.text` would otherwise show nothing for a wrong key or URL."""
+    # Other messages may quote the model's answer.
+    cause = result.error if isinstance(result.exception, ModelError) else "`result.error` says why."
+    logger.warning("Run %r failed with %s. %s", result.run_id, result.error_code, cause)
 
 
 async def _store_outcome(phase: Phase) -> None:
@@ -136,7 +154,8 @@ def _bury(ticket: Ticket) -> None:
     if admission is None:
         ticket.admission = AgentClosedError("The agent was shut down before the run began.")
     elif isinstance(admission, Phase) and admission.result is None:
-        _lose(admission, AgentClosedError("The agent was shut down before the run's end was stored."))
+        cause = "The agent was shut down before the run's end was stored." if runtime.closing else _LOOP_ENDED
+        _lose(admission, AgentClosedError(cause))
         runtime.cut_off.append(ticket.order.run_id)
     runtime.discharge(ticket)
     ticket.admitted.set()

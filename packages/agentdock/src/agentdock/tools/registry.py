@@ -1,6 +1,6 @@
 """A set of tools, by name."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from agentdock_contracts import InvalidArgumentError
 from agentdock_models import ToolSchema
@@ -22,12 +22,15 @@ class ToolRegistry:
 
     def register_tools(self, tools: Iterable[Tool]) -> None:
         """Add all of the tools, or none if one is refused."""
-        if isinstance(tools, Tool):
-            raise InvalidArgumentError(f"Tools are given as a list: [{tools.name}].")
+        if isinstance(tools, Mapping) or not isinstance(tools, Iterable):
+            raise InvalidArgumentError("Tools are given as a list, such as tools=[find_order].")
         updated = dict(self._tools)
         for tool in tools:
             if not isinstance(tool, Tool):
-                raise InvalidArgumentError(f"{tool!r} is not a tool. Decorate it with @tool.")
+                raise InvalidArgumentError(
+                    f"{getattr(tool, '__name__', type(tool).__name__)} is not a tool. Decorate a function "
+                    "with agentdock's @tool, or use define_tool."
+                )
             if tool.name in updated:
                 raise InvalidArgumentError(f"A tool named {tool.name!r} is already registered.")
             updated[tool.name] = tool

@@ -14,6 +14,11 @@ from agentdock_contracts import InvalidArgumentError
 from ..concurrency import call
 from .context import ToolContext
 
+_UNTYPED = {
+    "self": "Make a tool of a method once it is bound, as in `tool(service.find_order)`.",
+    "ctx": "To be given the run's context, write `ctx: ToolContext`.",
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Signature:
@@ -71,10 +76,8 @@ def _check(parameter: inspect.Parameter, name: str) -> None:
             "or use define_tool with a schema."
         )
     if parameter.annotation is parameter.empty:
-        raise InvalidArgumentError(
-            f"Parameter {parameter.name!r} of tool {name!r} has no type. The model needs one, such as "
-            f"`{parameter.name}: str`."
-        )
+        advice = _UNTYPED.get(parameter.name, f"The model needs one, such as `{parameter.name}: str`.")
+        raise InvalidArgumentError(f"Parameter {parameter.name!r} of tool {name!r} has no type. {advice}")
 
 
 def _is_context(annotation: object) -> bool:
