@@ -34,6 +34,14 @@ def taking(**properties):
 
 
 @every_wire
+async def test_a_pattern_that_openai_cannot_read_moves_into_the_description(provider, wire):
+    name = {"type": "string", "description": "A name.", "pattern": r"^\p{L}+$"}
+    _, schema = await sent(provider, wire, taking(pattern=name))
+    told = {"type": "string", "description": r"A name. It must match ^\p{L}+$"}
+    assert schema["properties"] == {"pattern": told}
+
+
+@every_wire
 async def test_an_object_with_no_properties_lists_none_and_stays_open(provider, wire):
     assert await sent(provider, wire, {"type": "object"}) == ("Find it.", OPEN)
 

@@ -95,16 +95,77 @@ async def test_a_schema_that_asks_for_more_fields_gets_them(dock):
     assert [each.output for each in result.tool_results] == [{"a": 1, "b": 2}] * 3
 
 
-async def test_a_remote_reference_is_never_fetched(dock):
+def taking(field, **root):
+    schema = {"type": "object", "properties": {"a": field}, **root}
+    return define_tool(name="t", description="", input=schema, run=lambda input, ctx: input)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "good", "bad"),
+    [
+        (r"^\p{L}+$", "Łódź", "A17"),
+        (r"^(?!__)[^\p{Cc}\p{Zl}]{1,9}$", "名前 1", "a\tb"),
+        (r"^(?<year>\d{4})$", "2031", "31"),
+    ],
+)
+async def test_a_schemas_pattern_may_use_what_javascripts_have(dock, provider, pattern, good, bad):
+    nested = {"anyOf": [{"type": "string", "pattern": pattern}, {"$ref": "#"}]}
+    guarded = taking(nested, **{"$schema": "http://json-schema.org/draft-07/schema#"})
+    provider.queue([Call("t", {"a": each}) for each in (good, {"a": good}, bad, {"a": bad})], "Done.")
+    result = await dock(provider.model(), guarded).run("Go.", session_id="s")
+    assert [each.output for each in result.tool_results] == [{"a": good}, {"a": {"a": good}}]
+    assert codes(result) == ["tool_input_invalid"] * 2
+
+
+@pytest.mark.parametrize(
+    ("field", "root", "complaint"),
+    [
+        ({"$ref": "#/$defs/Order"}, {}, r"tool 't'.*'#/\$defs/Order' leads nowhere"),
+        ({"items": {"anyOf": [{"$ref": "#order"}]}}, {}, "'#order' leads nowhere"),
+        ({"$ref": "#/required/first"}, {"required": ["a"]}, "leads nowhere"),
+        ({"$ref": "#/parts/a"}, {"parts": {"a": {"$ref": "#/parts/b"}}}, "'#/parts/b' leads nowhere"),
+        ({"$ref": "#/type"}, {}, "'object' is not of type"),
+        ({"pattern": "(a"}, {}, r"pattern '\(a' can't be read"),
+        ({"patternProperties": {r"\p{L}": {}}}, {}, "pattern .* can't be read"),
+    ],
+)
+def test_a_schema_that_would_fail_on_some_input_is_refused_when_it_is_defined(field, root, complaint):
+    with pytest.raises(InvalidArgumentError, match=complaint):
+        taking(field, **root)
+
+
+@pytest.mark.parametrize(
+    ("field", "root"),
+    [
+        ({"$ref": "#n"}, {"$defs": {"n": {"$anchor": "n", "type": "integer"}}}),
+        ({"$ref": "#/parts/a~1b"}, {"parts": {"a/b": {"type": "integer"}}}),
+        ({"$id": "urn:a", "$ref": "#/$defs/n", "$defs": {"n": {"type": "integer"}}}, {}),
+        ({"$ref": "http://json-schema.org/draft-07/schema#/definitions/nonNegativeInteger"}, {}),
+        ({"type": "integer", "examples": [{"$ref": "#/only/data"}], "not": False}, {}),
+        (
+            {"type": "integer", "items": [True], "additionalProperties": False},
+            {"$schema": "http://json-schema.org/draft-07/schema#"},
+        ),
+        (
+            {"type": "integer", "additionalProperties": False},
+            {"$schema": "http://json-schema.org/draft-04/schema#"},
+        ),
+    ],
+)
+async def test_every_kind_of_reference_that_leads_somewhere_is_followed(dock, field, root):
+    agent = dock([[call("t", {"a": 1}), call("t", {"a": "1"})], "Done."], taking(field, **root))
+    result = await agent.run("Go.", session_id="s")
+    assert ([each.output for each in result.tool_results], codes(result)) == (
+        [{"a": 1}],
+        ["tool_input_invalid"],
+    )
+
+
+def test_a_remote_reference_is_never_fetched():
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.setblocking(False)
-        remote = {"$ref": f"http://127.0.0.1:{server.getsockname()[1]}/schema"}
-        schema = {"type": "object", "properties": {"a": remote}}
-        fetchy = define_tool(name="t", description="", input=schema, run=lambda input, ctx: input)
-
-        assert codes(await dock([call("t", {"a": 1}), "No."], fetchy).run("Go.", session_id="s")) == [
-            "tool_input_invalid"
-        ]
+        with pytest.raises(InvalidArgumentError, match="never fetched"):
+            taking({"$ref": f"http://127.0.0.1:{server.getsockname()[1]}/schema"})
         with pytest.raises(BlockingIOError):
             server.accept()
 

@@ -1,5 +1,6 @@
 """Rewrites valid JSON Schemas that a provider would refuse or misread. Validation still uses the original."""
 
+import re
 from collections.abc import Callable
 
 from pydantic_core import to_json
@@ -11,7 +12,7 @@ from .exchange import ToolSchema
 # OpenAI and Anthropic refuse the whole request for one of these.
 _NOT_AT_ROOT = ("anyOf", "oneOf", "allOf", "enum", "const", "not")
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_INNER_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_INNER_SCHEMAS = ("items", "prefixItems", "additionalProperties", "propertyNames", "anyOf", "oneOf", "allOf")
 _OLLAMA_READS = ("type", "description", "enum", "items", "anyOf", "properties", "required")
 _NOT_WORTH_SAYING = ("title", "discriminator")
 # References that branch would otherwise grow exponentially.
@@ -67,15 +68,19 @@ def ollama_schema(tool: ToolSchema) -> dict[str, Json]:
 
 
 def _legal(schema: dict[str, Json]) -> dict[str, Json]:
-    """A copy with what OpenAI insists on: `properties` at the root, and `items` in every array."""
-    root = {key: value for key, value in _with_items(schema).items() if key not in _NOT_AT_ROOT}
+    """A copy with what OpenAI insists on: `properties` at the root, and nothing inside that it refuses."""
+    root = {key: value for key, value in _repaired(schema).items() if key not in _NOT_AT_ROOT}
     return root if "properties" in root else {"properties": {}, "additionalProperties": True, **root}
 
 
-def _with_items(schema: Json) -> Json:
+def _repaired(schema: Json) -> Json:
     if not isinstance(schema, dict):
         return schema
-    copy = _with_inner(schema, _with_items)
+    copy = _with_inner(schema, _repaired)
+    try:
+        re.compile(copy.get("pattern", ""))
+    except re.error:  # OpenAI reads a pattern as Python does, and so refuses `\p{L}`.
+        copy["description"] = f"{copy.get('description', '')} It must match {copy.pop('pattern')}".lstrip()
     # The type is a name or a list of names.
     return {**copy, "items": {}} if "array" in copy.get("type", ()) and "items" not in copy else copy
 

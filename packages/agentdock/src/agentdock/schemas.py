@@ -10,9 +10,9 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_json
 
-from agentdock_contracts import InvalidArgumentError, Json
+from agentdock_contracts import InvalidArgumentError, InvalidValueError, Json
 
-from .values import InvalidValueError, at_field, describe, normalize
+from .values import at_field, describe, normalize
 
 logger = logging.getLogger("agentdock")
 
@@ -91,22 +91,16 @@ class _TypeShape(Shape):
 class _SchemaShape(Shape):
     def __init__(self, schema: Mapping[str, Json], subject: str) -> None:
         # Imported here because it takes as long as the rest of the package, and typed tools don't need it.
-        import jsonschema
-        import referencing
+        from jsonschema import SchemaError
+
+        from .json_schema import validator_of
 
         try:
-            self.schema = checked = normalize(schema)
-            dialect = jsonschema.validators.validator_for(checked, default=jsonschema.Draft202012Validator)
-            dialect.check_schema(checked)
-        except (InvalidValueError, jsonschema.SchemaError) as error:
+            self.schema = normalize(schema)
+            self._validator = validator_of(self.schema)
+        except (InvalidValueError, SchemaError) as error:
             reason = getattr(error, "message", error)
             raise InvalidArgumentError(f"{subject} is not a valid JSON Schema: {reason}") from error
-        if "properties" in checked and not checked.keys() & {"additionalProperties", "unevaluatedProperties"}:
-            # A field that the model invented is an error unless the schema asks for such fields.
-            composed = checked.keys() & {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas"}
-            checked = {**checked, "unevaluatedProperties" if composed else "additionalProperties": False}
-        # An empty registry: a `$ref` is never fetched.
-        self._validator = dialect(checked, registry=referencing.Registry())
 
     def _parse(self, value: Json) -> Any:
         errors = islice(self._validator.iter_errors(value), 10)
