@@ -10,6 +10,7 @@ from langchain_core.messages import AIMessage
 from agentdock_contracts import CitationPart, InvalidArgumentError, text_of
 from agentdock_models import AgentDockModel
 from support.provider import END, Call, HttpError, Raw, Reply, Think, signature
+from support.provider.anthropic import Anthropic
 from support.provider.asking import after, ask, calls, failure
 
 
@@ -30,11 +31,51 @@ async def test_a_stream_is_cut_if_it_lacks_the_finish_signal_that_its_integratio
     assert (await failure(model, tools=())).code == "model_stream_cut"
 
 
-async def test_a_turn_that_anthropic_paused_is_no_answer(provider):
-    paused = {"type": "message_delta", "delta": {"stop_reason": "pause_turn"}, "usage": {"output_tokens": 3}}
-    provider.queue(["Let me search", Raw(paused), END])
-    error = await failure(provider.model(wire="langchain-anthropic"))
-    assert (error.code, "pause_turn" in str(error)) == ("model_stream_cut", True)
+@pytest.fixture
+def paused(monkeypatch):
+    """The steps that end a reply with a pause. Anthropic then takes a request that ends with that reply."""
+    check = Anthropic.check
+    going_on = {"role": "user", "content": "Go on."}
+    monkeypatch.setattr(
+        Anthropic, "check", lambda self: check(Anthropic({"messages": [*self.body["messages"], going_on]}))
+    )
+    container = {"id": "container_1", "expires_at": "2030-01-01T00:00:00Z"}
+    delta = {"stop_reason": "pause_turn", "container": container}
+    usage = {"input_tokens": 7, "output_tokens": 3}
+    return [
+        Raw({"type": "message_delta", "delta": delta, "usage": usage}),
+        Raw({"type": "message_stop"}),
+        END,
+    ]
+
+
+async def test_a_turn_that_anthropic_paused_is_sent_back_until_it_ends(provider, paused):
+    said = {"type": "text", "text": "Let me search."}
+    search = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {}}
+    found = {"type": "web_search_tool_result", "tool_use_id": "srvtoolu_1", "content": []}
+    answer = block(2, {"type": "text", "text": ""}, {"type": "text_delta", "text": " It rains."})
+    provider.queue(
+        [said["text"], *block(1, search), *paused],
+        [*block(1, found), *paused],
+        Reply(*answer, usage=(20, 4)),
+    )
+    chat = provider.chat_model(wire="langchain-anthropic", reuse_last_container=True)
+    reply = await ask(AgentDockModel.from_langchain(chat))
+    assert (text_of(reply.content), reply.finish_reason) == ("Let me search. It rains.", "stop")
+    assert (reply.usage.requests, reply.usage.input_tokens, reply.usage.output_tokens) == (3, 34, 10)
+    assert [(body["messages"][1:], body["container"]) for body in provider.requests[1:]] == [
+        ([{"role": "assistant", "content": content}], "container_1")
+        for content in ([said, search], [said, search, found])
+    ]
+
+
+async def test_a_paused_turn_that_is_cut_or_never_ends_is_no_answer(provider, paused):
+    provider.queue(["Let me search.", *paused], ["It ra", END])
+    provider.script = lambda _: ["Still searching.", *paused]
+    model = provider.model(wire="langchain-anthropic")
+    assert (await failure(model)).code == "model_stream_cut"
+    assert "more than 10 times" in str(await failure(model))
+    assert len(provider.requests) == 2 + 11
 
 
 @pytest.mark.parametrize("wire", ["responses", "langchain-responses"])

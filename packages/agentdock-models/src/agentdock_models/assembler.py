@@ -92,6 +92,8 @@ class Assembler:
         self.emitted = False
         """Whether the caller has seen a delta, after which the call can't be tried again."""
         self.tokens = Tokens()
+        self.requests = 1
+        """More than one if the provider paused the reply, and was asked to go on."""
         self.finish_reason: FinishReason | None = None
         self.refused = False
         """Whether the text is a refusal, which providers finish like any other answer."""
@@ -209,6 +211,13 @@ class Assembler:
         """The finished parts, with call ids that aren't in `used_ids`, and why the reply ended."""
         if self.finish_reason is None:
             raise ModelError("The stream ended before the reply was finished.", code="model_stream_cut")
+        content = self.content(used_ids)
+        if self.finish_reason != "stop":
+            return content, self.finish_reason
+        return content, "tool_calls" if self._call else "content_filter" if self.refused else "stop"
+
+    def content(self, used_ids: Container[str]) -> list[Part]:
+        """The parts so far."""
         self._flush()
         content: list[Part] = []
         ids: set[str] = set()
@@ -228,9 +237,7 @@ class Assembler:
                 content.append(CustomPart(name=clean_text(part.name), data=self.marked(part.native)))
             elif part.pieces:
                 content.append(TextPart(text="".join(part.pieces)))
-        if self.finish_reason != "stop":
-            return content, self.finish_reason
-        return content, "tool_calls" if ids else "content_filter" if self.refused else "stop"
+        return content
 
     def _tool_call(self, call: Draft) -> ToolCall:
         text = clean_text("".join(call.pieces))

@@ -108,7 +108,7 @@ class Driver(ABC):
         try:
             await self._watched(request, reply)
             content, finish_reason = reply.result(request.conversation.call_ids)
-            usage = await self._usage(reply.tokens)
+            usage = await self._usage(reply.tokens, reply.requests)
             return ModelReply(content=content, finish_reason=finish_reason, usage=usage, model=self.name)
         except Exception as error:
             failure = redacted(error, self.secrets)
@@ -144,14 +144,14 @@ class Driver(ABC):
         finally:
             timer.cancel()
 
-    async def _usage(self, tokens: Tokens) -> Usage:
+    async def _usage(self, tokens: Tokens, requests: int) -> Usage:
         if tokens.input is None and tokens.output is None:
-            return Usage(requests=1, unreported_requests=1, cost=tokens.cost)
+            return Usage(requests=requests, unreported_requests=requests, cost=tokens.cost)
         if tokens.input is not None and tokens.total and tokens.total - tokens.input > (tokens.output or 0):
             # xAI and Gemini bill reasoning as output, but count it only in the total.
             tokens = replace(tokens, output=tokens.total - tokens.input)
         return Usage(
-            requests=1,
+            requests=requests,
             input_tokens=tokens.input,
             output_tokens=tokens.output,
             total_tokens=(tokens.input or 0) + (tokens.output or 0),

@@ -10,7 +10,6 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 from langchain_core.runnables import RunnableBinding
 from pydantic import SecretStr
-from pydantic_core import to_json
 
 from agentdock_contracts import (
     InvalidArgumentError,
@@ -32,10 +31,12 @@ from .failures import provider_error, redacted, secrets_in
 from .history import History
 from .langchain_chunks import ChunkReader
 from .options import CallOptions
+from .responses import function_call
 from .schemas import function_schema
 from .wire import filename, joined_text, without_tool_settings
 
 _MAX_IDLE_CONNECTIONS = 100
+_MAX_PAUSES = 10
 _STATUSES = {
     exceptions.ModelAuthenticationError: 401,
     exceptions.ModelPermissionDeniedError: 403,
@@ -85,8 +86,24 @@ class LangChainDriver(Driver):
         messages = self._history.encode(request.conversation)
         if request.system_prompt:
             messages.insert(0, SystemMessage(clean_text(request.system_prompt)))
-        model, settings = self._with_tools(request.tools)
         reader = ChunkReader(reply, running_usage=self._openai)
+        await self._ask(messages, request, reply, reader)
+        while reader.pause:
+            if reply.requests > _MAX_PAUSES:
+                raise ModelError(f"The provider paused one reply more than {_MAX_PAUSES} times (pause_turn).")
+            said = _assistant(reply.content(request.conversation.call_ids))
+            # The metadata names the container in which the provider's tools ran.
+            said.response_metadata, reader.pause = dict(reader.pause), None
+            reply.requests += 1
+            await self._ask([*messages, said], request, reply, reader)
+
+    async def close(self) -> None:
+        """The chat model's client is the application's to close."""
+
+    async def _ask(
+        self, messages: list[BaseMessage], request: ModelRequest, reply: Assembler, reader: ChunkReader
+    ) -> None:
+        model, settings = self._with_tools(request.tools)
         try:
             await _stream_anew(model, messages, settings, reader)
         except ModelError:
@@ -99,9 +116,6 @@ class LangChainDriver(Driver):
         # These two promise a finish signal only at their maker's address, but a gateway can cut a stream too.
         expected = (self._openai or self.provider == "anthropic") and model.require_finish_signal is None
         reader.end(finish_required=expected or model._requires_finish_signal())
-
-    async def close(self) -> None:
-        """The chat model's client is the application's to close."""
 
     def _bind(self, tools: tuple[ToolSchema, ...]) -> tuple[BaseChatModel, dict[str, Any]]:
         if not tools:
@@ -154,9 +168,8 @@ def _tuned(model: BaseChatModel) -> BaseChatModel:
     if "stream_usage" in fields and fields["stream_usage"] is None:
         changes["stream_usage"] = True
     if fields.get("stream_chunk_timeout") and "stream_chunk_timeout" not in model.model_fields_set:
-        changes["stream_chunk_timeout"] = (
-            None  # It costs a task for each chunk, and stall_timeout does its job.
-        )
+        # It costs a task for each chunk, and stall_timeout does its job.
+        changes["stream_chunk_timeout"] = None
     return model.model_copy(update=changes) if changes else model
 
 
@@ -234,12 +247,7 @@ def _assistant(parts: list[Part]) -> AIMessage:
         elif part.type == "tool-call":
             calls.append({"id": part.tool_call_id, "name": part.name, "args": part.input})
             if follows:
-                call = {
-                    "call_id": part.tool_call_id,
-                    "name": part.name,
-                    "arguments": to_json(part.input).decode(),
-                }
-                blocks.append({"type": "function_call", **call, **follows})
+                blocks.append(function_call(part) | follows)
         follows = data.get("next", {})
     native = len(blocks) > sum(part.type == "text" for part in parts)
     # An empty string would reach the Responses API as an empty message.

@@ -26,6 +26,8 @@ class ChunkReader:
 
     def __init__(self, reply: Assembler, *, running_usage: bool) -> None:
         self.started = False
+        self.pause: Mapping[str, Any] | None = None
+        """The metadata with which Anthropic paused the reply, in a long run of its own tools."""
         self._reply = reply
         self._running_usage = running_usage
         self._streamed = True
@@ -58,6 +60,7 @@ class ChunkReader:
             draft.native["block"] = {
                 key: value for key, value in _merged(fragments).items() if key != "index"
             }
+        self._kept.clear()  # A reply that goes on after a pause numbers its blocks anew.
         if self._first_call and self._extras:  # Gemini's thought signatures are among them.
             with suppress(ValueError):
                 self._first_call.native["kwargs"] = plain(_merged(self._extras))
@@ -73,7 +76,7 @@ class ChunkReader:
                 reasoning=_total(self._usage.get("output_token_details", {}), "reasoning"),
                 tier=self._tier,
             )
-        if self._reply.finish_reason is None and not (finish_required and self._streamed):
+        if self._reply.finish_reason is None and not self.pause and not (finish_required and self._streamed):
             self._reply.finish("stop")
 
     def _read_extras(self, extras: dict[str, Any]) -> None:
@@ -146,7 +149,9 @@ class ChunkReader:
         reason = next((metadata[key] for key in _FINISH_KEYS if metadata.get(key)), None)
         if reason == "incomplete":
             reason = (metadata.get("incomplete_details") or {}).get("reason") or reason
-        if reason:
+        if reason == "pause_turn" and not self._first_call:
+            self.pause = metadata
+        elif reason:
             self._reply.finish(str(reason))
 
 

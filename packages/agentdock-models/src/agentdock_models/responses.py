@@ -4,7 +4,17 @@ from collections.abc import Mapping
 
 from pydantic_core import to_json
 
-from agentdock_contracts import CustomPart, ImagePart, Json, MediaPart, Part, Role, ToolResult, text_of
+from agentdock_contracts import (
+    CustomPart,
+    ImagePart,
+    Json,
+    MediaPart,
+    Part,
+    Role,
+    ToolCall,
+    ToolResult,
+    text_of,
+)
 
 from .assembler import Assembler, Draft, Tokens
 from .exchange import ModelRequest, ToolSchema
@@ -54,18 +64,19 @@ def _items(parts: list[Part]) -> list[dict[str, Json]]:
             follows = part.provider_data.get("next", {})
             continue
         if part.type == "tool-call":
-            call = {
-                "call_id": part.tool_call_id,
-                "name": part.name,
-                "arguments": to_json(part.input).decode(),
-            }
-            items.append({"type": "function_call", **call, **follows})
+            items.append(function_call(part) | follows)
         elif part.type == "custom":
             items.append(part.data["item"])
         elif part.type == "text":
             items.append(_said(part.text, follows))
         follows = {}
     return items
+
+
+def function_call(call: ToolCall) -> dict[str, Json]:
+    """A call as an item of a request."""
+    arguments = to_json(call.input).decode()
+    return {"type": "function_call", "call_id": call.tool_call_id, "name": call.name, "arguments": arguments}
 
 
 def _said(text: str, follows: dict[str, Json]) -> dict[str, Json]:
