@@ -1,5 +1,12 @@
+import ast
+import inspect
 import subprocess
 import sys
+from importlib import import_module
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
 
 import agentdock
 from agentdock.options import Settings
@@ -63,7 +70,42 @@ def test_the_exports_are_these():
             "SessionBusyError",
         ),
     }
-    assert all(getattr(agentdock, name).__doc__ for name in agentdock.__all__)
+
+
+def described_values(package):
+    """Names that are assigned with a docstring after them, as a type alias or a constant is."""
+    files = Path(import_module(package).__file__).parent.rglob("*.py")
+    return {
+        (first.target if isinstance(first, ast.AnnAssign) else first.targets[0]).id
+        for file in files
+        for first, second in pairwise(ast.parse(file.read_text()).body)
+        if isinstance(first, ast.Assign | ast.AnnAssign) and isinstance(second, ast.Expr)
+    }
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("agentdock", "agentdock.mcp", "agentdock.tracing", "agentdock_contracts", "agentdock_models"),
+        *("agentdock_checkpoint", "agentdock_checkpoint.conformance", "agentdock_checkpoint.saver"),
+        *[f"agentdock_checkpoint_{kind}" for kind in ("sqlite", "postgres", "mongodb", "redis")],
+    ],
+)
+def test_every_export_and_its_methods_have_docstrings(name):
+    module = import_module(name)
+    described = described_values(name.partition(".")[0]) | described_values("agentdock_contracts")
+    missing = []
+    for export in set(module.__all__) - described:
+        value = getattr(module, export)
+        if not (getattr(value, "__module__", "").startswith("agentdock") and value.__doc__):
+            missing.append(export)
+        for member, defined in vars(value).items() if inspect.isclass(value) else ():
+            public = not member.startswith("_") and (
+                inspect.isroutine(defined) or isinstance(defined, property)
+            )
+            if public and not inspect.getdoc(getattr(value, member)):
+                missing.append(f"{export}.{member}")
+    assert missing == []
 
 
 def test_every_declared_option_is_checked():

@@ -10,18 +10,22 @@ from .parts import MediaPart, TextPart
 from .results import Page, RunInfo, RunResult, RunStatus, Session, SessionHistory, SessionInfo
 
 Prompt: TypeAlias = str | Sequence[str | TextPart | MediaPart | Mapping[str, Any]]
+"""A user's message: text, or a list of text and media parts, as objects or as their JSON."""
 Decisions: TypeAlias = Sequence[ApprovalDecision | Mapping[str, Any]]
+"""One decision for each pending request, as objects or as their JSON."""
 
 
 class RunStream(Protocol):
     """The events and the result of a run. Leaving either doesn't cancel the run."""
 
     @property
-    def run_id(self) -> str: ...
+    def run_id(self) -> str:
+        """The id by which the agent's methods find the run."""
 
     def __aiter__(self) -> AsyncIterator[AgentEvent]: ...
 
-    async def result(self) -> RunResult: ...
+    async def result(self) -> RunResult:
+        """Wait until the run ends or pauses."""
 
 
 class Agent(Protocol):
@@ -29,7 +33,8 @@ class Agent(Protocol):
 
     async def stream(
         self, prompt: Prompt, context: Any = None, *, session_id: str, **options: Unpack[RunOptions]
-    ) -> RunStream: ...
+    ) -> RunStream:
+        """Start a run."""
 
     async def resume_stream(
         self,
@@ -39,19 +44,24 @@ class Agent(Protocol):
         *,
         session_id: str,
         **options: Unpack[ResumeOptions],
-    ) -> RunStream: ...
+    ) -> RunStream:
+        """Continue a waiting run, with one decision for each request."""
 
     async def recover(
         self, run_id: str, context: Any = None, *, session_id: str, **options: Unpack[ResumeOptions]
-    ) -> RunResult: ...
+    ) -> RunResult:
+        """Continue a run whose process died."""
 
     def events(
         self, run_id: str, *, session_id: str, after: int = 0, session_namespace: str | None = None
-    ) -> AsyncIterator[AgentEvent]: ...
+    ) -> AsyncIterator[AgentEvent]:
+        """A run's events past the `logical_sequence` `after`, until it ends or waits."""
 
-    async def stop(self, run_id: str, *, session_namespace: str | None = None) -> bool: ...
+    async def stop(self, run_id: str, *, session_namespace: str | None = None) -> bool:
+        """Cancel a run in any process. Returns whether it did."""
 
-    async def get_run(self, run_id: str, *, session_namespace: str | None = None) -> RunInfo | None: ...
+    async def get_run(self, run_id: str, *, session_namespace: str | None = None) -> RunInfo | None:
+        """A run's status, principal, usage and pending requests."""
 
     async def list_runs(
         self,
@@ -60,11 +70,11 @@ class Agent(Protocol):
         limit: int = 50,
         cursor: str | None = None,
         session_namespace: str | None = None,
-    ) -> Page[RunInfo]: ...
+    ) -> Page[RunInfo]:
+        """Runs, newest first."""
 
-    async def get_session(
-        self, session_id: str, *, session_namespace: str | None = None
-    ) -> Session | None: ...
+    async def get_session(self, session_id: str, *, session_namespace: str | None = None) -> Session | None:
+        """A session's whole transcript, and the approvals that it waits for."""
 
     async def get_session_history(
         self,
@@ -73,10 +83,13 @@ class Agent(Protocol):
         limit: int = 50,
         cursor: str | None = None,
         session_namespace: str | None = None,
-    ) -> SessionHistory: ...
+    ) -> SessionHistory:
+        """The session as it stood at each pause and at each end of a run, newest first."""
 
     async def list_sessions(
         self, *, limit: int = 50, cursor: str | None = None, session_namespace: str | None = None
-    ) -> Page[SessionInfo]: ...
+    ) -> Page[SessionInfo]:
+        """Sessions, most recently active first."""
 
-    async def delete_session(self, session_id: str, *, session_namespace: str | None = None) -> bool: ...
+    async def delete_session(self, session_id: str, *, session_namespace: str | None = None) -> bool:
+        """Delete a session with its runs, and return whether it existed."""

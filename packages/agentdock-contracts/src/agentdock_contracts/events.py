@@ -173,6 +173,7 @@ AgentEvent: TypeAlias = Annotated[
     | RunCancelledEvent,
     Field(discriminator="type"),
 ]
+"""Any event of a run. Comparing its `type` narrows it for a type checker."""
 
 _EVENT: TypeAdapter[AgentEvent] = TypeAdapter(AgentEvent)
 

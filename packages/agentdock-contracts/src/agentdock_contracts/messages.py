@@ -6,6 +6,7 @@ from .base import Contract
 from .parts import Part, text_of
 
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
+"""Who a message is from."""
 
 
 class Message(Contract):

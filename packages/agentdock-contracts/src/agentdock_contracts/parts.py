@@ -21,6 +21,7 @@ ToolErrorCode: TypeAlias = Literal[
     "authorization_failed",
     "authorization_timeout",
 ]
+"""Why a call failed."""
 
 
 class TextPart(Contract):
@@ -86,6 +87,7 @@ class FilePart(Media):
 
 
 MediaPart: TypeAlias = Annotated[ImagePart | AudioPart | VideoPart | FilePart, Field(discriminator="type")]
+"""An image, a sound, a video or a file."""
 
 
 class CitationPart(Contract):
@@ -143,6 +145,7 @@ Part: TypeAlias = Annotated[
     | CustomPart,
     Field(discriminator="type"),
 ]
+"""Any part of a message. Comparing its `type` narrows it for a type checker."""
 
 
 def text_of(parts: Iterable[Part]) -> str:

@@ -9,6 +9,7 @@ from agentdock_contracts import AgentDockError, FinishReason, Json, Message, Par
 _T = TypeVar("_T")
 
 DeltaKind: TypeAlias = Literal["text", "reasoning"]
+"""What a streamed piece of a reply is."""
 OnDelta: TypeAlias = Callable[[DeltaKind, str], None]
 """Takes each piece of text as it arrives. The piece is never empty and has no lone surrogate."""
 
@@ -28,6 +29,7 @@ class Conversation:
             self.append(message)
 
     def append(self, message: Message) -> None:
+        """Add a message at the end."""
         self.messages.append(message)
         if message.role == "assistant":
             self.call_ids.update([part.tool_call_id for part in message.content if part.type == "tool-call"])

@@ -43,6 +43,7 @@ class RecordedRequest:
 
 _Step: TypeAlias = str | ScriptedCall | ReasoningPart | Usage | BaseException
 ScriptedReply: TypeAlias = _Step | Sequence[_Step]
+"""One reply of a `ScriptedModel`: a step, or a list of steps."""
 _Script: TypeAlias = Callable[[RecordedRequest], ScriptedReply | Awaitable[ScriptedReply]]
 
 

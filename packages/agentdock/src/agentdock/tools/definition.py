@@ -64,10 +64,12 @@ class Tool(Generic[_P, _R]):
 
     @property
     def name(self) -> str:
+        """What the model calls it by."""
         return self.schema.name
 
     @property
     def description(self) -> str:
+        """What the model is told of it."""
         return self.schema.description
 
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
