@@ -1,0 +1,5 @@
+"""`agentdock-agent`, the terminal client."""
+
+from .arguments import main
+
+__all__ = ["main"]
