@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from agentdock import AgentDock, ContextManagement, InvalidArgumentError, Tool, ToolRegistry, UsageLimits
 from agentdock_checkpoint import CheckpointAdapter
@@ -29,8 +29,7 @@ from .skills import skill_tools
 from .subagents import subagent_tools
 from .workspace import Browser, Shell, Workspace, code_tools, file_tools, search_tools
 
-if TYPE_CHECKING:
-    from agentdock.tracing import Tracing
+_ASSUMED_WINDOW = 128_000
 
 
 def create_agent(
@@ -38,7 +37,7 @@ def create_agent(
     name: str,
     instructions: str | None = None,
     workspace_root: str | os.PathLike[str] = ".",
-    model: AgentDockModel | Tier = "standard",
+    model: AgentDockModel | Tier | None = None,
     tools: Iterable[Tool] = (),
     max_steps: int | None = None,
     usage_limits: UsageLimits | Mapping[str, float] | None = None,
@@ -48,7 +47,7 @@ def create_agent(
     reflection: Reflection | None = None,
     config: Config | Mapping[str, Any] | None = None,
     context_management: ContextManagement | None = None,
-    tracing: "Tracing | None" = None,
+    tracing: Any = None,
     lease_ttl: Duration = 15,
 ) -> "Agent":
     """An agent with the built-in tools, memory and skills, and a conversation that outlasts the process.
@@ -57,7 +56,7 @@ def create_agent(
         name: With the workspace, it selects the agent's memory and conversations.
         instructions: Added to the system prompt.
         workspace_root: The folder that the tools are kept in.
-        model: A model, or a tier of the configured provider.
+        model: A model, or a tier of the configured provider. By default, `"standard"`.
         tools: Your own. One with a built-in tool's name replaces it.
         max_steps: Model calls in a run: the configuration's, or 25.
         usage_limits: For a run together with its sub-agents.
@@ -66,8 +65,8 @@ def create_agent(
         guardrails: Checks of prompts and replies, the sub-agents' too.
         reflection: When the model is asked to take stock.
         config: Settings that beat every other source, or a whole `Config` from `load_config`.
-        context_management: By default, long conversations are summarized if the model's window is known.
-        tracing: As for `AgentDock`.
+        context_management: By default, long conversations are summarized. `{}` turns that off.
+        tracing: An `agentdock.tracing.Tracing`, which covers the sub-agents too.
         lease_ttl: As for `AgentDock`.
     """
     if not isinstance(instructions, str | None):
@@ -77,9 +76,10 @@ def create_agent(
     workspace = _workspace(workspace_root, config)
     memory = Memory(name, workspace)
     read_prompt = partial(system_prompt, name, instructions, workspace, memory)
-    model = _model(model, config, guardrails, reflection)
-    if context_management is None and model.context_window:
-        context_management = {"summarization": {"trigger": "auto"}}
+    model = _model("standard" if model is None else model, config, guardrails, reflection)
+    if context_management is None:
+        trigger = (model.context_window or _ASSUMED_WINDOW) * 3 // 4
+        context_management = {"summarization": {"trigger": {"tokens": trigger}}}
 
     shell, browser = _shell(workspace, config), _browser(workspace, config)
     own = ToolRegistry(tools).get_tools()

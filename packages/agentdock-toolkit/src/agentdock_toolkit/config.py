@@ -17,7 +17,7 @@ _configured: _Values = {}
 """The toolkit's only process-wide state."""
 
 
-def configure(settings: Mapping[str, Any] | None) -> None:
+def configure(settings: Mapping[str, Any] | Config | None) -> None:
     """Add settings for the whole process, below the file and the environment. `None` removes them all."""
     global _configured
     _configured = {} if settings is None else _merge(_configured, _checked("configure()", settings))
@@ -37,7 +37,8 @@ def load_config(
     above = _merge(_environment(), _checked("config", overrides or {}))
     named = path or os.environ.get("AGENT_SDK_CONFIG")
     file = Path(named).expanduser().absolute() if named else _discover(workspace_root)
-    given, held_back = {}, None
+    given: _Values = {}
+    held_back = None
     if file:
         text, given = _read(file)
         if not named:
@@ -93,7 +94,7 @@ def _environment() -> _Values:
 
 def _checked(source: Path | str, settings: object) -> _Values:
     """The keys that one source sets, in snake_case."""
-    return validated(Layer, source, settings).model_dump(exclude_unset=True)
+    return validated(Layer, source, settings).model_dump(include={*Layer.model_fields}, exclude_unset=True)
 
 
 def _merge(lower: _Values, higher: _Values, section: str = "") -> _Values:

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -42,6 +42,20 @@ class Document:
     mark: bytes = b""
     newline: str = "\n"
 
+    @classmethod
+    def of(cls, file: Path, data: bytes) -> Self:
+        mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
+        try:
+            text = data.removeprefix(mark).decode(_MARKS.get(mark, "utf-8"))
+        except UnicodeDecodeError:
+            text = "\0"
+        if "\0" in text:
+            raise DocumentError(
+                file, "it isn't UTF-8 text, or UTF-16 with a byte order mark. Save it as UTF-8."
+            )
+        newline = "\r\n" if "\r\n" in text else "\n"
+        return cls(text=unix_lines(text), mark=mark, newline=newline)
+
     def encode(self, text: str) -> bytes:
         return self.mark + text.replace("\n", self.newline).encode(_MARKS.get(self.mark, "utf-8"))
 
@@ -59,15 +73,7 @@ def read_document(file: Path) -> Document:
             return Document()
     if len(data) > MAX_BYTES:
         raise DocumentError(file, f"it has more than {MAX_BYTES:,} bytes.")
-    mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
-    try:
-        text = data.removeprefix(mark).decode(_MARKS.get(mark, "utf-8"))
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise DocumentError(file, "it isn't UTF-8 text, or UTF-16 with a byte order mark. Save it as UTF-8.")
-    newline = "\r\n" if "\r\n" in text else "\n"
-    return Document(text=unix_lines(text), mark=mark, newline=newline)
+    return Document.of(file, data)
 
 
 def unix_lines(text: str) -> str:
@@ -86,7 +92,7 @@ def find_file(folder: Path, *names: str) -> Path | None:
     """The first of these files that the folder has: as it is spelled, or else in another letter case."""
     _, _, present = next(os.walk(folder), ("", [], []))
     spellings = {name.lower(): name for name in sorted(present)}
-    found = [name for name in names if name in present] or [spellings.get(name.lower()) for name in names]
+    found = [name for name in names if name in present] or [spellings.get(name.lower(), "") for name in names]
     return next((folder / name for name in found if name), None)
 
 
@@ -142,7 +148,7 @@ def _problem(path: tuple[str | int, ...], kind: str, message: str) -> str:
 
 def _load_yaml(text: str) -> Any:
     depth = aliases = 0
-    for event in yaml.parse(text, yaml.SafeLoader):
+    for event in yaml.parse(text, yaml.CSafeLoader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         aliases += isinstance(event, yaml.AliasEvent)
         if depth > _MAX_YAML_DEPTH or aliases > _MAX_ALIASES:
@@ -150,7 +156,7 @@ def _load_yaml(text: str) -> Any:
     return yaml.load(text, _Loader)
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(yaml.CSafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         _without_repeats((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
         return super().construct_mapping(node, deep)

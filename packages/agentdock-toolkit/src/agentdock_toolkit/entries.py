@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from textwrap import dedent, indent
+from textwrap import dedent
 
 _ITEM = re.compile(r"( {0,3})(?:[-*+]|\d{1,9}[.)])[ \t]+")
 _HEADING = re.compile(r" {0,3}#{1,6}(?:[ \t]|$)")
@@ -20,7 +20,8 @@ class Entry:
 
 def as_item(text: str) -> str:
     """One list item, whatever the text holds."""
-    return f"- {indent(text.strip(), '  ').lstrip()}\n"
+    first, *rest = text.strip().split("\n")
+    return "\n".join([f"- {first}", *(f"  {line}" if line.strip() else "" for line in rest), ""])
 
 
 def read_entries(text: str) -> list[Entry]:
@@ -66,4 +67,4 @@ def _paragraph_end(lines: list[str], start: int) -> int:
         elif not line.strip() or _ITEM.match(line) or _HEADING.match(line):
             return number
     # A fence that is never closed must not swallow the items that were added after it.
-    return next((n for n in range(start, len(lines)) if _ITEM.match(lines[n])), len(lines))
+    return next((n for n in range(start, len(lines)) if fence and _ITEM.match(lines[n])), len(lines))

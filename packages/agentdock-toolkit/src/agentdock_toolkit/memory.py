@@ -13,7 +13,7 @@ from .documents import DocumentError, find_file, read_document, unix_lines
 from .entries import Entry, as_item, read_entries, without
 from .home import home_folder, project_key
 from .ranking import rank
-from .records import edit, inside, told_to_model
+from .records import Words, edit, read_inside, told_to_model
 from .workspace import Workspace
 from .workspace.text import cut
 
@@ -34,9 +34,8 @@ _GROWING = ("preferences", "memory", "decisions")
 _MAX_ENTRY = 2_000
 _MAX_RECALLED = 10
 
-_Words: TypeAlias = Annotated[str, Field(pattern=r"^[^\x00]*[^\s\x00][^\x00]*$")]
-_EntryText: TypeAlias = Annotated[_Words, Field(max_length=_MAX_ENTRY)]
-_Summary: TypeAlias = Annotated[_Words, Field(max_length=PROMPT_CHARS["context"])]
+_EntryText: TypeAlias = Annotated[Words, Field(max_length=_MAX_ENTRY)]
+_Summary: TypeAlias = Annotated[Words, Field(max_length=PROMPT_CHARS["context"])]
 
 
 class Memory:
@@ -57,19 +56,17 @@ class Memory:
         """The name and text of each file that has any, and why others couldn't be read."""
         found, problems = {}, []
         for kind in PROMPT_CHARS:
-            for file in self._candidates(kind):
+            own = self.path(kind)
+            fallbacks = ("CLAUDE.md", "AGENTS.md") if kind == "project" else ()
+            for file in filter(None, [own, *(find_file(self.workspace.root, name) for name in fallbacks)]):
                 try:
-                    real = file if file == self.path(kind) else inside(self.workspace, file)
-                    if text := read_document(real).text.strip():
+                    document = read_document(file) if file == own else read_inside(self.workspace, file)
+                    if text := document.text.strip():
                         found[kind] = (file.name, text)
                         break
                 except DocumentError as error:
                     problems.append(str(error))
         return found, problems
-
-    def _candidates(self, kind: Kind) -> list[Path]:
-        fallbacks = ("CLAUDE.md", "AGENTS.md") if kind == "project" else ()
-        return [self.path(kind), *filter(None, (find_file(self.workspace.root, n) for n in fallbacks))]
 
 
 def excerpt(kind: Kind, text: str) -> str:

@@ -11,12 +11,18 @@ from agentdock import Tool, ToolContext, ToolError, tool
 
 from .documents import parse_json, read_document, validated
 from .home import digest
-from .records import edit, told_to_model
+from .records import Words, edit, told_to_model
 
 _MAX_STEPS = 100
+_TAKES = {
+    "create": ("title", "steps"),
+    "add": ("steps",),
+    "update": ("step_name", "status", "note"),
+    "view": (),
+}
 
 _Status: TypeAlias = Literal["pending", "in_progress", "completed", "blocked", "skipped"]
-_Name: TypeAlias = Annotated[str, Field(pattern=r"\S", max_length=300)]
+_Name: TypeAlias = Annotated[Words, Field(max_length=300)]
 _Note: TypeAlias = Annotated[str, Field(max_length=500)]
 _Number: TypeAlias = Annotated[int, Field(ge=1)]
 
@@ -101,21 +107,13 @@ def planning_tools(folder: str | os.PathLike[str]) -> list[Tool]:
     return [plan, deep_reasoning]
 
 
-_TAKES = {
-    "create": ("title", "steps"),
-    "add": ("steps",),
-    "update": ("step_name", "status", "note"),
-    "view": (),
-}
-
-
 def _parse(file: Path, text: str) -> _Plan:
     return validated(_Plan, file, parse_json(file, text))
 
 
 @tool(idempotent=True)
 async def deep_reasoning(
-    thought: Annotated[str, Field(pattern=r"\S")],
+    thought: Words,
     thought_number: _Number,
     total_thoughts: _Number,
     next_thought_needed: bool,

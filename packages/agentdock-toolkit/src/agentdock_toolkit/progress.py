@@ -10,15 +10,15 @@ from pydantic import BaseModel, Field
 
 from agentdock import Tool, ToolError, tool
 
-from .documents import DocumentError, find_file, parse_json, read_document, validated
-from .records import edit, inside, told_to_model
+from .documents import DocumentError, find_file, parse_json, validated
+from .records import Words, edit, read_inside, told_to_model
 from .workspace import Workspace
 
 _NAME = "progress.json"
 _ACTIONS_SHOWN = 20
 
 _Status: TypeAlias = Literal["pending", "in_progress", "completed", "blocked"]
-_Text: TypeAlias = Annotated[str, Field(pattern=r"\S", max_length=2_000)]
+_Text: TypeAlias = Annotated[Words, Field(max_length=2_000)]
 
 
 class _Feature(BaseModel):
@@ -41,7 +41,7 @@ def progress_tools(workspace: Workspace) -> list[Tool]:
         """Read the project's features with their status, and the latest actions, from progress.json."""
         with told_to_model():
             file = _locate(workspace)
-            progress = _parse(file, read_document(file).text)
+            progress = _parse(file, read_inside(workspace, file).text)
         features, log = progress["features"], progress.get("log", [])
         answer = {"counts": Counter(each.get("status", "pending") for each in features), "features": features}
         if len(log) > _ACTIONS_SHOWN:
@@ -79,7 +79,7 @@ def progress_tools(workspace: Workspace) -> list[Tool]:
             return json.dumps(progress, indent=2, ensure_ascii=False) + "\n"
 
         with told_to_model():
-            edit(file := _locate(workspace), change)
+            edit(file := _locate(workspace), change, workspace=workspace)
         return f"{file.name} is updated."
 
     return [progress_read, progress_update]
@@ -90,7 +90,7 @@ def _locate(workspace: Workspace) -> Path:
     # Even inside the workspace, a link could turn an update into a write that needs approval.
     if file.is_symlink():
         raise DocumentError(file, "it is a link. Replace it with a plain file.")
-    return inside(workspace, file)
+    return file
 
 
 def _parse(file: Path, text: str) -> dict[str, Any]:

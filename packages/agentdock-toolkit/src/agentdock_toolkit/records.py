@@ -1,33 +1,60 @@
-"""What the tools that keep a file share: memory, plans and progress."""
+"""What the tools that keep a file share: memory, skills, plans and progress."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Annotated, TypeAlias
+
+from pydantic import AfterValidator
 
 from agentdock import ToolError
 
-from .documents import MAX_BYTES, DocumentError, file_errors, read_document
+from .documents import MAX_BYTES, Document, DocumentError, file_errors, read_document
 from .home import lock_for, make_private
-from .workspace import Workspace, write_atomically
+from .workspace import Workspace, disk, write_atomically
 
 
-def edit(file: Path, change: Callable[[str], str]) -> str:
-    """Replace the file's text, under its lock, and return the new text. Its encoding and line ends stay."""
+def _check_words(text: str) -> str:
+    if not text.strip() or "\0" in text:
+        raise ValueError("it can't be blank or hold NUL")
+    return text
+
+
+Words: TypeAlias = Annotated[str, AfterValidator(_check_words)]
+"""A tool's text parameter. It has no `pattern`, which not every provider's schemas allow."""
+
+
+def read_inside(workspace: Workspace, file: Path) -> Document:
+    """A file of the workspace. It can't be a link to the outside or to a secret, nor become one meanwhile."""
+    with naming(file):
+        target = workspace.resolve(file.relative_to(workspace.root))
+        return Document.of(file, disk.read(workspace, target, MAX_BYTES) if os.path.lexists(file) else b"")
+
+
+def edit(file: Path, change: Callable[[str], str], *, workspace: Workspace | None = None) -> str:
+    """Replace the file's text, under its lock, and return the new text. Its encoding and line ends stay.
+
+    A file in a `workspace` is never written through a link.
+    """
     with file_errors(file), lock_for(file):
-        document = read_document(file)
-        text = change(document.text)
-        if text != document.text:
-            if len(data := document.encode(text)) > MAX_BYTES:
-                raise DocumentError(file, f"it would have more than {MAX_BYTES:,} bytes. Remove some of it.")
-            make_private(file.parent)
-            write_atomically(file, data)
+        document = read_inside(workspace, file) if workspace else read_document(file)
+        if (text := change(document.text)) == document.text:
+            return text
+        if len(data := document.encode(text)) > MAX_BYTES:
+            raise DocumentError(file, f"it would have more than {MAX_BYTES:,} bytes. Remove some of it.")
+        if workspace:
+            disk.write(workspace, file, data)
+        else:
+            write_atomically(make_private(file.parent) / file.name, data)
         return text
 
 
-def inside(workspace: Workspace, path: Path) -> Path:
-    """Where a path of the workspace really is. A link to the outside or to a secret is refused."""
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Turns the workspace's refusal into a problem with that path."""
     try:
-        return workspace.resolve(path.relative_to(workspace.root))
+        yield
     except ToolError as error:
         raise DocumentError(path, str(error)) from None
 

@@ -14,9 +14,9 @@ from pydantic.alias_generators import to_camel
 
 from agentdock import Tool, tool
 
-from .documents import DocumentError, find_file, parse_yaml, read_document, validated
+from .documents import DocumentError, find_file, parse_yaml, validated
 from .ranking import rank
-from .records import inside
+from .records import Words, naming, read_inside
 from .workspace import Workspace
 from .workspace.text import cut
 
@@ -92,7 +92,7 @@ def skill_tools(workspace: Workspace) -> list[Tool]:
 
     @tool(idempotent=True)
     def search_skills(
-        query: Annotated[str, Field(pattern=r"\S", max_length=_MAX_FIELD)],
+        query: Annotated[Words, Field(max_length=_MAX_FIELD)],
         limit: Annotated[int, Field(ge=1, le=50)] = 5,
     ) -> list[dict[str, Any]] | str:
         """Find skills, which are instructions for particular tasks, or read one.
@@ -129,10 +129,12 @@ def _files(workspace: Workspace, report: Callable[[str], None]) -> Iterator[Path
         while queue:
             folder, depth = queue.popleft()
             try:
-                if (real := inside(workspace, folder)) in seen:
-                    continue
+                with naming(folder):
+                    real = workspace.resolve(folder.relative_to(workspace.root))
             except DocumentError as error:
                 report(str(error))
+                continue
+            if real in seen:
                 continue
             seen.add(real)
             if len(seen) > _MAX_FOLDERS:
@@ -146,7 +148,7 @@ def _files(workspace: Workspace, report: Callable[[str], None]) -> Iterator[Path
 
 
 def _read(workspace: Workspace, file: Path) -> Skill | None:
-    head, body = _split(file, read_document(inside(workspace, file)).text)
+    head, body = _split(file, read_inside(workspace, file).text)
     if isinstance(data := parse_yaml(file, head), dict):
         data = {key: value for key, value in data.items() if value is not None}
     about = validated(_Frontmatter, file, data)

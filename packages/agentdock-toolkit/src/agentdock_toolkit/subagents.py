@@ -2,15 +2,14 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Annotated, Literal
-
-from pydantic import Field
+from typing import TYPE_CHECKING, Literal
 
 from agentdock import AgentDock, ContextManagement, Tool, ToolContext, tool
 from agentdock_contracts import Json
 from agentdock_models import AgentDockModel
 
 from .prompt import WORDING
+from .records import Words
 
 if TYPE_CHECKING:
     from agentdock.tracing import Tracing
@@ -36,7 +35,7 @@ def subagent_tools(
         # Entering it again is safe: it joins the child's run, whose own journal guards the child's tools.
         @tool(idempotent=True)
         async def spawn_agent(
-            task: Annotated[str, Field(pattern=r"\S")],
+            task: Words,
             ctx: ToolContext,
             role: Literal["coder", "researcher", "analyst", "generic"] = "generic",
             context: str = "",
