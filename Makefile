@@ -2,7 +2,7 @@
 UV := $(shell command -v uv || echo .tools/uv/bin/uv)
 BIN := .venv/bin
 
-.PHONY: install demo test test-live lint format build bench chaos peers compare
+.PHONY: install demo demo-hub test test-install test-versions test-live lint format docs build bench chaos peers compare
 
 .tools/uv/bin/uv:
 	python3 -m venv .tools/uv
@@ -14,8 +14,18 @@ install: $(UV)
 demo: install
 	$(BIN)/python examples/support_desk.py
 
+demo-hub: install
+	$(BIN)/python examples/hub_demo.py
+
 test: install
 	$(BIN)/pytest -n 2 --dist worksteal -ra
+
+test-install: install
+	$(BIN)/pytest -n 2 --dist worksteal -ra -m install tests/packaging
+
+test-versions: $(UV)
+	.ci/test-core-on newest-python
+	.ci/test-core-on lowest-versions
 
 test-live: install
 	tests/live/with-ollama $(BIN)/pytest -m live tests/live
@@ -31,8 +41,11 @@ format: install
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
+docs: install
+	$(BIN)/mkdocs build --quiet --strict --config-file .mkdocs.yml
+
 build: $(UV)
-	$(UV) build --quiet --all-packages --out-dir dist
+	$(UV) build --quiet --all-packages --clear --out-dir dist
 
 chaos: install
 	PYTHONPATH=tests $(BIN)/python -m chaos $(ARGS)

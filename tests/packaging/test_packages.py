@@ -1,13 +1,15 @@
 """What is shipped, and what importing it loads."""
 
-import shutil
 import subprocess
 import sys
+import tarfile
 import zipfile
 from email import message_from_bytes
 from importlib import metadata
 from pathlib import Path
 
+import pytest
+from packaging.metadata import Metadata
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -15,29 +17,39 @@ ROOT = Path(__file__).parents[2]
 PACKAGES = sorted(project.parent for project in ROOT.glob("packages/*/pyproject.toml"))
 
 
-def test_each_package_builds_a_typed_wheel_that_pins_the_others(tmp_path):
-    uv = shutil.which("uv") or ROOT / ".tools/uv/bin/uv"
-    subprocess.run(
-        [uv, "build", "--quiet", "--all-packages", "--wheel", "--out-dir", tmp_path], cwd=ROOT, check=True
-    )
-
+def test_each_package_builds_a_typed_wheel_that_pins_the_others(dist):
     versions, pins = set(), set()
     for package in PACKAGES:
         module, source = package.name.replace("-", "_"), package / "src"
-        (path,) = tmp_path.glob(f"{module}-*.whl")
+        (path,) = dist.glob(f"{module}-*.whl")
         with zipfile.ZipFile(path) as wheel:
             shipped = {name for name in wheel.namelist() if ".dist-info/" not in name}
             (about,) = [name for name in wheel.namelist() if name.endswith(".dist-info/METADATA")]
             about = message_from_bytes(wheel.read(about))
-        modules = {file.relative_to(source).as_posix() for file in source.rglob("*.py")}
-        assert shipped >= modules | {f"{module}/py.typed"}
-        assert {name.partition("/")[0] for name in shipped} == {module}
+        files = [file for file in source.rglob("*") if file.is_file() and file.suffix != ".pyc"]
+        assert shipped == {file.relative_to(source).as_posix() for file in files} | {f"{module}/py.typed"}
         versions.add(about["Version"])
         needs = map(Requirement, about.get_all("Requires-Dist", ()))
         pins |= {str(need.specifier) for need in needs if need.name.startswith("agentdock")}
 
     (version,) = versions
     assert pins == {f"=={version}"}
+
+
+@pytest.mark.parametrize("package", PACKAGES, ids=lambda package: package.name)
+def test_a_wheel_and_an_sdist_carry_the_licence_the_readme_and_metadata(dist, package):
+    stem, licence = package.name.replace("-", "_"), (ROOT / "LICENSE").read_bytes()
+    (wheel,), (sdist,) = dist.glob(f"{stem}-*.whl"), dist.glob(f"{stem}-*.tar.gz")
+    release = sdist.name.removesuffix(".tar.gz")
+    with zipfile.ZipFile(wheel) as wheel, tarfile.open(sdist) as sdist:
+        assert wheel.read(f"{release}.dist-info/licenses/LICENSE") == licence
+        assert sdist.extractfile(f"{release}/LICENSE").read() == licence
+        about = Metadata.from_email(wheel.read(f"{release}.dist-info/METADATA"))
+
+    assert (about.license_expression, str(about.requires_python)) == ("MIT", ">=3.11")
+    assert about.summary
+    assert about.description == (package / "README.md").read_text()
+    assert [need.name for need in about.requires_dist or () if not need.specifier] == []
 
 
 def loaded_by(module):

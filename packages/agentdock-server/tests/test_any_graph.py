@@ -1,13 +1,9 @@
-"""The server with a graph that is a plain class, with bad input, and as a wheel on its own."""
+"""The server with a graph that is a plain class, and with bad input."""
 
 import asyncio
 import json
-import shutil
-import subprocess
-import sys
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from uuid import uuid4
 
 import pytest
@@ -164,49 +160,3 @@ async def test_bad_input_is_refused_by_name_and_stores_nothing(serve):
             response.text,
         )
     assert await client.threads.count() == 0
-
-
-ALONE = """
-import asyncio, importlib.util
-import httpx
-import agentdock_server
-
-assert "site-packages" in agentdock_server.__file__
-for runtime in ("langgraph", "langchain", "agentdock", "agentdock_langgraph"):
-    assert importlib.util.find_spec(runtime) is None, runtime
-
-class Echo:
-    async def stream(self, run):
-        self.said = run.input
-        yield agentdock_server.Chunk("values", run.input)
-
-    async def get_state(self, scope, *, subgraphs=False):
-        return {"values": self.said}
-
-async def main():
-    app = agentdock_server.create_app(graphs={"echo": Echo()})
-    async with app.state.server, httpx.AsyncClient(transport=httpx.ASGITransport(app)) as http:
-        body = {"assistant_id": "echo", "input": {"a": 1}}
-        print((await http.post("http://127.0.0.1/runs/wait", json=body)).text)
-
-asyncio.run(main())
-"""
-
-
-def test_the_installed_wheel_serves_a_run_with_no_graph_runtime(tmp_path):
-    root = Path(__file__).parents[3]
-    uv = shutil.which("uv") or root / ".tools/uv/bin/uv"
-    python = tmp_path / "env/bin/python"
-
-    def call(*command):
-        done = subprocess.run(command, cwd=root, capture_output=True, text=True, check=False)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
-
-    call(uv, "build", "--wheel", "--all-packages", "--out-dir", tmp_path)
-    # Whichever of our packages the server needs must come from these wheels, and never from an index.
-    ours = [f"{wheel.name.partition('-')[0]} @ {wheel.as_uri()}" for wheel in tmp_path.glob("*.whl")]
-    (tmp_path / "ours.txt").write_text("\n".join(ours))
-    call(uv, "venv", "--python", sys.executable, tmp_path / "env")
-    call(uv, "pip", "install", "--python", python, "--constraint", tmp_path / "ours.txt", "agentdock-server")
-    assert call(python, "-I", "-c", ALONE) == '{"a":1}\n'
