@@ -52,8 +52,15 @@ async def test_a_wrong_key_is_also_logged_since_the_text_is_only_empty(dock, pro
     result = await ask(dock(provider.model(wire=wire)))
     assert (result.text, result.error_code) == ("", "model_credentials")
     assert "Check api_key or its environment variable" in result.error
-    assert result.error in caplog.text
+    assert repr(result.error) in caplog.text
     assert provider.api_key not in caplog.text
+
+
+async def test_a_providers_words_in_the_log_cannot_control_the_terminal(dock, provider, caplog):
+    provider.script = lambda body: HttpError(503, "a\x1b[2Jb\nc")
+    await ask(dock(AgentDockModel.fallback(*[provider.model(max_retries=0)] * 2)))
+    logged = [each.getMessage() for each in caplog.records if each.name.startswith("agentdock")]
+    assert [message.isprintable() for message in logged] == [True, True]
 
 
 async def test_the_log_of_a_failure_does_not_quote_the_answer(dock, caplog):

@@ -76,7 +76,7 @@ class Driver(ABC):
             refused = error.code == "model_request_invalid" and not deltas.sent
             if not (refused and (simple := simplified(request.conversation))):
                 raise
-            logger.warning("Asking %s again without earlier media and reasoning. %s", self.name, error)
+            logger.warning("Asking %s again without earlier media and reasoning. %r", self.name, str(error))
             try:
                 return await self._retried(replace(request, conversation=simple), deltas)
             except ModelError as again:

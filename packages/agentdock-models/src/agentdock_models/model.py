@@ -155,7 +155,7 @@ class _Fallback(AgentDockModel):
             except ModelError as error:
                 if emitted or error.code in _NO_FALLBACK:
                     raise
-                logger.warning("%s failed, so the next model is asked. %s", model.name, error)
+                logger.warning("%s failed, so the next model is asked. %r", model.name, str(error))
         return await self._models[-1].generate(request, on_delta)
 
     async def close(self) -> None:

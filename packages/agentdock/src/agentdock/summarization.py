@@ -96,7 +96,7 @@ class Summarizer:
         try:
             text = await self._summarize(phase, messages[:cut])
         except ModelError as error:
-            logger.warning("The conversation could not be summarized (%s): %s", error.code, error)
+            logger.warning("The conversation could not be summarized (%s): %r", error.code, str(error))
             phase.summary_failed = True
             return False
         kept = cut < len(messages)

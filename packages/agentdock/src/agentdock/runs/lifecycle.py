@@ -110,8 +110,8 @@ async def _drive(phase: Phase) -> None:
 
 def _log_failure(result: RunResult) -> None:
     """A program that prints only `result.text` would otherwise show nothing for a wrong key or URL."""
-    # Other messages may quote the model's answer.
-    cause = result.error if isinstance(result.exception, ModelError) else "`result.error` says why."
+    # Other messages may quote the model's answer. A provider's is escaped, as it may reach a terminal.
+    cause = repr(result.error) if isinstance(result.exception, ModelError) else "`result.error` says why."
     logger.warning("Run %r failed with %s. %s", result.run_id, result.error_code, cause)
 
 
