@@ -113,7 +113,7 @@ class Runtime:
     def unfinished(self) -> list[Ticket]:
         return [ticket for tickets in self.tickets.values() for ticket in tickets]
 
-    def ensure_connected(self) -> None:
+    def refuse_if_shut_down(self) -> None:
         if self._shut_down:
             raise AgentClosedError("The agent is closed.")
 

@@ -96,7 +96,7 @@ async def _stored_entries(
                 if run.ended:
                     return
                 position = commit.stop
-                runtime.ensure_connected()
+                runtime.refuse_if_shut_down()
             if session.leased and not run.paused:
                 session = await runtime.poller.changed(session)
                 continue
@@ -113,5 +113,5 @@ async def _stored_entries(
 
 
 async def _session_now(runtime: "Runtime", listing: Listing) -> Document | None:
-    runtime.ensure_connected()
+    runtime.refuse_if_shut_down()
     return await runtime.store.get(SESSIONS, listing.address.key)
