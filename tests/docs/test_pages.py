@@ -6,6 +6,7 @@ import inspect
 import json
 import re
 import sys
+import threading
 from pathlib import Path
 from types import ModuleType
 from urllib.parse import unquote, urlsplit
@@ -17,7 +18,8 @@ from sybil.evaluators.python import pad
 from sybil.parsers.markdown import CodeBlockParser
 
 from support.databases import Places
-from support.provider import Call
+from support.hub import HubServer
+from support.provider import Call, HttpError
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted(
@@ -66,6 +68,47 @@ def answer(body):
     return json.dumps(example_of(wanted["schema"])) if "schema" in wanted else "Here is your answer."
 
 
+def answer_in_kind(body):
+    """The provider only streams, but Anthropic's own client also asks for whole messages."""
+    step = answer(body)
+    if body.get("stream") or not body["model"].startswith("claude"):
+        return step
+    if isinstance(step, Call):
+        block, reason = (
+            {"type": "tool_use", "id": "toolu_1", "name": step.name, "input": step.input},
+            "tool_use",
+        )
+    else:
+        block, reason = {"type": "text", "text": step}, "end_turn"
+    message = {
+        "id": "msg_1",
+        "type": "message",
+        "role": "assistant",
+        "model": body["model"],
+        "content": [block],
+    }
+    return HttpError(
+        200, body=message | {"stop_reason": reason, "usage": {"input_tokens": 10, "output_tokens": 5}}
+    )
+
+
+@pytest.fixture
+def hub():
+    """The settings of a real hub, whose reviewer approves everything."""
+
+    def review():
+        while not done.wait(0.1):
+            for change in reviewer.pending(0):
+                reviewer.decide(change, approved=True)
+
+    with HubServer() as server:
+        reviewer, done = server.reviewer(), threading.Event()
+        (thread := threading.Thread(target=review)).start()
+        yield {"AGENTDOCK_API_KEY": server.key(), "AGENTDOCK_BASE_URL": server.url}
+        done.set()
+        thread.join()
+
+
 @pytest.fixture
 def places(monkeypatch):
     """Servers for one page alone, because a page uses the default schema or names its own."""
@@ -80,11 +123,13 @@ def run(provider, request, monkeypatch, tmp_path):
     """Runs a page's blocks in order, as one script in an empty folder."""
 
     def run(page):
-        provider.script = answer
+        provider.script = answer_in_kind
         environment = provider.env | {"AGENT_SDK_HOME": str(tmp_path / "home")}
         for variable, kind in SERVERS.items():
             if any(variable in block.parsed for block in blocks(page)):
                 environment[variable] = request.getfixturevalue(kind).server_url
+        if any("AgentDockHub" in block.parsed for block in blocks(page)):
+            environment |= request.getfixturevalue("hub")
         for variable, value in environment.items():
             monkeypatch.setenv(variable, value)
         monkeypatch.chdir(tmp_path)

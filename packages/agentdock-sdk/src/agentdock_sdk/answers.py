@@ -1,14 +1,20 @@
 """A model's answer as plain data, taken from a whole message or put together from a stream."""
 
 import json
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from typing import Any
 
 from .events import TOKENS, Json
 
 _BY_CHOICE = ("tool_use", "end_turn", "pause_turn")
 _DELTAS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
+# Nearly every frame has this form. Taking the text out of it is several times quicker than parsing it.
+_PLAIN_DELTA = re.compile(
+    rb'event: content_block_delta\ndata: \{"type": ?"content_block_delta", ?"index": ?(\d+), ?"delta": ?'
+    rb'\{"type": ?"(?:text_delta", ?"text|thinking_delta", ?"thinking|input_json_delta", ?"partial_json)": ?'
+    rb'"((?:[^"\\\r\n]++|\\.)*+)" *\} *\} *\n\n'
+)
 _decode = json.JSONDecoder().decode
 
 
@@ -18,9 +24,13 @@ class Frames:
     def __init__(self) -> None:
         self._rest = bytearray()
         self._after_return = False
+        self.between = True
+        """Whether the last chunk ended with a frame."""
 
-    def feed(self, chunk: bytes) -> Iterator[tuple[bytes, Any]]:
-        """Each frame that the chunk completes, less its blank line, with its data if the client reads it."""
+    def feed(self, chunk: bytes) -> list[bytes]:
+        """The frames that the chunk completes, with every line ending as a line feed."""
+        if not chunk:
+            return []
         if self._after_return:
             chunk = chunk.removeprefix(b"\n")
         self._after_return = chunk.endswith(b"\r")
@@ -28,25 +38,24 @@ class Frames:
             chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         searched = max(len(self._rest) - 1, 0)
         self._rest += chunk
-        if (end := self._rest.rfind(b"\n\n", searched)) >= 0:
-            whole = bytes(self._rest[:end])
-            del self._rest[: end + 2]
-            for frame in whole.split(b"\n\n"):
-                yield frame, _data(frame)
+        self.between = self._rest.endswith(b"\n\n") and not self._after_return
+        if (end := self._rest.rfind(b"\n\n", searched)) < 0:
+            return []
+        whole = bytes(self._rest[:end])
+        del self._rest[: end + 2]
+        return [frame + b"\n\n" for frame in whole.split(b"\n\n")]
 
 
 def _data(frame: bytes) -> Any:
-    head, _, data = frame.partition(b"\ndata: ")
-    # Nearly every frame is a delta on one line, and needs no more parsing.
-    if head != b"event: content_block_delta" or b"\n" in data:
-        fields = defaultdict(list)
-        for name, _, value in (line.partition(b":") for line in frame.split(b"\n")):
-            fields[name].append(value.removeprefix(b" "))
-        if fields[b"event"][-1:] in ([], [b"ping"]):
-            return None
-        data = b"\n".join(fields[b"data"])
+    """The frame's event, unless the client skips it or fails on it."""
+    fields = defaultdict(list)
+    for line in frame.split(b"\n"):
+        name, _, value = line.partition(b":")
+        fields[name].append(value.removeprefix(b" "))
+    if fields[b"event"][-1:] in ([], [b"ping"]):
+        return None
     try:
-        return _decode(data.decode())
+        return _decode(b"\n".join(fields[b"data"]).decode())
     except ValueError:
         return None
 
@@ -60,7 +69,8 @@ class Answer:
         self._model = ""
         self._stop_reason: str | None = None
         self._usage: Json = {}
-        self._pieces: defaultdict[int, list[str]] = defaultdict(list)
+        self._pieces: defaultdict[int, list[bytes]] = defaultdict(list)
+        """Each block's deltas, as the insides of JSON strings."""
         self._unfinished: set[int] = set()
 
     def take(self, message: Json) -> None:
@@ -73,12 +83,19 @@ class Answer:
         self._stop_reason = message.get("stop_reason")
         self._usage = message.get("usage") or {}
 
-    def apply(self, event: Json) -> None:
-        """Take one event of a stream."""
+    def take_delta(self, frame: bytes) -> bool:
+        """Take the frame if it is a plain delta, and say whether it was."""
+        if delta := _PLAIN_DELTA.fullmatch(frame):
+            self._pieces[int(delta[1])].append(delta[2])
+        return delta is not None
+
+    def take_frame(self, frame: bytes) -> None:
+        if self.take_delta(frame) or not (event := _data(frame)):
+            return
         match event.get("type"):
             case "content_block_delta":
                 if field := _DELTAS.get(event["delta"]["type"]):
-                    self._pieces[event["index"]].append(event["delta"][field])
+                    self._pieces[event["index"]].append(json.dumps(event["delta"][field])[1:-1].encode())
             case "content_block_start":
                 self._unfinished.add(len(self.blocks))
                 self.blocks.append(event["content_block"])
@@ -101,7 +118,7 @@ class Answer:
         """The blocks so far, and apart from them the tool calls that were cut off."""
         blocks, cut = [], []
         for index, block in enumerate(self.blocks):
-            streamed = "".join(self._pieces.get(index, ()))
+            streamed = _decode((b'"%b"' % b"".join(self._pieces.get(index, ()))).decode())
             kind = block["type"]
             if kind in ("text", "thinking"):
                 blocks.append(block | {kind: block[kind] + streamed})
@@ -114,7 +131,9 @@ class Answer:
 
     def _arguments(self, index: int, streamed: str) -> Json | None:
         # The last call of an answer that was cut short can parse, and still lack arguments.
-        if index in self._unfinished or (index == len(self.blocks) - 1 and self._stop_reason not in _BY_CHOICE):
+        if index in self._unfinished or (
+            index == len(self.blocks) - 1 and self._stop_reason not in _BY_CHOICE
+        ):
             return None
         try:
             arguments = _decode(streamed) if streamed else self.blocks[index].get("input")

@@ -57,22 +57,19 @@ class Call:
 
     def feed(self, chunk: bytes) -> bytes:
         """Take part of a stream. Everything from the start of a write on is held, to keep the order."""
+        if self._frames.between and not self._held and self._answer.take_delta(chunk):
+            return chunk
         if not self._finished:
             self._record.before_end.add(self._count)
         answer, gated = self._answer, self._policy.require_approval
         passed: list[bytes] = []
         try:
-            for frame, event in self._frames.feed(chunk):
-                known = len(answer.blocks)
-                if event:
-                    answer.apply(event)
-                if not gated:
-                    continue
-                holding = self._held or (len(answer.blocks) > known and self._writes(answer.blocks[known:]))
-                if holding and not (event and event.get("type") == "error"):
-                    self._held += (frame, b"\n\n")
-                else:
-                    passed += (frame, b"\n\n")
+            for frame in self._frames.feed(chunk):
+                known, fault = len(answer.blocks), answer.error
+                answer.take_frame(frame)
+                holding = gated and (self._held or self._writes(answer.blocks[known:]))
+                # An error passes, so that the client raises it as usual.
+                (self._held if holding and answer.error is fault else passed).append(frame)
         except Exception as error:
             self._cannot_read(error)
         if answer.stopped:

@@ -1,6 +1,5 @@
 """The entry point."""
 
-import math
 import os
 import re
 import weakref
@@ -19,6 +18,7 @@ from .sessions import Link
 
 WRITE_TOOLS = frozenset({"Write", "Edit", "MultiEdit", "Bash"})
 """The tools whose calls are writes, unless `write_tools` says otherwise."""
+_YEAR = 366 * 86_400
 
 
 class AgentDockHub:
@@ -47,10 +47,8 @@ class AgentDockHub:
         self._url = _url(base_url or os.environ.get("AGENTDOCK_BASE_URL") or "http://localhost:3000")
         if isinstance(approval_timeout, timedelta):
             approval_timeout = approval_timeout.total_seconds()
-        if not 0 < approval_timeout < math.inf:
-            raise ValueError(
-                f"approval_timeout must be a positive number of seconds, not {approval_timeout}."
-            )
+        if not 0 < approval_timeout <= _YEAR:
+            raise ValueError(f"approval_timeout must be over 0 and at most a year, not {approval_timeout}.")
         if on_no_decision not in ("raise", "allow"):
             raise ValueError(f"on_no_decision must be 'raise' or 'allow', not {on_no_decision!r}.")
         names = frozenset(write_tools)

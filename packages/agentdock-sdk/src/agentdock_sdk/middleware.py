@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import aclosing
 from datetime import timedelta
 from typing import Any
 
@@ -78,9 +77,6 @@ class Reporter(Middleware):
             return None
         if request.stream and response.is_success and not response.is_closed:
             response.stream = _Body(call, response)
-            # The body comes out decoded.
-            response.headers.pop("content-encoding", None)
-            response.headers.pop("content-length", None)
             return None
         return response
 
@@ -103,27 +99,30 @@ class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
 
     def __init__(self, call: Call, response: httpx2.Response) -> None:
         self._call = call
-        self._source = httpx2.Response(
-            response.status_code, headers=response.headers, stream=response.stream, request=response.request
+        self._source: Any = response.stream
+        # Compressed bytes are decoded here, and no longer by the response.
+        response.headers.pop("content-length", None)
+        encoding = response.headers.pop("content-encoding", None)
+        self._decoder = encoding and httpx2.Response(
+            200, headers={"content-encoding": encoding}, stream=self._source, request=response.request
         )
 
     @property
     def elapsed(self) -> timedelta | None:
         """Where httpx looks for `Response.elapsed`."""
-        return getattr(self._source.stream, "elapsed", None)
+        return getattr(self._source, "elapsed", None)
 
     def __iter__(self) -> Iterator[bytes]:
         with self._call.watched():
-            for chunk in self._source.iter_bytes():
-                yield self._call.feed(chunk)
+            yield from map(self._call.feed, self._decoder.iter_bytes() if self._decoder else self._source)
             _approve(self._call)
         yield self._call.release()
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
+        source = self._decoder.aiter_bytes() if self._decoder else self._source
         with self._call.watched():
-            async with aclosing(self._source.aiter_bytes()) as chunks:
-                async for chunk in chunks:
-                    yield self._call.feed(chunk)
+            async for chunk in source:
+                yield self._call.feed(chunk)
             await _approve_async(self._call)
         yield self._call.release()
 

@@ -1,0 +1,192 @@
+"""Sessions: how they start and end, whose calls they get, and Stop."""
+
+import asyncio
+import gc
+import os
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from uuid import uuid4
+
+import pytest
+from anthropic import Anthropic, AsyncAnthropic
+from blockbuster import blockbuster_ctx
+
+from agentdock_sdk import AgentDockHub, ChangeRejectedError, SessionStoppedError
+from support.hub import wait_for
+from support.provider import Call
+
+
+def prompted(ask, text):
+    return ask | {"messages": [{"role": "user", "content": text}]}
+
+
+def ending(reviewer, session):
+    stored = reviewer.session(session.id)
+    return stored["status"], stored.get("error")
+
+
+@pytest.mark.parametrize("options", [{}, {"status": "done"}, {"status": "failed", "error": "It broke."}])
+def test_a_session_ends_as_it_is_told(options, wrap, reviewer):
+    client = wrap()
+    with client.with_session() as session:
+        client.end_session(**options)
+    assert ending(reviewer, session) == (options.get("status", "terminated"), options.get("error"))
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [(KeyError("x"), ("failed", "KeyError: 'x'")), (KeyboardInterrupt(), ("terminated", None))],
+)
+def test_an_exception_ends_the_block_and_passes_on(error, expected, wrap, reviewer):
+    with pytest.raises(type(error)), wrap().with_session() as session:
+        raise error
+    assert ending(reviewer, session) == expected
+
+
+def test_blocks_nest_and_each_client_has_its_own_session(wrap, say, ask, timeline):
+    client, other = wrap(), wrap()
+    with client.with_session() as outer, other.with_session() as apart:
+        with client.with_options(timeout=9).with_session() as inner:
+            client.messages.create(**prompted(ask, "inner"))
+        client.messages.create(**prompted(ask, "outer"))
+    assert [timeline(each)[::2] for each in (inner, outer, apart)] == [
+        [("prompt", "inner")],
+        [("prompt", "outer")],
+        [],
+    ]
+
+
+def test_threads_keep_their_sessions_apart(wrap, say, ask, timeline, background):
+    client, together = wrap(), threading.Barrier(6)
+
+    def work():
+        with client.with_session() as session:
+            together.wait(30)
+            list(client.messages.create(**prompted(ask, session.id), stream=True))
+            together.wait(30)
+        return session
+
+    for future in [background(work) for _ in range(6)]:
+        assert timeline(session := future.result(60)) == [("prompt", session.id), ("text", "Done.")]
+
+
+async def test_tasks_keep_their_sessions_apart_and_never_block_the_loop(wrap, say, ask, timeline, reviewer):
+    client = wrap(AsyncAnthropic, require_approval=True, approval_timeout=0.05, on_no_decision="allow")
+    await client.messages.create(**ask)  # Anthropic's client reads files on first use.
+    client.hub.close()
+    say(Call("Bash", {}))
+    together = asyncio.Barrier(6)
+
+    async def work():
+        async with client.with_session() as session:
+            await together.wait()
+            await asyncio.create_task(client.messages.create(**prompted(ask, session.id)))
+            await together.wait()
+        return session
+
+    with blockbuster_ctx("agentdock_sdk") as buster:
+        buster.functions["threading.Lock.acquire"].can_block_in("agentdock_sdk/sessions.py", "start")
+        sessions = await asyncio.gather(*(work() for _ in range(6)))
+    for session in sessions:
+        assert [text for kind, text in timeline(session) if kind == "prompt"] == [session.id]
+        assert ending(reviewer, session) == ("done", None)
+
+
+def test_calls_without_a_session_share_one(wrap, say, ask, server, reviewer, background):
+    project = uuid4().hex
+    client = wrap(api_key=server.key(project))
+    background(lambda: client.messages.create(**ask)).result(30)
+    client.messages.create(**ask)
+    client.end_session(status="done")
+    client.messages.create(**ask)
+    client.hub.close()
+    found = [(each["status"], each["usage"]["calls"]) for each in reviewer.sessions(project=project)]
+    assert found == [("terminated", 1), ("done", 2)]
+
+
+def test_a_stop_makes_the_next_call_raise_before_it_is_sent(wrap, say, ask, reviewer, provider):
+    client = wrap()
+    with suppress(SessionStoppedError), client.with_session() as session:
+        reviewer.stop(reviewer.session(session.id))
+        # The session has sent nothing since, so only the poll can have brought the news.
+        wait_for(lambda: session._record.stopped)
+        with pytest.raises(SessionStoppedError, match=r"^\[AgentDock\]"):
+            client.messages.stream(**ask).__enter__()
+        client.messages.create(**ask)
+    assert provider.requests == []
+    with client.with_session():
+        assert client.messages.create(**ask).content[0].text == "Done."
+
+
+def test_a_stop_is_noticed_among_more_sessions_than_one_poll_takes(wrap, reviewer, monkeypatch):
+    monkeypatch.setattr("agentdock_sdk.sessions._STOPS_AT_ONCE", 2)
+    client = wrap()
+    sessions = [client.with_session() for _ in range(5)]
+    reviewer.stop(reviewer.session(sessions[-1].id))
+    wait_for(lambda: [session._record.stopped for session in sessions] == [False] * 4 + [True])
+
+
+def test_a_stop_rejects_a_waiting_write(wrap, say, ask, reviewer, background, pending):
+    say(Call("Bash", {}))
+    client = wrap(require_approval=True, on_no_decision="allow")
+    session = client.with_session()
+    call = background(lambda: client.messages.create(**ask))
+    pending(session)
+    reviewer.stop(reviewer.session(session.id))
+    with pytest.raises(ChangeRejectedError, match="stopped"):
+        call.result(30)
+
+
+def test_a_dropped_session_ends_and_a_dropped_hub_frees_its_threads(server, reviewer, provider):
+    before = set(threading.enumerate())
+    plain = Anthropic(api_key="none", base_url=provider.url)
+    client = AgentDockHub(api_key=server.api_key, base_url=server.url).wrap_anthropic(plain)
+    first = client.with_session().id
+    second = client.with_session().id
+    wait_for(lambda: reviewer.session(first)["status"] == "terminated")
+    assert reviewer.session(second)["status"] == "running"
+
+    threads = set(threading.enumerate()) - before
+    del client
+    gc.collect()
+    wait_for(lambda: threads and not any(thread.is_alive() for thread in threads))
+    assert reviewer.session(second)["status"] == "terminated"
+
+
+SCRIPT = """
+import multiprocessing, os, sys
+from anthropic import Anthropic
+from agentdock_sdk import AgentDockHub
+
+client = AgentDockHub().wrap_anthropic(Anthropic(default_headers={"connection": "close"}))
+session = client.with_session(name="Forks")
+
+def ask(text):
+    client.messages.create(model="m", max_tokens=9, messages=[{"role": "user", "content": text}])
+    print(session.id, flush=True)
+
+ask("before")
+if not os.fork():
+    sys.exit(ask("fork"))
+os.wait()
+worker = multiprocessing.get_context("fork").Process(target=ask, args=["worker"])
+worker.start()
+worker.join()
+ask("after")
+"""
+
+
+def test_forks_report_apart_and_exit_flushes(server, provider, say, reviewer, timeline):
+    hub = {"AGENTDOCK_API_KEY": server.api_key, "AGENTDOCK_BASE_URL": f"http://localhost:{server.port}/"}
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", SCRIPT]
+    ended = subprocess.run(command, env=os.environ | provider.env | hub, capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (0, "")
+
+    ids = dict.fromkeys(ended.stdout.split())
+    prompts = [[text for kind, text in timeline(each) if kind == "prompt"] for each in ids]
+    assert prompts == [["before", "after"], ["fork"], ["worker"]]
+    assert {(each["name"], each["status"]) for each in map(reviewer.session, ids)} == {
+        ("Forks", "terminated")
+    }
