@@ -42,7 +42,7 @@ format: install
 	$(BIN)/ruff format .
 
 docs: install
-	$(BIN)/mkdocs build --quiet --strict --config-file .mkdocs.yml
+	$(BIN)/zensical build --clean --strict --config-file .mkdocs.yml
 
 build: $(UV)
 	$(UV) build --quiet --all-packages --clear --out-dir dist
