@@ -11,6 +11,7 @@ Press Ctrl-C at the question and run it again: the refund still waits, in SQLite
 
 import asyncio
 import json
+import logging
 import os
 import re
 import sys
@@ -182,6 +183,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    logging.getLogger("agentdock").setLevel(logging.ERROR)  # A failed run is shown below, not logged too.
     try:
         main()
     except (KeyboardInterrupt, EOFError):
