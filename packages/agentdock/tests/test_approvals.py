@@ -380,6 +380,20 @@ async def test_a_suspended_call_is_entered_again_with_its_answers_and_its_timeou
     assert desk.effects == [("lookup", "A")]
 
 
+async def test_a_call_that_suspends_again_keeps_its_earlier_answers(dock, sqlite):
+    @tool
+    def survey(ctx: ToolContext) -> list:
+        if len(ctx.all_decisions) < 2:
+            ctx.suspend(ToolCall(tool_call_id="q", name="question", input={}))
+        return [[each.reason for each in answers] for answers in (ctx.all_decisions, ctx.decisions)]
+
+    result = await dock([call("survey")], survey, checkpoint=sqlite.open()).run("Go.", session_id="s")
+    for reason in ("first", "second"):
+        agent = dock(["Done."], survey, checkpoint=sqlite.open())
+        result = await agent.resume(result.run_id, approve(result, reason=reason), session_id="s")
+    assert result.tool_results[0].output == [["first", "second"], ["second"]]
+
+
 async def test_time_used_before_a_suspension_still_counts(dock):
     @tool(timeout=0.5)
     async def transfer(ctx: ToolContext) -> None:

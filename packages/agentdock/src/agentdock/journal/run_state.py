@@ -54,6 +54,7 @@ class CallState:
     suspended: CallSuspended | None = None
     decisions: list[RecordedDecision] = field(default_factory=list)
     """The answers to its latest suspension."""
+    all_decisions: list[RecordedDecision] = field(default_factory=list)
     delegated: dict[str, Delegated] = field(default_factory=dict)
     """By key, the calls that child agents have made for it."""
     answer: CallAnswered | None = None
@@ -184,6 +185,7 @@ class RunState:
             state = self.turn[call_id]
             if state.suspended:
                 state.decisions.append(decision)
+                state.all_decisions.append(decision)
                 continue
             state.request, state.approval = request, decision
             if decision.approved and decision.input is not None:

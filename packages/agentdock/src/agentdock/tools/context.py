@@ -49,6 +49,8 @@ class ToolContext(Generic[ContextT]):
     """Set when the call times out or is cancelled. `is_set()` works from a thread."""
     decisions: Sequence[RecordedDecision] = ()
     """The answers to the call's last `suspend`, in the order of its questions."""
+    all_decisions: Sequence[RecordedDecision] = ()
+    """The answers to every `suspend` of the call, oldest first."""
     _report: Callable[[str], None] | None = field(default=None, repr=False)
     _phase: "Phase | None" = field(default=None, repr=False)
 
