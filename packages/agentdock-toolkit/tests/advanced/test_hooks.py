@@ -7,6 +7,8 @@ import pytest
 
 from agentdock import InvalidArgumentError, InvalidResumeError, ToolCall, ToolContext, tool
 from agentdock_checkpoint_sqlite import SqliteCheckpoint
+from agentdock_models import ScriptedModel
+from agentdock_toolkit import create_agent
 from agentdock_toolkit.advanced import HookNotWaitingError, define_hook, get_hook_registry
 from support.agents import approve, call, until
 
@@ -231,6 +233,15 @@ async def test_a_child_agents_hook_is_answered_through_its_parent(dock):
     with pytest.raises(InvalidArgumentError):
         await hooks.resume(hook.id, "yes")
     assert outputs(await hooks.resume(hook.id, True)) == ["True"]
+
+
+async def test_the_toolkits_agent_has_hooks_too(tmp_path):
+    model = ScriptedModel([BUY, "Done."])
+    async with create_agent(name="bot", workspace_root=tmp_path, model=model, tools=[buying()]) as agent:
+        await agent.run("Go.")
+        hooks = get_hook_registry(agent)
+        [hook] = await hooks.list()
+        assert outputs(await hooks.resume(hook.id, True)) == ["True"]
 
 
 async def test_a_registry_sees_one_namespace(dock):

@@ -70,6 +70,13 @@ def test_json_prints_every_event_with_the_exact_text_and_no_raw_control(client, 
     assert done.out.replace("\n", "").isprintable()
 
 
+def test_an_answer_survives_an_output_that_isnt_unicode(client, provider, monkeypatch):
+    provider.queue("Café")
+    monkeypatch.setattr(sys, "stdout", output := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert client("Hi").code == 0
+    assert output.buffer.getvalue() == b"Caf\\xe9\n"
+
+
 def test_a_failed_run_exits_with_1_and_says_why_once(client, provider):
     provider.queue(HttpError(401, "Bad key"))
     done = client("Hi")

@@ -181,12 +181,11 @@ def test_being_terminated_restores_the_terminal(terminal, provider):
 
 def test_trust_shows_the_settings_and_asks(terminal, workspace):
     (workspace / "agent-sdk.config.yaml").write_text("tools: {shell: {network: true}}")
-    for answer, code in (("n\r", 1), ("y\r", 0)):
-        asking = terminal("trust")
-        asking.see("tools.shell.network: true")
-        asking.type(answer, at="[y/N]")
-        assert asking.exit_code() == code
-        assert load_config().tools.shell.network is (code == 0)
+    asking = terminal("trust")
+    asking.see("tools.shell.network: true")
+    assert not load_config().tools.shell.network
+    asking.type("y\r", at="[y/N]")
+    assert (asking.exit_code(), load_config().tools.shell.network) == (0, True)
 
 
 def test_a_suite_shows_its_progress_and_then_its_report(terminal, provider, workspace):

@@ -140,10 +140,17 @@ class _Guarded(ModelWrapper):
         ):
             return None
         pieces = ["", *_SPEAKER.split(messages[0].text[head.end() :])]
-        text = [head[0]]
+        # A prompt can imitate another speaker's line, so those get what filters there are.
+        filters = [
+            replace(each, action="filter")
+            for each in self._input.guards
+            if each.filter and not each.about_size
+        ]
+        others, text = Screen(filters, self._input.timeout), [head[0]]
         for speaker, said in zip(pieces[::2], pieces[1::2], strict=True):
+            screen = self._input if speaker.strip() in ("", "user:") else others
             try:
-                text += [speaker, await self._input.text(said) if speaker.strip() in ("", "user:") else said]
+                text += [speaker, await screen.text(said)]
             except Refusal:
                 text += [speaker, _WITHHELD]
         return Conversation([Message(role="user", content=[TextPart(text="".join(text))])])

@@ -10,7 +10,7 @@ from typing import Any, Generic, NoReturn
 from weakref import WeakKeyDictionary
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
-from typing_extensions import TypeVar
+from typing_extensions import TypeForm, TypeVar
 
 from agentdock import ApprovalRequest, InvalidArgumentError, ToolCall, ToolContext, ToolError
 from agentdock_contracts import Json, RecordedDecision
@@ -23,6 +23,7 @@ Answer = TypeVar("Answer", default=Any)
 CALL_PREFIX = "hook:"
 TIMED_OUT = "The hook's time ran out."
 PASSED_OVER = "Another hook was answered, and this one still waits."
+_ANY: Any = Any
 _NO_DEFAULT: Any = object()
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MILLISECOND = timedelta(milliseconds=1)
@@ -131,8 +132,8 @@ def define_hook(
     *,
     name: str,
     description: str = "",
-    payload: type[Payload] | Any = Any,
-    answer: type[Answer] | Any = Any,
+    payload: TypeForm[Payload] = _ANY,
+    answer: TypeForm[Answer] = _ANY,
     timeout: DurationLike | None = None,
     default: Answer = _NO_DEFAULT,
 ) -> Hook[Payload, Answer]:

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import AsyncIterator, Coroutine, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import replace
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Any
 
@@ -96,6 +97,8 @@ def reporting(*, verbose: bool) -> Iterator[None]:
     """Logs and errors may quote a model or a file, so they too reach the terminal only as harmless text."""
     logging.basicConfig(handlers=[_Log(verbose=verbose)], level=logging.WARNING)
     logging.captureWarnings(capture=True)
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except (KeyboardInterrupt, EOFError, asyncio.CancelledError):

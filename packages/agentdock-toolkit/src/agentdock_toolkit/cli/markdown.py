@@ -16,6 +16,7 @@ from .text import harmless
 _FENCE = re.compile(r"\s*(?:[-*+]\s+|\d{1,9}[.)]\s+)?(`{3,}+(?!.*`)|~{3,})")
 _DEFINITION = re.compile(r" {0,3}\[[^\]]+\]:")
 _PREVIEW_CHARS = 2_000
+_PREVIEW_LINES = 40
 _MAX_BLOCK_CHARS = 20_000
 """A longer block is shown as plain text: parsers and highlighters slow down on odd input."""
 
@@ -46,8 +47,8 @@ class Blocks:
     def preview(self) -> str:
         """The end of the unfinished block, of a bounded size."""
         line = "".join(self._pieces[-_PREVIEW_CHARS:])
-        text = "\n".join([*[each[-_PREVIEW_CHARS:] for each in self._lines[-100:]], line])
-        if len(text) <= _PREVIEW_CHARS and len(self._lines) <= 100:
+        text = "\n".join([*[each[-_PREVIEW_CHARS:] for each in self._lines[-_PREVIEW_LINES:]], line])
+        if len(text) <= _PREVIEW_CHARS and len(self._lines) <= _PREVIEW_LINES:
             return text
         return f"{self._opening if self._fence else ''}\n{text[-_PREVIEW_CHARS:]}"
 

@@ -28,7 +28,8 @@ class Keyboard:
     """Reads lines from a terminal. Ctrl-C raises `KeyboardInterrupt`, and Ctrl-D `EOFError`."""
 
     def __init__(self, console: Console) -> None:
-        output = create_output(console.file)  # type: ignore[arg-type]
+        # Only when it chooses the output itself does prompt_toolkit go easy on a dumb terminal.
+        output = create_output(sys.stderr) if console.stderr else None
         keys = KeyBindings()
         keys.add("escape", "enter")(lambda event: event.current_buffer.newline(copy_margin=False))
         self._prompts: PromptSession[str] = PromptSession(

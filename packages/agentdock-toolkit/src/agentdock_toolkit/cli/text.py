@@ -22,8 +22,8 @@ def harmless(text: str) -> str:
 
 
 def harmless_json(line: str) -> str:
-    """The same JSON value. JSON escapes ESC by itself, but not the controls above it."""
-    return _CONTROLS.sub(lambda match: json.dumps(match[0])[1:-1], line)
+    """The same JSON value in ASCII. JSON escapes ESC by itself, but not the controls above it."""
+    return re.sub("[^ -~]+", lambda match: json.dumps(match[0])[1:-1], line)
 
 
 def one_line(text: str, style: str = "") -> Text:
