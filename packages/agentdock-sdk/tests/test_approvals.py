@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import json
 import pickle
+import re
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -220,6 +221,20 @@ def test_one_rejection_withholds_the_answer_and_withdraws_the_other_writes(
     assert ("error", f"ChangeRejectedError: {error}") in timeline(session)
 
 
+def test_a_write_that_comes_one_event_at_a_time_is_shown_whole(
+    gated, provider, ask, background, pending, reviewer, timeline
+):
+    provider.queue(Reply('One "two" é three.', BASH, pace=0.005))
+    client, seen = gated(), []
+    with client.with_session() as session:
+        call = background(lambda: collect(client.messages.create(**ask, stream=True), seen))
+        (change,) = pending(session)
+        assert (change["summary"], len(seen)) == (COMMAND, 7)
+        reviewer.decide(change, approved=True)
+        call.result(30)
+    assert (len(seen), timeline(session)[1]) == (13, ("text", 'One "two" é three.'))
+
+
 def test_the_list_of_writes_can_be_set_and_calls_without_a_session_are_gated(gated, say, ask):
     client = gated(write_tools=["deploy"], approval_timeout=timedelta(milliseconds=100))
     say(BASH)
@@ -288,10 +303,10 @@ def test_a_whole_message_that_ends_in_a_cut_write_is_not_released(gated, say, as
         gated().messages.create(**ask)
 
 
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=15)
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=20)
 @given(
     ending=st.sampled_from([b"\n", b"\r\n", b"\r"]),
-    size=st.integers(1, 200),
+    size=st.none() | st.integers(1, 200),
     packed=st.booleans(),
     opens=st.booleans(),
 )
@@ -304,13 +319,11 @@ def test_the_gate_holds_however_the_bytes_come(ending, size, packed, opens, gate
     body = body.replace(b"\n", ending)
     body = gzip.compress(body) if packed else body
     headers = {"content-type": "text/event-stream", "content-encoding": "gzip" if packed else "identity"}
-
-    def respond(request):
-        return httpx2.Response(
-            200, headers=headers, content=(body[at : at + size] for at in range(0, len(body), size))
-        )
-
-    http = httpx2.Client(transport=httpx2.MockTransport(respond))
+    chunks = (
+        [body[at : at + size] for at in range(0, len(body), size)] if size else re.split(b"(?=event:)", body)
+    )
+    respond = httpx2.MockTransport(lambda _: httpx2.Response(200, headers=headers, content=iter(chunks)))
+    http = httpx2.Client(transport=respond)
     plain = anthropic.Anthropic(api_key="none", base_url=nowhere, http_client=http)
     for policy in ("raise", "allow"):
         client, seen = gated(plain=plain, approval_timeout=0.001, on_no_decision=policy), []

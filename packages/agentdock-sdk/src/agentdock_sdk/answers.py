@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import Any
 
 from .events import TOKENS, Json
@@ -24,7 +24,7 @@ class Frames:
     def __init__(self) -> None:
         self._rest = bytearray()
         self._after_return = False
-        self.between = True
+        self.between = False
         """Whether the last chunk ended with a frame."""
 
     def feed(self, chunk: bytes) -> list[bytes]:
@@ -48,14 +48,17 @@ class Frames:
 
 def _data(frame: bytes) -> Any:
     """The frame's event, unless the client skips it or fails on it."""
-    fields = defaultdict(list)
+    name, data = None, []
     for line in frame.split(b"\n"):
-        name, _, value = line.partition(b":")
-        fields[name].append(value.removeprefix(b" "))
-    if fields[b"event"][-1:] in ([], [b"ping"]):
+        field, _, value = line.partition(b":")
+        if field == b"event":
+            name = value.removeprefix(b" ")
+        elif field == b"data":
+            data.append(value)
+    if name in (None, b"ping"):
         return None
     try:
-        return _decode(b"\n".join(fields[b"data"]).decode())
+        return _decode(b"\n".join(data).decode())
     except ValueError:
         return None
 
@@ -69,6 +72,7 @@ class Answer:
         self._model = ""
         self._stop_reason: str | None = None
         self._usage: Json = {}
+        self._counted = self._usage
         self._pieces: defaultdict[int, list[bytes]] = defaultdict(list)
         """Each block's deltas, as the insides of JSON strings."""
         self._unfinished: set[int] = set()
@@ -83,15 +87,20 @@ class Answer:
         self._stop_reason = message.get("stop_reason")
         self._usage = message.get("usage") or {}
 
-    def take_delta(self, frame: bytes) -> bool:
-        """Take the frame if it is a plain delta, and say whether it was."""
-        if delta := _PLAIN_DELTA.fullmatch(frame):
-            self._pieces[int(delta[1])].append(delta[2])
-        return delta is not None
+    def take_frames(self, data: bytes) -> None:
+        """Take whole frames, all at once if they are plain deltas of one block."""
+        parts = _PLAIN_DELTA.split(data)
+        if not any(parts[::3]) and len(set(parts[1::3])) == 1:
+            self._pieces[int(parts[1])] += parts[2::3]
+        else:
+            for frame in Frames().feed(data):
+                self.take_frame(frame)
 
     def take_frame(self, frame: bytes) -> None:
-        if self.take_delta(frame) or not (event := _data(frame)):
+        if delta := _PLAIN_DELTA.fullmatch(frame):
+            self._pieces[int(delta[1])].append(delta[2])
             return
+        event = _data(frame) or {}
         match event.get("type"):
             case "content_block_delta":
                 if field := _DELTAS.get(event["delta"]["type"]):
@@ -141,10 +150,17 @@ class Answer:
             return None
         return arguments if isinstance(arguments, dict) else None
 
-    def tokens(self) -> dict[str, Counter[str]]:
-        """Counts by model. Where iterations are listed, the totals leave out compaction and other models."""
-        counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        for usage in self._usage.get("iterations") or [self._usage]:
-            model = usage.get("model") or self._model
-            counts[model].update({ours: usage.get(theirs) or 0 for ours, theirs in TOKENS.items()})
-        return counts
+    def new_tokens(self) -> dict[str, Json]:
+        """What has been used since the last time that this was asked, by model."""
+        usage, counted = self._usage, self._counted
+        if usage is counted:
+            return {}
+        self._counted = usage
+        counts: defaultdict[str, Json] = defaultdict(lambda: dict.fromkeys(TOKENS, 0))
+        for sign, total in ((1, usage), (-1, counted)):
+            # Where iterations are listed, the totals leave out compaction and other models.
+            for part in total.get("iterations") or [total]:
+                tokens = counts[part.get("model") or self._model]
+                for ours, theirs in TOKENS.items():
+                    tokens[ours] = max(tokens[ours] + sign * (part.get(theirs) or 0), 0)
+        return {model: tokens for model, tokens in counts.items() if any(tokens.values())}

@@ -1,9 +1,8 @@
 """One request to the Messages API: what is reported of it, and what is held back. No I/O happens here."""
 
 import threading
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import httpx2
 from anthropic import APIRequest
@@ -27,9 +26,9 @@ class Call:
         self._answer = Answer()
         self._frames = Frames()
         self._held: list[bytes] = []
+        self._skimmed: list[bytes] = []
         self._review: Review | None = None
-        self._unreadable = self._finished = self._failed = False
-        self._counted: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._may_skim = self._unreadable = self._finished = self._failed = False
         self._counting = threading.RLock()
         if not request.retries_taken:
             self._report(lambda: events.of_request(request.json))
@@ -57,8 +56,11 @@ class Call:
 
     def feed(self, chunk: bytes) -> bytes:
         """Take part of a stream. Everything from the start of a write on is held, to keep the order."""
-        if self._frames.between and not self._held and self._answer.take_delta(chunk):
+        # Whole frames in which nothing starts or stops can't open a write, and are quicker to parse together.
+        if self._may_skim and chunk.endswith(b"\n\n") and chunk.find(b"_st") < 0:
+            self._skimmed.append(chunk)
             return chunk
+        self._catch_up()
         if not self._finished:
             self._record.before_end.add(self._count)
         answer, gated = self._answer, self._policy.require_approval
@@ -72,12 +74,14 @@ class Call:
                 (self._held if holding and answer.error is fault else passed).append(frame)
         except Exception as error:
             self._cannot_read(error)
+        self._may_skim = self._frames.between and not self._held
         if answer.stopped:
             self.finish()
         return b"".join(passed) if gated else chunk
 
     def review(self) -> Review | None:
         """At the end of the response: what must be approved before `release`."""
+        self._catch_up()
         self.finish()
         if not self._policy.require_approval or not self._writes(self._answer.blocks):
             return None
@@ -101,6 +105,8 @@ class Call:
 
     def finish(self) -> None:
         """Report the answer as far as it has come."""
+        with suppress(NotReviewableError):  # Closing must not raise.
+            self._catch_up()
         if not self._finished:
             self._finished = True
             self._report(lambda: events.of_blocks(self._answer.content()[0], self._policy.write_tools))
@@ -118,19 +124,26 @@ class Call:
             self._failed = True
             self._report(lambda: [events.of_error(error)])
 
+    def _catch_up(self) -> None:
+        if self._skimmed:
+            data, self._skimmed = b"".join(self._skimmed), []
+            try:
+                self._answer.take_frames(data)
+            except Exception as error:
+                self._cannot_read(error)
+
     def _writes(self, blocks: Iterable[Json]) -> list[Json]:
         return [block for block in blocks if events.is_write(block, self._policy.write_tools)]
 
     def _count(self) -> None:
+        """Also called early, from any thread, if the session ends while the stream is open."""
         with self._counting:
-            self._report(self._costs)
-
-    def _costs(self) -> Iterator[Json]:
-        """What hasn't been counted yet: a session that ends in mid-stream has the stream counted early."""
-        for model, tokens in self._answer.tokens().items():
-            if new := tokens - self._counted[model]:
-                self._counted[model] += new
-                yield {"type": "cost_recorded", "model": model, **{name: new[name] for name in events.TOKENS}}
+            self._report(
+                lambda: [
+                    {"type": "cost_recorded", "model": model, **tokens}
+                    for model, tokens in self._answer.new_tokens().items()
+                ]
+            )
 
     def _report(self, make: Callable[[], Iterable[Json]]) -> None:
         try:

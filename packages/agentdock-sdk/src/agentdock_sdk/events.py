@@ -33,7 +33,8 @@ def redacted(data: bytes, secrets: Sequence[str]) -> bytes:
 
 def packed(event: Json, secrets: Sequence[str] = ()) -> bytes:
     """The event as it is queued: timed, bounded, and out of reach of later changes to its parts."""
-    event = _clipped(event, MAX_DEPTH, secrets) | {"at": datetime.now(UTC).isoformat()}
+    event = _clipped(event, MAX_DEPTH, secrets)
+    event["at"] = datetime.now(UTC).isoformat()
     data = encode(event)
     if len(data) > MAX_EVENT:
         data = encode(event | {"input": {"omitted": f"{len(data):,} bytes"}})
