@@ -25,13 +25,14 @@ plugins:
             group_by_category: false
             merge_init_into_class: true
             members_order: [__all__, source]
+            preload_modules: [agentdock_checkpoint, agentdock_contracts, agentdock_models]
             separate_signature: true
             show_if_no_docstring: true
             show_labels: false
             show_root_heading: true
             show_signature_annotations: true
             show_source: false
-            line_length: 90
+            line_length: 76
 
 nav:
   - Start: [index.md, install.md, troubleshooting.md, typescript-names.md]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from agentdock import AgentDock, ContextManagement, InvalidArgumentError, Tool, ToolRegistry, UsageLimits
 from agentdock_checkpoint import CheckpointAdapter
@@ -29,6 +29,9 @@ from .skills import skill_tools
 from .subagents import subagent_tools
 from .workspace import Browser, Shell, Workspace, code_tools, file_tools, search_tools
 
+if TYPE_CHECKING:
+    from agentdock.tracing import Tracing
+
 _ASSUMED_WINDOW = 128_000
 
 
@@ -47,7 +50,7 @@ def create_agent(
     reflection: Reflection | None = None,
     config: Config | Mapping[str, Any] | None = None,
     context_management: ContextManagement | None = None,
-    tracing: Any = None,
+    tracing: "Tracing | None" = None,
     lease_ttl: Duration = 15,
 ) -> "Agent":
     """An agent with the built-in tools, memory and skills, and a conversation that outlasts the process.
@@ -66,7 +69,7 @@ def create_agent(
         reflection: When the model is asked to take stock.
         config: Settings that beat every other source, or a whole `Config` from `load_config`.
         context_management: By default, long conversations are summarized. `{}` turns that off.
-        tracing: An `agentdock.tracing.Tracing`, which covers the sub-agents too.
+        tracing: It covers the sub-agents too.
         lease_ttl: As for `AgentDock`.
     """
     if not isinstance(instructions, str | None):

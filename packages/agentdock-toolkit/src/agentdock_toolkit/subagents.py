@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from agentdock import AgentDock, ContextManagement, Tool, ToolContext, tool
 from agentdock_contracts import Json
@@ -10,6 +10,9 @@ from agentdock_models import AgentDockModel
 
 from .prompt import WORDING
 from .records import Words
+
+if TYPE_CHECKING:
+    from agentdock.tracing import Tracing
 
 _MAX_DEPTH = 2
 
@@ -20,7 +23,7 @@ def subagent_tools(
     *,
     system_prompt: str | Callable[[], str] = "",
     context_management: ContextManagement | None = None,
-    tracing: Any = None,
+    tracing: "Tracing | None" = None,
 ) -> list[Tool]:
     """`spawn_agent`, whose children have this model and these tools, and the limits of the calling run.
 
