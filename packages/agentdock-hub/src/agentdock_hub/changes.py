@@ -9,7 +9,7 @@ from agentdock_checkpoint import MAX_BYTES, Store, make_key, time_key
 from agentdock_contracts.base import Contract
 
 from .errors import HubError, not_found
-from .previews import Preview
+from .previews import Block, Preview
 from .projects import scopes_of
 from .records import Record, Records, ref_of
 from .sessions import Sessions
@@ -92,7 +92,7 @@ class Changes(Records[Change]):
     def __init__(self, store: Store, sessions: Sessions) -> None:
         super().__init__(store, Change)
         self.stops = Records(store, Stop)
-        self.arguments = Records(store, Arguments)
+        self._arguments = Records(store, Arguments)
         self._sessions = sessions
 
     async def file(self, change: Change, preview: Preview) -> Change:
@@ -101,10 +101,15 @@ class Changes(Records[Change]):
         if (size := len(arguments.model_dump_json().encode())) > _MAX_PREVIEW_BYTES:
             message = f"The call takes {size:,} bytes to show; the limit is {_MAX_PREVIEW_BYTES:,}."
             raise HubError(413, "too_large", message)
-        if not await self.arguments.put(change.ref, arguments):
-            earlier = await self.arguments.get(change.ref) or arguments
+        if not await self._arguments.put(change.ref, arguments):
+            earlier = await self._arguments.get(change.ref) or arguments
             change = change.but(summary=earlier.preview.summary)
         return await self.update(change.ref, lambda stored: stored, default=change)
+
+    async def blocks_of(self, change: Change) -> list[Block]:
+        if (arguments := await self._arguments.get(change.ref)) is None:
+            raise not_found("change")
+        return arguments.preview.blocks
 
     async def current(self, ref: str) -> Change:
         """The change as it now stands, given its timeout and any stop."""

@@ -52,7 +52,7 @@ class Hub:
         if agent not in self._services.agents:
             raise InvalidArgumentError(f"No agent is attached as {agent!r}.")
         source = Source(name=agent, attached=self._services.agents[agent], namespace=namespace)
-        await self._services.mirror.sync(source)
+        await self._services.mirror.sync(source, thorough=True)
 
     def drain(self) -> None:
         """Answer long polls at once from now on, so that a server which is stopping needn't cut them off."""

@@ -36,13 +36,13 @@ class Preview(Contract):
 def preview_of(input: Any, defaults: dict[str, Any] | None = None) -> Preview:
     rest = dict(input) if isinstance(input, dict) else {"input": input}
     path = next((rest[name] for name in _PATHS if isinstance(rest.get(name), str)), None)
-    main = _take_edits(rest) or (_take_content(rest) if path else []) or _take_command(rest)
-    summary = main[0].text if main and main[0].kind == "command" else path
-    if summary is None:
+    command = _take_command(rest)
+    diffs = _take_edits(rest) or (_take_content(rest) if path else [])
+    summary = " ".join([block.text for block in command] + ([path] if path else []))
+    if not summary:
         summary = ", ".join(f"{name}: {shown(value)[:200]}" for name, value in list(rest.items())[:8])
-    others = _values(rest) + _values(defaults or {}, " (default)")
-    blocks = main + others if main and main[0].kind == "command" else others + main
-    return Preview(summary=clip(summary, 200), blocks=blocks)
+    values = _values(rest) + _values(defaults or {}, " (default)")
+    return Preview(summary=clip(summary, 200), blocks=command + values + diffs)
 
 
 def clipped(preview: Preview, limit: int) -> Preview:

@@ -35,7 +35,8 @@ _STATUSES: dict[RunStatus, Status] = {
 }
 _OVERLAP = timedelta(minutes=1)
 """How much is read again, for writes that were under way and for databases whose clocks differ."""
-_INTERVAL, _RETRY_INTERVAL, _PATIENCE = 1, 10, 1
+_INTERVAL, _RETRY_INTERVAL, _THOROUGH_INTERVAL = 1, 10, 60
+_PATIENCE = 1
 _FIRST_PAGE, _PAGE = 10, 200
 
 
@@ -43,6 +44,7 @@ _FIRST_PAGE, _PAGE = 10, 200
 class _Progress:
     reading: asyncio.Lock = field(default_factory=asyncio.Lock)
     next_at: float = 0
+    thorough_at: float = 0
     failed: bool = False
     taken: set[tuple[str, str, datetime]] = field(default_factory=set)
     """The runs of the last page, which the overlap brings up again."""
@@ -79,12 +81,16 @@ class Mirror:
     def has_failed(self, project: str) -> bool:
         return self._progress[project].failed
 
-    async def sync(self, source: Source) -> None:
+    async def sync(self, source: Source, *, thorough: bool = False) -> None:
+        """A deletion leaves no trace in the lists. Now and then, or if `thorough`, this looks for any."""
         progress = self._progress[source.project]
         async with progress.reading:
             progress.next_at, failed = time.monotonic(), True
             try:
                 await self._read(source, progress)
+                if thorough or time.monotonic() > progress.thorough_at:
+                    await self._recheck_all(source, "waiting", "orphaned")
+                    progress.thorough_at = time.monotonic() + _THOROUGH_INTERVAL
                 await self._deliver_decisions(source)
                 failed = False
             finally:
@@ -132,6 +138,8 @@ class Mirror:
                     key, lambda now: now.but(read_until=until), default=project
                 )
 
+        # A run whose process dies is orphaned without a write.
+        await self._recheck_all(source, "running")
         if project.read_until:
             async for session in self._stirred(source, since):
                 await self.recheck(source, session)
@@ -141,10 +149,13 @@ class Mirror:
             await mark(min(runs[-1].created_at, began))
         await mark(began)
 
+    async def _recheck_all(self, source: Source, *statuses: Status) -> None:
+        for status in statuses:
+            async for session in self._sessions.scan(Filters(status=status).tag(source.project)):
+                await self.recheck(source, session)
+
     async def _stirred(self, source: Source, since: datetime) -> AsyncIterator[Session]:
-        """Sessions whose run may have moved on. One whose process dies does so without a write."""
-        async for session in self._sessions.scan(Filters(status="running").tag(source.project)):
-            yield session
+        """Sessions that were at rest when last read, and have been written to since."""
         cursor, limit = None, _FIRST_PAGE
         while True:
             page = await source.agent.list_sessions(

@@ -9,7 +9,6 @@ from agentdock_contracts import Page
 from agentdock_contracts.base import Contract
 
 from ..changes import ChangeSummary, tags_for
-from ..errors import not_found
 from ..previews import Block
 from .callers import Parts, Viewing
 from .parameters import Cursor, Limit, Ref, Text, visible
@@ -24,7 +23,7 @@ class ChangeDetail(ChangeSummary):
     principal: str | None
     """Whom an attached agent's run acts for."""
     warning: str | None
-    blocks: list[Block]
+    blocks: list[Block] | None
 
 
 class Decision(Contract):
@@ -53,15 +52,12 @@ async def list_changes(
 
 
 @router.get("/changes/{ref}")
-async def get_change(ref: Ref, viewer: Viewing, hub: Parts) -> ChangeDetail:
-    """A change, with its command, its diffs and its other arguments."""
+async def get_change(ref: Ref, viewer: Viewing, hub: Parts, blocks: bool = True) -> ChangeDetail:
+    """A change, with its command, its diffs and its other arguments unless `blocks` is false."""
     change = visible("change", await hub.changes.current(ref), viewer)
-    session, arguments = await hub.sessions.get(change.session_ref), await hub.changes.arguments.get(ref)
-    if arguments is None:
-        raise not_found("change")
-    return ChangeDetail(
-        **dict(change), session_name=session and session.name, blocks=arguments.preview.blocks
-    )
+    session = await hub.sessions.get(change.session_ref)
+    shown = await hub.changes.blocks_of(change) if blocks else None
+    return ChangeDetail(**dict(change), session_name=session.name if session else None, blocks=shown)
 
 
 @router.post("/changes/{ref}/decision")

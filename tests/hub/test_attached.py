@@ -1,0 +1,298 @@
+"""`AgentDock` agents that the host attaches."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from itertools import count
+
+import pytest
+
+from agentdock import AgentDock, ToolContext, tool
+from agentdock_contracts import ReasoningPart, Usage
+from agentdock_hub import Attached
+from agentdock_models import ModelError, ScriptedModel
+from support.serving import until
+
+USAGE = Usage(input_tokens=100, cached_input_tokens=40, output_tokens=10, cost=0.25)
+
+
+class Desk:
+    """An agent that refunds each order which its prompt names, and the host's side of it."""
+
+    def __init__(self, checkpoint=None):
+        self.refunds, self.namespaces, self.directory_is_up = [], {"reviewer": ["acme"]}, True
+        self.gate = asyncio.Event()
+
+        @tool(requires_approval=True)
+        def refund(order: str, ctx: ToolContext, notify: bool = True) -> str:
+            """Refund an order."""
+            self.refunds.append((order, ctx.context))
+            return "Refunded."
+
+        self.agent = AgentDock(ScriptedModel(self._reply), tools=[refund], checkpoint=checkpoint)
+        attached = Attached(self.agent, context_for=self._context_for, namespaces_for=self._namespaces_for)
+        self.agents = {"support": attached}
+
+    async def ask(self, prompt, session="s1", namespace="acme", **options):
+        where = {"session_id": session, "session_namespace": namespace}
+        return await self.agent.run(prompt, principal="user-1", **where, **options)
+
+    async def finished(self, run):
+        async def ended():
+            info = await self.agent.get_run(run.run_id, session_namespace="acme")
+            return info.status not in ("running", "waiting_for_approval")
+
+        await until(ended)
+        return await self.agent.recover(run.run_id, session_id=run.session_id, session_namespace="acme")
+
+    async def _reply(self, request):
+        last = request.messages[-1]
+        if last.role == "user" and last.text.startswith("refund"):
+            calls = [ScriptedModel.call("refund", {"order": order}) for order in last.text.split()[1:]]
+            return [ReasoningPart(text="Hm."), *calls, USAGE]
+        if last.text == "wait":
+            await self.gate.wait()
+        return {"fail": ModelError("Down."), "free": "It's free."}.get(last.text, ["All done.", USAGE])
+
+    def _context_for(self, principal, namespace):
+        if not self.directory_is_up:
+            raise ConnectionError("The directory is down.")
+        return {"user": principal, "tenant": namespace}
+
+    async def _namespaces_for(self, reviewer):
+        return self.namespaces.get(reviewer.name, [])
+
+
+@pytest.fixture
+async def open_desk():
+    async def open_desk(checkpoint=None):
+        desk = Desk(checkpoint)
+        await stack.enter_async_context(desk.agent)
+        return desk
+
+    async with AsyncExitStack() as stack:
+        yield open_desk
+
+
+@pytest.fixture
+async def desk(open_desk):
+    return await open_desk()
+
+
+def outcomes(changes):
+    return sorted((each["summary"], each["status"], each["decidedBy"]) for each in changes)
+
+
+async def test_a_run_resumes_once_as_its_requester_when_each_request_is_decided(database, open_desk, start):
+    desks = [await open_desk(database.open()) for _ in range(2)]
+    sites = [await start(database.open(), agents=desk.agents) for desk in desks]
+    reviewers = [site.reviewer() for site in sites]
+    run = await desks[0].ask("refund A B C")
+    await asyncio.gather(*[site.hub.sync("support", "acme") for site in sites])
+    a, b, c = sorted(await reviewers[1].changes(), key=lambda change: change["summary"])
+    detail = await reviewers[0].get(f"changes/{a['ref']}")
+    assert (detail["principal"], detail["project"]) == ("user-1", "support:acme")
+    assert [(each["label"], each["text"]) for each in detail["blocks"]] == [
+        ("order", "A"),
+        ("notify (default)", "true"),
+    ]
+
+    assert (await reviewers[0].decide(b, False, "Too old.")).is_success
+    assert (
+        await desks[0].agent.get_run(run.run_id, session_namespace="acme")
+    ).status == "waiting_for_approval"
+    replies = await asyncio.gather(*[reviewer.decide(change) for reviewer in reviewers for change in (a, c)])
+    assert sorted(reply.status_code for reply in replies) == [200, 200, 409, 409]
+
+    result = await desks[0].finished(run)
+    context = {"user": "user-1", "tenant": "acme"}
+    assert sorted(desks[0].refunds + desks[1].refunds) == [("A", context), ("C", context)]
+    decisions = [(each.approved, each.reason, each.decided_by) for each in result.decisions]
+    assert decisions == [(True, None, "reviewer"), (False, "Too old.", "reviewer"), (True, None, "reviewer")]
+    await asyncio.gather(*[site.hub.sync("support", "acme") for site in sites])
+    await reviewers[0].sees("done")
+    tally = {"calls": 2, "inputTokens": 120, "outputTokens": 20, "cacheReadTokens": 80, "cost": 0.5}
+    assert [(row[2], each) for row, each in (await reviewers[1].usage()).items()] == [("scripted", tally)]
+
+
+async def test_a_reviewer_sees_only_the_namespaces_that_the_host_names(desk, start):
+    site = await start(agents=desk.agents)
+    names = [None, "acme", "acme/", "*", "é :"]
+    desk.namespaces = {f"reviewer-{number}": [name] for number, name in enumerate(names)}
+    for number, name in enumerate(names):
+        await desk.ask(f"refund {number}", "a/b c", name)
+        await site.hub.sync("support", name)
+    (first,) = await site.reviewer("reviewer-0").changes()
+    for number in range(1, len(names)):
+        reviewer = site.reviewer(f"reviewer-{number}")
+        assert [change["summary"] for change in await reviewer.changes()] == [f"order: {number}"]
+        (session,) = await reviewer.sessions()
+        assert (await reviewer.timeline(session))[0]["text"] == f"refund {number}"
+        assert (await reviewer.decide(first)).status_code == 404
+    outsider = site.reviewer("outsider", ["*", "support"])
+    lists = (outsider.sessions, outsider.changes, outsider.usage)
+    assert [await each(project=project) for project in ("", "support:acme") for each in lists] == [
+        [],
+        [],
+        {},
+    ] * 2
+
+
+async def test_the_timeline_has_every_run_and_follows_the_next_until_it_is_stopped(desk, start):
+    reviewer = (await start(agents=desk.agents)).reviewer()
+    await desk.ask("fail")
+    await desk.ask("refund A")
+    session = await reviewer.sees("waiting")
+    told = [
+        (entry["kind"], entry["text"]) for entry in await reviewer.timeline(session) if not entry["draft"]
+    ]
+    assert [kind for kind, _ in told if kind != "usage"] == [
+        "prompt",
+        "error",
+        "prompt",
+        "reasoning",
+        "tool",
+        "approval",
+    ]
+    assert {("prompt", "refund A"), ("error", "Down. (model_failed)")} <= set(told)
+
+    batches = reviewer.follow(session)
+
+    async def comes(**wanted):
+        async for batch in batches:
+            if found := [entry for entry in batch if wanted.items() <= entry.items()]:
+                return found[0]
+        raise AssertionError(wanted)
+
+    await comes(kind="approval")
+    await reviewer.decide((await reviewer.changes())[0])
+    assert (await comes(kind="approval"))["outcome"]["decidedBy"] == "reviewer"
+    await comes(kind="text", text="All done.", draft=False)
+    waiting = asyncio.create_task(desk.ask("wait", on_busy="wait"))
+    await comes(kind="prompt", text="wait")
+    stopped = (await reviewer.stop(session)).json()
+    assert (stopped["status"], stopped["stoppedBy"], (await waiting).status) == (
+        "stopped",
+        "reviewer",
+        "cancelled",
+    )
+    await comes(kind="note")
+    await batches.aclose()
+    assert (await reviewer.stop(session)).status_code == 409
+
+
+async def test_stop_rejects_what_a_run_waits_for_even_if_part_was_approved(desk, start):
+    reviewer = (await start(agents=desk.agents)).reviewer()
+    await desk.ask("refund A B")
+    session = await reviewer.sees("waiting")
+    await reviewer.decide((await reviewer.changes())[0])
+    await reviewer.stop(session)
+    history = await reviewer.changes(state="decided")
+    assert outcomes(history) == [(f"order: {order}", "rejected", "reviewer") for order in "AB"]
+    assert desk.refunds == []
+
+
+async def test_what_happens_to_a_run_outside_the_hub_has_the_last_word(desk, start):
+    site = await start(agents=desk.agents)
+    reviewer, where = site.reviewer(), {"session_namespace": "acme"}
+    resumed, stopped, _ = [
+        await desk.ask(f"refund {name}", name) for name in ("resumed", "stopped", "deleted")
+    ]
+    await site.hub.sync("support", "acme")
+    changes = await reviewer.changes()
+    decision = {
+        "approval_id": resumed.approval_requests[0].approval_id,
+        "approved": False,
+        "decided_by": "elsewhere",
+    }
+    await desk.agent.resume(resumed.run_id, [decision], session_id="resumed", **where)
+    await desk.agent.stop(stopped.run_id, **where)
+    await desk.agent.delete_session("deleted", **where)
+
+    assert [(await reviewer.decide(change)).status_code for change in changes] == [409] * 3
+    assert outcomes(await reviewer.changes(state="decided")) == [
+        ("order: deleted", "expired", None),
+        ("order: resumed", "rejected", "elsewhere"),
+        ("order: stopped", "expired", None),
+    ]
+    await site.hub.sync("support", "acme")
+    assert [each["status"] for each in await reviewer.sessions()] == ["terminated", "stopped", "done"]
+    (entry,) = await reviewer.timeline(await reviewer.sees("terminated"))
+    assert entry["text"] == "The transcript was deleted."
+
+
+async def test_an_expired_request_cant_be_approved(desk, start):
+    site = await start(agents=desk.agents)
+    await desk.ask("refund A", approval_timeout=0.01)
+    (change,) = await until(lambda: site.reviewer().changes(state="decided"))
+    assert (await site.reviewer().decide(change)).json()["code"] == "expired"
+    assert desk.refunds == []
+
+
+async def test_a_decision_whose_resume_failed_is_reported_and_delivered_later(desk, start):
+    site = await start(agents=desk.agents)
+    reviewer, run = site.reviewer(), await desk.ask("refund A")
+    (change,) = await until(reviewer.changes)
+    desk.directory_is_up = False
+    reply = await reviewer.decide(change)
+    assert (reply.status_code, reply.json()["code"], "directory" in reply.text) == (
+        502,
+        "resume_failed",
+        False,
+    )
+    with pytest.raises(ConnectionError):
+        await site.hub.sync("support", "acme")
+    assert ((await reviewer.get("overview"))["failing"], desk.refunds) == (["support:acme"], [])
+
+    desk.directory_is_up = True
+    await site.hub.sync("support", "acme")
+    assert (await desk.finished(run)).status == "completed"
+    assert ((await reviewer.get("overview"))["failing"], len(desk.refunds)) == ([], 1)
+
+
+async def test_a_crash_at_any_write_still_gives_one_resume_and_exact_usage(mortal, desk, start):
+    site = await start(mortal, agents=desk.agents)
+    reviewer = site.reviewer()
+
+    async def review(run):
+        await site.hub.sync("support", "acme")
+        for change in await reviewer.changes():
+            await reviewer.decide(change)
+        if not mortal.died:
+            await desk.finished(run)
+        await site.hub.sync("support", "acme")
+        return sum(each["calls"] for each in (await reviewer.usage()).values())
+
+    for writes in count():
+        run = await desk.ask("refund A", f"s{writes}")
+        mortal.writes_left = writes
+        await asyncio.gather(review(run), return_exceptions=True)
+        died = mortal.died
+        mortal.revive()
+        assert (await review(run), len(desk.refunds)) == (2 * (writes + 1), writes + 1)
+        if not died:
+            break
+    assert writes >= 8
+    assert {each["status"] for each in await reviewer.changes(state="decided")} == {"approved"}
+
+
+async def test_a_backlog_of_many_pages_is_counted_once_by_hubs_that_read_it_together(
+    sqlite, desk, start, monkeypatch
+):
+    monkeypatch.setattr("agentdock_hub.attached.mirror._PAGE", 7)
+    sites = [await start(sqlite.open(), agents=desk.agents) for _ in range(2)]
+    for total in (40, 80):
+        for number in range(40):
+            await desk.ask("free" if number % 10 == 0 else "hello", f"s{number % 3}")
+        await asyncio.gather(*[site.hub.sync("support", "acme") for site in sites])
+        usage = (await sites[0].reviewer().usage()).values()
+        figures = [sum(each[name] for each in usage) for name in ("calls", "unpricedCalls", "cost")]
+        assert figures == [total, total / 10, total * 0.9 * 0.25]
+        assert sum(each["usage"]["calls"] for each in await sites[1].reviewer().sessions()) == total
+
+
+async def test_a_run_whose_agent_is_closed_shows_as_failing_and_other_projects_still_work(desk, start):
+    site = await start(agents=desk.agents)
+    await (await site.client()).propose()
+    await desk.agent.close()
+    overview = await site.reviewer().get("overview")
+    assert (overview["failing"], overview["pending"]) == (["support:acme"], 1)
