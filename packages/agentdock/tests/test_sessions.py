@@ -121,6 +121,7 @@ async def test_runs_are_listed_by_status_and_the_inbox_has_the_requests(dock, de
         assert (await agent.list_runs(status=run.status)).items == [run] == [await agent.get_run(run.run_id)]
     assert (await agent.list_runs(status="orphaned")).items == []
     assert (runs[2].approval_requests, runs[2].principal) == (waiting.approval_requests, "user-1")
+    assert {run.model for run in runs} == {"scripted"}
     assert (runs[3].error_code, runs[4].usage.requests) == ("model_failed", 1)
     sessions = (await agent.list_sessions()).items
     assert [each.status for each in sessions] == ["running", "idle", "waiting_for_approval", "idle", "idle"]

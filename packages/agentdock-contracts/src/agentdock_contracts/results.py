@@ -13,8 +13,11 @@ from .parts import Part, ToolCall, ToolErrorCode, ToolResult, text_of
 from .usage import Usage
 
 ResultStatus: TypeAlias = Literal["completed", "waiting_for_approval", "failed", "cancelled"]
+"""How a run ended or paused."""
 RunStatus: TypeAlias = Literal[ResultStatus, "running", "orphaned"]
+"""Where a listed run stands. An `orphaned` one has lost its process."""
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "content_filter", "other"]
+"""Why the model stopped writing. After `length` or `content_filter`, its reply is cut off."""
 
 _Item = TypeVar("_Item")
 
@@ -108,6 +111,8 @@ class RunInfo(Contract):
     session_namespace: str | None
     status: RunStatus
     principal: str | None = None
+    model: str | None = None
+    """The name of the agent's model when the run began."""
     created_at: datetime
     updated_at: datetime
     usage: Usage = Usage()

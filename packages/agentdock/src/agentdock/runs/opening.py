@@ -93,6 +93,7 @@ async def _claim(
         position=held.state.position,
         prompt_digest=digest_of(prompt),
         principal=order.settings.principal,
+        model=order.blueprint.model.name,
         created_at=now,
         updated_at=now,
     )

@@ -50,6 +50,7 @@ class Listing:
     position: int
     prompt_digest: str
     principal: str | None = None
+    model: str | None = None
     status: Literal[ResultStatus, "running"] = "running"
     created_at: float
     updated_at: float

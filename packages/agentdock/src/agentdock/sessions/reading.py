@@ -167,6 +167,7 @@ async def run_info(store: Store, run: FoundRun) -> RunInfo:
         session_namespace=listing.address.namespace,
         status=run.status,
         principal=listing.principal,
+        model=listing.model,
         created_at=_time(listing.created_at),
         updated_at=_time(listing.updated_at),
         usage=listing.usage or Usage(),
