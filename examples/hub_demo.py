@@ -179,13 +179,15 @@ async def report_past_month(url: str, keys: dict[str, str]) -> None:
         for number in range(150):
             (project, agent_type), names = dice.choice(list(PAST_WORK.items()))
             name, (model,) = dice.choice(names), dice.choices(MODELS, [5, 2, 3])
-            call = {"type": "cost_recorded", "model": model, "inputTokens": dice.randrange(8_000, 60_000)}
+            call: dict[str, Any] = {"type": "cost_recorded", "model": model}
+            call["inputTokens"] = dice.randrange(8_000, 60_000)
             call |= {"outputTokens": dice.randrange(500, 6_000), "cacheReadTokens": dice.randrange(150_000)}
             ending = {"status": "failed", "error": "The API is overloaded."} if number % 11 == 4 else {}
+            said: dict[str, Any] = {"type": "text", "text": "This is a sample session."}
             events: list[dict[str, Any]] = [
                 {"type": "session_started", "name": name, "agentType": agent_type},
                 {"type": "prompt", "text": f"{name}."},
-                *[{"type": "text", "text": "This is a sample session."}, call] * dice.randrange(2, 9),
+                *[said, call] * dice.randrange(2, 9),
                 {"type": "session_ended", "status": "done", **ending},
             ]
             at = (datetime.now(UTC) - timedelta(days=30 * (number / 150) ** 1.3, minutes=9)).isoformat()
@@ -201,7 +203,7 @@ async def report_past_month(url: str, keys: dict[str, str]) -> None:
 async def main(folder: str, listener: socket.socket, *, open_browser: bool) -> None:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    agent = AgentDock(ScriptedModel(support_script, delay=0.15), tools=[find_order, refund])
+    agent = AgentDock(ScriptedModel(support_script, delay=0.08), tools=[find_order, refund])
     support = Attached(
         agent, context_for=lambda principal, namespace: None, namespaces_for=lambda _: ["shop"]
     )

@@ -7,9 +7,15 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from agentdock_hub import HubError, Reviewer
+from support.hub import PASSWORD, cheap_passwords
 
-PASSWORD = "a long test password"
 SPENT = {"type": "cost_recorded", "model": "m", "inputTokens": 1, "outputTokens": 1}
+
+
+@pytest.fixture(autouse=True)
+def _quick_hashes():
+    with cheap_passwords():
+        yield
 
 
 async def sign_in(site, name="reviewer", password=PASSWORD):
@@ -57,8 +63,7 @@ async def test_a_sign_in_ends_with_sign_out_a_new_password_or_a_new_account_of_t
     assert await status_of(third) == 401
 
 
-async def test_failed_sign_ins_are_limited_across_hubs(sqlite, start, monkeypatch):
-    monkeypatch.setattr("agentdock_hub.access.passwords._COST", "16$1$1")
+async def test_failed_sign_ins_are_limited_across_hubs(sqlite, start):
     sites = [await start(sqlite.open(), reviewer_for=None) for _ in range(2)]
     for name in ("reviewer", "other"):
         await sites[0].hub.reviewers.add(name, PASSWORD, projects=["*"])

@@ -2,33 +2,37 @@
 
 import asyncio
 from contextlib import AsyncExitStack
+from contextvars import ContextVar
 from itertools import count
 
 import pytest
 
 from agentdock import AgentDock, ToolContext, tool
+from agentdock_checkpoint import MemoryCheckpoint
 from agentdock_contracts import ReasoningPart, Usage
-from agentdock_hub import Attached
+from agentdock_hub import Attached, Reviewer
 from agentdock_models import ModelError, ScriptedModel
 from support.serving import until
 
 USAGE = Usage(input_tokens=100, cached_input_tokens=40, output_tokens=10, cost=0.25)
+CURRENT_USER = ContextVar("current_user", default=None)
 
 
 class Desk:
     """An agent that refunds each order which its prompt names, and the host's side of it."""
 
-    def __init__(self, checkpoint=None):
+    def __init__(self, checkpoint=None, **options):
         self.refunds, self.namespaces, self.directory_is_up = [], {"reviewer": ["acme"]}, True
-        self.gate = asyncio.Event()
+        self.ambient_users, self.gate = [], asyncio.Event()
 
         @tool(requires_approval=True)
         def refund(order: str, ctx: ToolContext, notify: bool = True) -> str:
             """Refund an order."""
+            self.ambient_users.append(CURRENT_USER.get())
             self.refunds.append((order, ctx.context))
             return "Refunded."
 
-        self.agent = AgentDock(ScriptedModel(self._reply), tools=[refund], checkpoint=checkpoint)
+        self.agent = AgentDock(ScriptedModel(self._reply), tools=[refund], checkpoint=checkpoint, **options)
         attached = Attached(self.agent, context_for=self._context_for, namespaces_for=self._namespaces_for)
         self.agents = {"support": attached}
 
@@ -64,8 +68,8 @@ class Desk:
 
 @pytest.fixture
 async def open_desk():
-    async def open_desk(checkpoint=None):
-        desk = Desk(checkpoint)
+    async def open_desk(checkpoint=None, **options):
+        desk = Desk(checkpoint, **options)
         await stack.enter_async_context(desk.agent)
         return desk
 
@@ -296,3 +300,37 @@ async def test_a_run_whose_agent_is_closed_shows_as_failing_and_other_projects_s
     await desk.agent.close()
     overview = await site.reviewer().get("overview")
     assert (overview["failing"], overview["pending"]) == (["support:acme"], 1)
+
+
+async def test_a_resumed_run_inherits_nothing_from_the_reviewers_request(desk, start):
+    async def reviewer_for(request):
+        CURRENT_USER.set("reviewer")
+        return Reviewer(name="reviewer")
+
+    reviewer = (await start(agents=desk.agents, reviewer_for=reviewer_for)).reviewer()
+    run = await desk.ask("refund A")
+    await reviewer.decide((await until(reviewer.changes))[0])
+    await desk.finished(run)
+    assert desk.ambient_users == [None]
+
+
+async def test_a_call_too_large_to_show_cant_be_approved(desk, start):
+    reviewer = (await start(agents=desk.agents)).reviewer()
+    await desk.ask("refund " + "A" * 4_200_000)
+    (change,) = await until(lambda: reviewer.changes(state="decided"))
+    assert "the limit is" in change["reason"]
+    assert (await reviewer.decide(change)).status_code == 409
+
+
+async def test_a_run_that_lost_its_lease_shows_as_orphaned_and_can_be_stopped(open_desk, start):
+    class CutOff(MemoryCheckpoint):
+        async def renew(self, leases, ttl):
+            return list(leases)
+
+    storage = CutOff()
+    dying = await open_desk(storage, lease_ttl=0.5)
+    await dying.agent.stream("wait", session_id="s", session_namespace="acme")
+    reviewer = (await start(agents=(await open_desk(storage)).agents)).reviewer()
+    session = await reviewer.sees("orphaned")
+    assert (await reviewer.stop(session)).json()["status"] == "stopped"
+    await dying.agent.close(grace_period=0)

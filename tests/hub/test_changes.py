@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from agentdock_checkpoint import MemoryCheckpoint
 from agentdock_hub.previews import preview_of
 from support.serving import until
 
@@ -188,3 +189,14 @@ def test_an_edit_too_large_to_compare_is_shown_as_replaced():
     old, new = ("\n".join(str(number * step % 500) for number in range(50_000)) for step in (3, 7))
     shown, lines = sides(old, new)
     assert (shown, len(lines)) == ([old, new], 1 + 2 * 49_999)
+
+
+async def test_the_same_decision_twice_in_one_tick_of_the_clock_counts_once(start):
+    class Frozen(MemoryCheckpoint):
+        async def now(self):
+            return 1_800_000_000.0
+
+    site = await start(Frozen())
+    await (await site.client()).propose()
+    (change,) = await site.reviewer().changes()
+    assert [(await site.reviewer().decide(change)).status_code for _ in range(2)] == [200, 409]

@@ -101,10 +101,14 @@ async def client(hub, project, provider):
 
 
 def ask(client, prompt="Fix it."):
-    messages = [{"role": "user", "content": prompt}]
-    return asyncio.create_task(
-        client.messages.create(model="claude-sonnet-4-6", max_tokens=2000, messages=messages)
-    )
+    async def call():
+        messages = [{"role": "user", "content": prompt}]
+        async with client.messages.stream(
+            model="claude-sonnet-4-6", max_tokens=2000, messages=messages
+        ) as stream:
+            return await stream.get_final_message()
+
+    return asyncio.create_task(call())
 
 
 def button(page, name):

@@ -16,6 +16,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import patch
 
 import httpx
 
@@ -48,7 +49,8 @@ class HubServer(Server):
 
         async def add(hub):
             if name not in [each.name for each in await hub.reviewers.list()]:
-                await hub.reviewers.add(name, PASSWORD, projects=projects)
+                with cheap_passwords():
+                    await hub.reviewers.add(name, PASSWORD, projects=projects)
 
         self.manage(add)
         reviewer = ReviewerClient(self.url)
@@ -123,6 +125,11 @@ class ReviewerClient:
             for month in self.get("usage", **filters)["months"]
             for row in month["days"]
         ]
+
+
+def cheap_passwords():
+    """A hash names its own cost, so any process checks those that are made meanwhile quickly too."""
+    return patch("agentdock_hub.access.passwords._COST", "16$1$1")
 
 
 def wait_for(condition, timeout=60):

@@ -75,6 +75,7 @@ def create_app(services: Services) -> ASGIApp:
         AgentClosedError,
     ):
         app.add_exception_handler(kind, _explain)
+    app.add_exception_handler(Exception, _apologize)
     return _Finishing(app)
 
 
@@ -98,6 +99,10 @@ async def _explain(request: Request, error: Exception) -> JSONResponse:
             logger.error("%s %s failed: %s", request.method, request.url.path, error)
             status, code, message = 503, "unavailable", "The hub can't use its storage. Its log says why."
     return JSONResponse({"code": code, "message": message}, status)
+
+
+async def _apologize(request: Request, error: Exception) -> JSONResponse:
+    return JSONResponse({"code": "internal_error", "message": "The hub failed. Its log says why."}, 500)
 
 
 class _Finishing:

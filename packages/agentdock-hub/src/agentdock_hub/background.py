@@ -3,9 +3,13 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
+from contextvars import Context
+from typing import TypeVar
 
 logger = logging.getLogger("agentdock.hub")
+
+_T = TypeVar("_T")
 
 
 class Background:
@@ -18,7 +22,7 @@ class Background:
     def start(self, name: str, work: Callable[[], Awaitable[None]]) -> asyncio.Task[bool]:
         """Start `work` unless it is under way. The task's result is whether it succeeded."""
         if name not in self._tasks or self._tasks[name].done():
-            self._tasks[name] = asyncio.create_task(_logged(name, work))
+            self._tasks[name] = detached(_logged(name, work))
         return self._tasks[name]
 
     def deadline(self, seconds: float) -> Callable[[], bool]:
@@ -30,6 +34,11 @@ class Background:
         self.closing = True
         unfinished = [task for task in self._tasks.values() if task.cancel()]
         await asyncio.gather(*unfinished, return_exceptions=True)
+
+
+def detached(work: Coroutine[object, object, _T]) -> asyncio.Task[_T]:
+    """A task without the request's context variables, in which a host may keep the reviewer's identity."""
+    return asyncio.create_task(work, context=Context())
 
 
 async def _logged(name: str, work: Callable[[], Awaitable[None]]) -> bool:

@@ -127,10 +127,15 @@ class Changes(Records[Change]):
         """Of any number of decisions, one is stored and the others raise."""
         status: ChangeStatus = "approved" if approved else "rejected"
         outcome = Outcome(status=status, reason=reason or None, decided_by=by, decided_at=await self.now())
-        change = await self.close(await self.current(ref), outcome)
-        if (change.status, change.decided_by, change.decided_at) != (status, by, outcome.decided_at):
-            raise already_decided(change)
-        return change
+
+        def edit(stored: Change) -> Change:
+            if stored.status != "pending":
+                raise already_decided(stored)
+            return stored.but(**dict(outcome))
+
+        decided = await self.update(ref, edit, default=await self.current(ref))
+        await self.reflect(decided)
+        return decided
 
     async def close(self, change: Change, outcome: Outcome) -> Change:
         """Give the change this outcome, unless it has one."""

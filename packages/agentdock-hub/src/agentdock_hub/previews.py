@@ -1,7 +1,7 @@
 """A tool call as a reviewer reads it.
 
-Calls are told apart by their arguments, not their names, so an application's own file and shell tools get the
-same treatment. Every argument appears in some block.
+Calls are told apart by their arguments, not their names, so an application's own file and shell tools get
+the same treatment. Every argument appears in some block.
 """
 
 import json
@@ -66,30 +66,36 @@ def shown(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, indent=2) if 80 < len(compact) < 20_000 else compact
 
 
-def _block(label: str, kind: Literal["value", "command", "diff"], text: str) -> Block:
-    return Block(label=label, kind=kind, text=text)
-
-
 def _values(arguments: dict[str, Any], suffix: str = "") -> list[Block]:
     if len(arguments) > _MAX_BLOCKS:
         arguments = {"arguments": arguments}
-    return [_block(name + suffix, "value", shown(value)) for name, value in arguments.items()]
+    return [Block(label=name + suffix, kind="value", text=shown(value)) for name, value in arguments.items()]
 
 
 def _take_command(rest: dict[str, Any]) -> list[Block]:
-    return [_block("Command", "command", rest.pop("command"))] if _has_text(rest, "command") else []
+    return (
+        [Block(label="Command", kind="command", text=rest.pop("command"))]
+        if _has_text(rest, "command")
+        else []
+    )
 
 
 def _take_content(rest: dict[str, Any]) -> list[Block]:
     for name in _CONTENTS:
         if _has_text(rest, name):
-            return [_block("New content of the file", "diff", _diff("", rest.pop(name), 0))]
+            return [Block(label="New content of the file", kind="diff", text=_diff("", rest.pop(name), 0))]
     return []
 
 
 def _take_edits(rest: dict[str, Any]) -> list[Block]:
     if names := _edit_names(rest):
-        return [_block("Edit", "diff", _diff(rest.pop(names[0]), rest.pop(names[1]), _MAX_COMPARISONS))]
+        return [
+            Block(
+                label="Edit",
+                kind="diff",
+                text=_diff(rest.pop(names[0]), rest.pop(names[1]), _MAX_COMPARISONS),
+            )
+        ]
     edits = rest.get("edits")
     if not (isinstance(edits, list) and 0 < len(edits) <= _MAX_BLOCKS and all(map(_edit_names, edits))):
         return []
@@ -97,7 +103,7 @@ def _take_edits(rest: dict[str, Any]) -> list[Block]:
     for number, edit in enumerate(map(dict, rest.pop("edits")), 1):
         old, new = map(edit.pop, _edit_names(edit))
         label = f"Edit {number} of {len(edits)}"
-        blocks.append(_block(label, "diff", _diff(old, new, _MAX_COMPARISONS // len(edits))))
+        blocks.append(Block(label=label, kind="diff", text=_diff(old, new, _MAX_COMPARISONS // len(edits))))
         blocks += _values({f"Options of edit {number}": edit} if edit else {})
     return blocks
 

@@ -18,7 +18,7 @@ from .tally import DailyUsage, Tally
 Status: TypeAlias = Literal["running", "waiting", "done", "failed", "terminated", "stopped", "orphaned"]
 
 UNPOSTED = "unposted"
-_MAX_WORDS = 16
+_ID_WORDS, _MAX_WORDS = 6, 16
 _MAX_SEARCHED = 1000
 _WORD = re.compile(r"[^\W_]+")
 
@@ -83,7 +83,7 @@ class Session(SessionSummary, Record):
         )
 
     def words(self) -> list[str]:
-        return list(dict.fromkeys(_words(self.id)[:6] + _words(self.name or "")))[:_MAX_WORDS]
+        return list(dict.fromkeys(_words(self.id)[:_ID_WORDS] + _words(self.name or "")))[:_MAX_WORDS]
 
     def tags(self) -> Iterable[str]:
         """One index for each combination of filters, so that no list reads rows which it doesn't show."""
@@ -123,7 +123,7 @@ class Sessions(Records[Session]):
         self, scopes: list[str], filters: Filters, *, limit: int, cursor: str | None
     ) -> tuple[list[Session], str | None]:
         """Newest first. A search that has looked at its share of rows gives a short page, with a cursor."""
-        if not (words := _words(filters.search)):
+        if not (words := _words(filters.search)[:_ID_WORDS]):
             tags = [filters.tag(scope) for scope in scopes]
             return await self.page(tags, limit=limit, cursor=cursor, descending=True)
         # The longest word is likely to be the rarest.
@@ -132,9 +132,8 @@ class Sessions(Records[Session]):
         size, searched = limit, 0
         while True:
             page, cursor = await self.page(tags, limit=size, cursor=cursor, descending=True)
-            if len(words) > 1:
-                page = [session for session in page if set(words) <= set(session.words())]
-            found += filter(filters.admit, page)
+            admitted = filter(filters.admit, page)
+            found += [each for each in admitted if len(words) == 1 or set(words) <= set(each.words())]
             if len(found) > limit:
                 return found[:limit], f"{found[limit - 1].sort()}.{found[limit - 1].ref}"
             size, searched = 200, searched + size

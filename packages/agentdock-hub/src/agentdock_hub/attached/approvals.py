@@ -22,6 +22,7 @@ from agentdock_contracts import (
     RunOrphanedError,
 )
 
+from ..background import detached
 from ..changes import Change, Changes, Outcome, already_decided, change_ref
 from ..errors import HubError
 from ..previews import Preview, preview_of
@@ -48,10 +49,9 @@ class Approvals:
             try:
                 await self._changes.file(change, preview)
             except HubError as error:
-                # Nobody should approve what they can't read, and the run must not vanish from the inbox.
-                await self._changes.file(change.but(warning=str(error)), Preview(summary="", blocks=[]))
-                refusal = Outcome(status="expired", reason=str(error), decided_at=run.updated_at)
-                await self._changes.close(change, refusal)
+                # Nobody may approve what they can't read, and the history should say why.
+                refused = change.but(status="expired", reason=str(error), decided_at=run.updated_at)
+                await self._changes.file(refused, Preview(summary=preview.summary, blocks=[]))
 
     async def decide(
         self, source: Source, change: Change, *, approved: bool, reason: str | None, by: str
@@ -79,15 +79,7 @@ class Approvals:
         changes = [await self._changes.current(ref) for ref in refs_of(source, run)]
         if not changes or any(change.status == "pending" for change in changes):
             return
-        context = await ask(source.attached.context_for, run.principal, run.session_namespace)
-        with suppress(InvalidResumeError):
-            await source.agent.resume_stream(
-                run.run_id,
-                list(map(_decision, changes)),
-                context,
-                session_id=run.session_id,
-                session_namespace=source.namespace,
-            )
+        await detached(_resume(source, run, list(map(_decision, changes))))
         await self.settle(source, refs_of(source, run))
 
     async def settle(self, source: Source, refs: Iterable[str], *, unanswered: Outcome | None = None) -> None:
@@ -104,6 +96,14 @@ class Approvals:
             for id, ref in own.items():
                 if id in answers or not waiting:
                     await self._changes.update(ref, partial(_settled, answers.get(id, ended)))
+
+
+async def _resume(source: Source, run: RunInfo, decisions: list[ApprovalDecision]) -> None:
+    context = await ask(source.attached.context_for, run.principal, run.session_namespace)
+    with suppress(InvalidResumeError):
+        await source.agent.resume_stream(
+            run.run_id, decisions, context, session_id=run.session_id, session_namespace=source.namespace
+        )
 
 
 async def _answers(events: AsyncIterator[AgentEvent], ids: set[str]) -> tuple[dict[str, Outcome], bool]:

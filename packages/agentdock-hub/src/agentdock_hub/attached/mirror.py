@@ -35,7 +35,7 @@ _STATUSES: dict[RunStatus, Status] = {
 }
 _OVERLAP = timedelta(minutes=1)
 """How much is read again, for writes that were under way and for databases whose clocks differ."""
-_INTERVAL, _RETRY_INTERVAL, _THOROUGH_INTERVAL = 1, 10, 60
+_INTERVAL, _LONG_INTERVAL, _THOROUGH_INTERVAL = 1, 10, 60
 _PATIENCE = 1
 _FIRST_PAGE, _PAGE = 10, 200
 
@@ -47,7 +47,7 @@ class _Progress:
     thorough_at: float = 0
     failed: bool = False
     taken: set[tuple[str, str, datetime]] = field(default_factory=set)
-    """The runs of the last page, which the overlap brings up again."""
+    """The recent runs of the last reading, which the overlap brings up again."""
 
 
 class Mirror:
@@ -95,7 +95,11 @@ class Mirror:
                 failed = False
             finally:
                 progress.failed = failed
-                progress.next_at = time.monotonic() + (_RETRY_INTERVAL if failed else _INTERVAL)
+                # A busy agent takes longer to read, and is read less often so that its process stays free.
+                rest = max(_INTERVAL, 5 * (time.monotonic() - progress.next_at))
+                progress.next_at = time.monotonic() + (
+                    _LONG_INTERVAL if failed else min(rest, _LONG_INTERVAL)
+                )
 
     async def recheck(self, source: Source, session: Session | None) -> None:
         """Bring a session up to date with its run, if that had not ended."""
@@ -143,10 +147,12 @@ class Mirror:
         if project.read_until:
             async for session in self._stirred(source, since):
                 await self.recheck(source, session)
+        taken: set[tuple[str, str, datetime]] = set()
         async for runs in _runs_since(source, since):
             await self._take_all(source, [run for run in runs if _state(run) not in progress.taken])
-            progress.taken = set(map(_state, runs))
+            taken |= {_state(run) for run in runs if run.created_at > began - 2 * _OVERLAP}
             await mark(min(runs[-1].created_at, began))
+        progress.taken = taken
         await mark(began)
 
     async def _recheck_all(self, source: Source, *statuses: Status) -> None:

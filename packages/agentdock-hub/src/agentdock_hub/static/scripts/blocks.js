@@ -45,5 +45,7 @@ function extent(kind, text) {
 
 function diffLines(text) {
   const lines = text.split("\n").filter(Boolean);
-  return lines.map((line) => h(`span.line.${SIGNS[line[0]]}`, {}, h("b", {}, line[0]), h("span", {}, exact(line.slice(1)))));
+  return lines.map((line) =>
+    h(`span.line.${SIGNS[line[0]]}`, {}, h("b", {}, line[0]), h("span", {}, exact(line.slice(1)))),
+  );
 }

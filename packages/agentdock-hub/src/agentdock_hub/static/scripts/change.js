@@ -16,7 +16,7 @@ export function changeView(ref, { signal, ondecided, onleave, onnext }) {
     if (!shown) fill(card, head(change, state), body(change), problem, footer);
     if (change.status !== shown?.status) {
       fill(state, badge(change.status));
-      fill(footer, change.status === "pending" ? form(decide) : outcome(change, onnext));
+      fill(footer, change.status === "pending" ? form(decide) : outcome(change, shown && onnext));
     }
     shown = change;
   }
@@ -25,7 +25,9 @@ export function changeView(ref, { signal, ondecided, onleave, onnext }) {
     const controls = footer.querySelector("fieldset");
     controls.disabled = true;
     fill(problem);
-    await post(`review/changes/${ref}/decision`, { approved, reason }).catch((error) => fill(problem, notice("bad", error.message)));
+    await post(`review/changes/${ref}/decision`, { approved, reason }).catch((error) =>
+      fill(problem, notice("bad", error.message)),
+    );
     await reload();
     controls.disabled = false;
     footer.querySelector(".outcome button")?.focus();
@@ -39,7 +41,11 @@ export function changeView(ref, { signal, ondecided, onleave, onnext }) {
 }
 
 function head(change, state) {
-  const session = h("a", { href: `#/sessions/${change.sessionRef}` }, label(change.sessionName || change.sessionId));
+  const session = h(
+    "a",
+    { href: `#/sessions/${change.sessionRef}` },
+    label(change.sessionName || change.sessionId),
+  );
   return h(
     "header",
     {},
@@ -60,13 +66,19 @@ function body(change) {
     "div.arguments",
     {},
     change.warning && notice("caution", prose(change.warning)),
-    unseen && notice("caution", "This call has invisible or control characters. Each is shown by its code point."),
+    unseen &&
+      notice("caution", "This call has invisible or control characters. Each is shown by its code point."),
     blocks(change.blocks),
   );
 }
 
 function form(decide) {
-  const reason = h("input", { maxlength: 2000, placeholder: "Reason (optional)", "aria-label": "Reason", "aria-keyshortcuts": "r" });
+  const reason = h("input", {
+    maxlength: 2000,
+    placeholder: "Reason (optional)",
+    "aria-label": "Reason",
+    "aria-keyshortcuts": "r",
+  });
   const button = (approved) => ({ type: "button", onclick: () => decide(approved, reason.value) });
   return h(
     "fieldset",
@@ -80,7 +92,13 @@ function form(decide) {
 function outcome({ status, decidedBy, decidedAt, reason }, onnext) {
   const verb = { approved: "Approved", rejected: "Rejected", expired: "Expired" }[status];
   const who = [verb, decidedBy && [" by ", h("strong", {}, label(decidedBy))], ` on ${moment(decidedAt)}`];
-  const said = h("div", { role: "status" }, h("p", {}, who), reason && h("p.muted", { dir: "auto" }, prose(reason)));
+  const said = h(
+    "div",
+    { role: "status" },
+    h("p", {}, who),
+    reason && h("p.muted", { dir: "auto" }, prose(reason)),
+  );
   // A double click on Approve lands here, and must not move on.
-  return h("div.outcome", {}, said, h("button", { type: "button", onclick: (event) => event.detail < 2 && onnext() }, "Next change"));
+  const onclick = (event) => event.detail < 2 && onnext();
+  return h("div.outcome", {}, said, onnext && h("button", { type: "button", onclick }, "Next change"));
 }

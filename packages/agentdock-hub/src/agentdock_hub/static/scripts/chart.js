@@ -15,16 +15,28 @@ export function chart({ title, columns, series, size, describe, tick }) {
   const every = Math.ceil(columns.length / 7);
 
   function bar(column, index) {
-    const used = series.map((each, place) => ({ ...each, usage: column.usages[place] })).filter(({ usage }) => usage.calls);
-    const lines = used.map(({ name, colour, usage }) => h("div", {}, swatch(colour), label(name), h("b", {}, describe(usage))));
-    const pieces = used.map(({ colour, usage }) => h(`i.series-${colour}`, { style: { height: `${(100 * size(usage)) / step / STEPS}%` } }));
+    const used = series
+      .map((each, place) => ({ ...each, usage: column.usages[place] }))
+      .filter(({ usage }) => usage.calls);
+    const lines = used.map(({ name, colour, usage }) =>
+      h("div", {}, swatch(colour), label(name), h("b", {}, describe(usage))),
+    );
+    const pieces = used.map(({ colour, usage }) =>
+      h(`i.series-${colour}`, { style: { height: `${(100 * size(usage)) / step / STEPS}%` } }),
+    );
     const last = index === columns.length - 1;
     return h(
       `div.column.${index < columns.length / 2 ? "early" : "late"}`,
       { role: "listitem", tabindex: last ? 0 : -1 },
       h("div.stack", {}, pieces),
-      (columns.length - 1 - index) % every === 0 && h("span.date", { "aria-hidden": "true" }, day(column.day)),
-      h("div.tip", {}, h("strong", {}, day(column.day)), lines.length ? lines : h("div", {}, "No model calls")),
+      (columns.length - 1 - index) % every === 0 &&
+        h("span.date", { "aria-hidden": "true" }, day(column.day)),
+      h(
+        "div.tip",
+        {},
+        h("strong", {}, day(column.day)),
+        lines.length ? lines : h("div", {}, "No model calls"),
+      ),
     );
   }
 
@@ -32,7 +44,9 @@ export function chart({ title, columns, series, size, describe, tick }) {
     ({ ArrowLeft: target.previousElementSibling, ArrowRight: target.nextElementSibling })[key]?.focus();
   }
 
-  const grid = Array.from({ length: STEPS + 1 }, (_, index) => h("div", {}, h("span", {}, tick(step * (STEPS - index)))));
+  const grid = Array.from({ length: STEPS + 1 }, (_, index) =>
+    h("div", {}, h("span", {}, tick(step * (STEPS - index)))),
+  );
   return h(
     "div.chart",
     {},

@@ -4,11 +4,28 @@ import { h } from "./dom.js";
 
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 const cents = new Intl.NumberFormat("en", { style: "currency", currency: "USD" });
-const fractions = new Intl.NumberFormat("en", { style: "currency", currency: "USD", maximumSignificantDigits: 2 });
+const fractions = new Intl.NumberFormat("en", {
+  style: "currency",
+  currency: "USD",
+  maximumSignificantDigits: 2,
+});
 const relative = new Intl.RelativeTimeFormat("en", { style: "narrow" });
 const days = new Intl.DateTimeFormat("en", { month: "short", day: "numeric", timeZone: "UTC" });
-const UNITS = [["day", 86400], ["hour", 3600], ["minute", 60], ["second", 1]];
-const FIGURES = ["calls", "unpricedCalls", "inputTokens", "outputTokens", "cacheReadTokens", "cacheWriteTokens", "cost"];
+const UNITS = [
+  ["day", 86400],
+  ["hour", 3600],
+  ["minute", 60],
+  ["second", 1],
+];
+const FIGURES = [
+  "calls",
+  "unpricedCalls",
+  "inputTokens",
+  "outputTokens",
+  "cacheReadTokens",
+  "cacheWriteTokens",
+  "cost",
+];
 
 let skew = 0;
 
@@ -16,10 +33,13 @@ export const count = (number) => compact.format(number);
 export const plural = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 export const dollars = (amount) => (amount > 0 && amount < 0.01 ? fractions : cents).format(amount);
 export const day = (date) => days.format(new Date(date));
-export const tokens = (usage) => usage.inputTokens + usage.outputTokens + usage.cacheReadTokens + usage.cacheWriteTokens;
+export const tokens = (usage) =>
+  usage.inputTokens + usage.outputTokens + usage.cacheReadTokens + usage.cacheWriteTokens;
 
 export function total(usages) {
-  return Object.fromEntries(FIGURES.map((name) => [name, usages.reduce((sum, each) => sum + (each[name] ?? 0), 0)]));
+  return Object.fromEntries(
+    FIGURES.map((name) => [name, usages.reduce((sum, each) => sum + (each[name] ?? 0), 0)]),
+  );
 }
 
 /** An unknown price is never shown as zero, and a sum that leaves calls out says so. */
@@ -33,8 +53,10 @@ export function cost(usage) {
 
 /** Such as "3m ago", kept up to date by `setClock`. */
 export const ago = (time) => h("time.ago", { datetime: time, title: moment(time) }, distance(time));
-export const clock = (time) => h("time", { datetime: time, title: moment(time) }, new Date(time).toLocaleTimeString());
-export const moment = (time) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
+export const clock = (time) =>
+  h("time", { datetime: time, title: moment(time) }, new Date(time).toLocaleTimeString());
+export const moment = (time) =>
+  new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
 
 /** Changes expire by the hub's clock, which the reviewer's may not match. */
 export function setClock(seconds) {

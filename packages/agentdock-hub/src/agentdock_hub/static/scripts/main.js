@@ -20,7 +20,9 @@ function route() {
   visit = new AbortController();
   const [path, search] = location.hash.slice(2).split("?");
   const [section, ref] = (path || "sessions").split("/");
-  const page = { sessions: ref ? sessionPage : sessionsPage, approvals: approvalsPage, usage: usagePage }[section];
+  const page = { sessions: ref ? sessionPage : sessionsPage, approvals: approvalsPage, usage: usagePage }[
+    section
+  ];
   const context = {
     ref: ref && encodeURIComponent(ref),
     query: Object.fromEntries(new URLSearchParams(search)),
@@ -29,7 +31,10 @@ function route() {
     refreshShell,
   };
   shell.enter(section);
-  fill(shell.main, page?.(context) ?? empty("warning", "Nothing at this address", h("a", { href: "#/" }, "Go to sessions")));
+  fill(
+    shell.main,
+    page?.(context) ?? empty("warning", "Nothing at this address", h("a", { href: "#/" }, "Go to sessions")),
+  );
   shell.main.focus({ preventScroll: true });
   scrollTo(0, 0);
 }

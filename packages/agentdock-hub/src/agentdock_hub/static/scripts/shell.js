@@ -9,7 +9,8 @@ import { notice, projectName } from "./widgets.js";
 
 const SECTIONS = { sessions: "Sessions", approvals: "Approvals", usage: "Usage" };
 
-export const brand = () => h("div.brand", {}, h("img", { src: "icon.svg", alt: "" }), h("span", {}, "Agentdock"));
+export const brand = () =>
+  h("div.brand", {}, h("img", { src: "icon.svg", alt: "" }), h("span", {}, "Agentdock"));
 
 export function applyTheme() {
   document.documentElement.style.colorScheme = localStorage.getItem("agentdock-theme") ?? "";
@@ -17,7 +18,8 @@ export function applyTheme() {
 
 function switchTheme() {
   const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
-  if ((localStorage.getItem("agentdock-theme") ?? system) !== system) localStorage.removeItem("agentdock-theme");
+  if ((localStorage.getItem("agentdock-theme") ?? system) !== system)
+    localStorage.removeItem("agentdock-theme");
   else localStorage.setItem("agentdock-theme", system === "dark" ? "light" : "dark");
   applyTheme();
 }
@@ -30,10 +32,21 @@ export class Shell {
 
   constructor({ reviewer, canSignOut }) {
     this.links = Object.entries(SECTIONS).map(([name, title], index) =>
-      h("a", { href: `#/${name}`, "aria-keyshortcuts": index + 1 }, icon(name), title, name === "approvals" && this.#pending),
+      h(
+        "a",
+        { href: `#/${name}`, "aria-keyshortcuts": index + 1 },
+        icon(name),
+        title,
+        name === "approvals" && this.#pending,
+      ),
     );
-    const tool = (title, picture, onclick) => h("button.quiet", { type: "button", title, "aria-label": title, onclick }, picture);
-    const signOut = () => post("sign-out").then(() => location.reload(), (error) => this.fail(error));
+    const tool = (title, picture, onclick) =>
+      h("button.quiet", { type: "button", title, "aria-label": title, onclick }, picture);
+    const signOut = () =>
+      post("sign-out").then(
+        () => location.reload(),
+        (error) => this.fail(error),
+      );
     const account = h(
       "div.account",
       {},
@@ -42,7 +55,13 @@ export class Shell {
       tool("Switch between light and dark", icon("theme"), switchTheme),
       canSignOut && tool("Sign out", icon("leave"), signOut),
     );
-    const sidebar = h("header.sidebar", {}, brand(), h("nav", { "aria-label": "Sections" }, this.links), account);
+    const sidebar = h(
+      "header.sidebar",
+      {},
+      brand(),
+      h("nav", { "aria-label": "Sections" }, this.links),
+      account,
+    );
     fill(document.body, h("div.shell", {}, sidebar, h("div.content", {}, this.#notices, this.main)));
   }
 
@@ -56,10 +75,18 @@ export class Shell {
     this.#pending.hidden = !pending;
     this.#pending.textContent = `${pending}${morePending ? "+" : ""}`;
     const names = (projects) => projects.map(projectName).join(", ");
-    this.#warn([
-      failing.length && ["bad", `Runs of ${names(failing)} couldn't be read or resumed. The hub's log says why.`],
-      catchingUp.length && ["caution", `Still reading the runs of ${names(catchingUp)}, so some are missing here.`],
-    ].filter(Boolean));
+    this.#warn(
+      [
+        failing.length && [
+          "bad",
+          `Runs of ${names(failing)} couldn't be read or resumed. The hub's log says why.`,
+        ],
+        catchingUp.length && [
+          "caution",
+          `Still reading the runs of ${names(catchingUp)}, so some are missing here.`,
+        ],
+      ].filter(Boolean),
+    );
   }
 
   fail(error) {

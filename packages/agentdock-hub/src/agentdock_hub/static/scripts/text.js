@@ -5,17 +5,18 @@ import { h } from "./dom.js";
 const UNSEEN = /((?:(?![ \n\t])[\p{C}\p{Z}\p{Default_Ignorable_Code_Point}\u2800])+)/u;
 // Prose keeps what emoji and other scripts need, such as joiners.
 const UNSEEN_IN_PROSE = /((?:(?![\n\r\t])[\p{Cc}\u202a-\u202e\u2066-\u2069\u{e0000}-\u{e007f}])+)/u;
-const NOT_ASCII = /([^\0-\x7f]+)/u;
+const NOTABLE = /(\n|[^\0-\x7f]+)/u;
 
 export const exact = (text) => marked(text, UNSEEN, codePoints);
 export const prose = (text) => marked(text, UNSEEN_IN_PROSE, codePoints);
 /** For a name or summary, on one line. */
 export const label = (text) => h("bdi", {}, exact(text.replaceAll("\n", " ↵ ")));
 
-/** In a command, a letter from another alphabet may pass for a Latin one. */
+/** In a command, a new line may pass for a wrapped one, and a letter of another alphabet for a Latin one. */
 export function command(text) {
-  const foreign = (run) => h("span.foreign", { title: "Not ASCII" }, run);
-  return exact(text).map((piece) => (typeof piece === "string" ? marked(piece, NOT_ASCII, foreign) : piece));
+  const mark = (run) =>
+    run === "\n" ? h("span.break", {}, run) : h("span.foreign", { title: "Not ASCII" }, run);
+  return exact(text).map((piece) => (typeof piece === "string" ? marked(piece, NOTABLE, mark) : piece));
 }
 
 export const hasUnseen = (text) => UNSEEN.test(text.replaceAll("\r\n", "\n"));
@@ -25,6 +26,8 @@ function marked(text, pattern, mark) {
 }
 
 function codePoints(run) {
-  const names = [...run].map((each) => `U+${each.codePointAt(0).toString(16).toUpperCase().padStart(4, "0")}`);
+  const names = [...run].map(
+    (each) => `U+${each.codePointAt(0).toString(16).toUpperCase().padStart(4, "0")}`,
+  );
   return h("span.unseen", { title: "Invisible or control characters" }, names.join(" "));
 }

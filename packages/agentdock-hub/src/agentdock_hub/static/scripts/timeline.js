@@ -39,7 +39,11 @@ export class Timeline {
   }
 
   #extendDraft(entry) {
-    if (this.#drafts.has(entry.id)) this.#drafts.get(entry.id).querySelector(".prose").append(...prose(entry.text));
+    if (this.#drafts.has(entry.id))
+      this.#drafts
+        .get(entry.id)
+        .querySelector(".prose")
+        .append(...prose(entry.text));
     else this.#drafts.set(entry.id, this.element.appendChild(item(entry)));
   }
 
@@ -78,29 +82,56 @@ export class Timeline {
 }
 
 function row({ kind, at }, picture, ...content) {
-  return h(`li.entry.${kind}-entry`, {}, h("span.marker", {}, picture && icon(picture)), h("div.body", {}, content), picture && clock(at));
+  return h(
+    `li.entry.${kind}-entry`,
+    {},
+    h("span.marker", {}, picture && icon(picture)),
+    h("div.body", {}, content),
+    picture && clock(at),
+  );
 }
 
 function item(entry) {
   const text = () => h("div.prose", { dir: "auto" }, prose(entry.text));
   switch (entry.kind) {
     case "reasoning":
-      return row(entry, "reasoning", h("details", { open: entry.text.length < 600 }, h("summary", {}, "Reasoning"), text()));
+      return row(
+        entry,
+        "reasoning",
+        h("details", { open: entry.text.length < 600 }, h("summary", {}, "Reasoning"), text()),
+      );
     case "tool":
       return row(entry, "tool", call(entry));
     case "result":
       return row(entry, "tool", result(entry));
     case "usage":
-      return row(entry, null, entry.text && [label(entry.text), " · "], `${count(tokens(entry.usage))} tokens · `, cost(entry.usage));
+      return row(
+        entry,
+        null,
+        entry.text && [label(entry.text), " · "],
+        `${count(tokens(entry.usage))} tokens · `,
+        cost(entry.usage),
+      );
     case "note":
       return row(entry, "note", text());
     default:
-      return row(entry, entry.kind === "error" ? "warning" : entry.kind, h("h3", {}, TITLES[entry.kind]), text());
+      return row(
+        entry,
+        entry.kind === "error" ? "warning" : entry.kind,
+        h("h3", {}, TITLES[entry.kind]),
+        text(),
+      );
   }
 }
 
 function call({ tool, preview }) {
-  const summary = h("summary", {}, h("strong", {}, label(tool)), h("code", {}, label(preview.summary)), h("span.verdict"));
+  const summary = h(
+    "summary",
+    {},
+    h("strong", {}, label(tool)),
+    h("code", {}, label(preview.summary)),
+    h("span.verdict"),
+  );
   const open = preview.blocks.some(({ kind, text }) => kind === "diff" && text.length < 2000);
   return h("div.call", {}, h("details", { open }, summary, h("div.opened", {}, blocks(preview.blocks))));
 }
@@ -111,8 +142,15 @@ function result({ text, failed }) {
 
 function approval({ id, tool, outcome: { status, decidedBy, decidedAt, reason } }) {
   if (status === "pending") {
-    return [badge(status), h("span", {}, label(tool), " waits for a decision."), h("a.button.primary", { href: `#/approvals/${id}` }, "Review")];
+    return [
+      badge(status),
+      h("span", {}, label(tool), " waits for a decision."),
+      h("a.button.primary", { href: `#/approvals/${id}` }, "Review"),
+    ];
   }
   const who = decidedBy && ["by ", h("strong", {}, label(decidedBy))];
-  return [badge(status), h("span", { title: decidedAt && moment(decidedAt) }, who, reason && [who && ": ", prose(reason)])];
+  return [
+    badge(status),
+    h("span", { title: decidedAt && moment(decidedAt) }, who, reason && [who && ": ", prose(reason)]),
+  ];
 }

@@ -16,15 +16,25 @@ export const STATUSES = {
 const OUTCOMES = { pending: "Pending", approved: "Approved", rejected: "Rejected", expired: "Expired" };
 
 export const badge = (status) => h(`span.badge.${status}`, {}, STATUSES[status] ?? OUTCOMES[status]);
-export const notice = (tone, ...content) => h(`div.notice.${tone}`, { role: "alert" }, icon("warning"), h("div", {}, content));
+export const notice = (tone, ...content) =>
+  h(`div.notice.${tone}`, { role: "alert" }, icon("warning"), h("div", {}, content));
 export const heading = (title, about) => h("header.heading", {}, h("h1", {}, title), h("p", {}, about));
-export const loading = () => h("div.loading", { role: "status", "aria-label": "Loading" }, [1, 2, 3, 4].map(() => h("i")));
+export const loading = () =>
+  h(
+    "div.loading",
+    { role: "status", "aria-label": "Loading" },
+    [1, 2, 3, 4].map(() => h("i")),
+  );
 /** An attached agent's default namespace has no name. */
 export const projectName = (project) => project.replace(/^([^:]*):$/, "$1");
 export const project = (name) => label(projectName(name));
 
 export function facts(pairs) {
-  return h("dl.facts", {}, pairs.filter(Boolean).map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))));
+  return h(
+    "dl.facts",
+    {},
+    pairs.filter(Boolean).map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))),
+  );
 }
 
 export function empty(picture, title, ...more) {
@@ -36,8 +46,13 @@ export function failureIn(element) {
   return (error) => {
     if (!element.querySelector(".loading")) return;
     const missing = error.code === "not_found" || error.code === "invalid_request";
-    const about = missing ? "It doesn't exist, or belongs to a project that you can't see." : `${error.message} Trying again…`;
-    fill(element, empty("warning", missing ? "Nothing at this address" : "This couldn't be loaded", h("p", {}, about)));
+    const about = missing
+      ? "It doesn't exist, or belongs to a project that you can't see."
+      : `${error.message} Trying again…`;
+    fill(
+      element,
+      empty("warning", missing ? "Nothing at this address" : "This couldn't be loaded", h("p", {}, about)),
+    );
   };
 }
 
@@ -47,7 +62,10 @@ export function menu(name, any, value, onchange) {
   element.offer = (choices) => {
     const current = element.options.length ? element.value : value;
     const all = new Map([["", any], ...(current ? [[current, current]] : []), ...choices]);
-    fill(element, [...all].map(([key, text]) => h("option", { value: key, selected: key === (current ?? "") }, text)));
+    fill(
+      element,
+      [...all].map(([key, text]) => h("option", { value: key, selected: key === (current ?? "") }, text)),
+    );
     return element;
   };
   return element.offer([]);
@@ -57,10 +75,13 @@ export function menu(name, any, value, onchange) {
 export function projectMenu(value, onchange, onload = () => {}) {
   const element = menu("Project", "All projects", value, onchange);
   const load = () =>
-    get("projects").then((projects) => {
-      element.offer(projects.map(({ name }) => [name, projectName(name)]));
-      onload(projects);
-    }, () => setTimeout(() => element.isConnected && load(), 2000));
+    get("projects").then(
+      (projects) => {
+        element.offer(projects.map(({ name }) => [name, projectName(name)]));
+        onload(projects);
+      },
+      () => setTimeout(() => element.isConnected && load(), 2000),
+    );
   load();
   return element;
 }
@@ -82,11 +103,18 @@ export class Pager {
   #next = null;
 
   constructor(onturn) {
-    const button = (text, step) => h("button", { type: "button", onclick: () => (step(), this.update(null), onturn()) }, text);
+    const button = (text, step) =>
+      h("button", { type: "button", onclick: () => (step(), this.update(null), onturn()) }, text);
     this.previous = button("Previous", () => this.#cursors.pop());
     this.following = button("Next", () => this.#cursors.push(this.#next));
     this.place = h("span");
-    this.element = h("nav.pager", { "aria-label": "Pages", hidden: true }, this.place, this.previous, this.following);
+    this.element = h(
+      "nav.pager",
+      { "aria-label": "Pages", hidden: true },
+      this.place,
+      this.previous,
+      this.following,
+    );
   }
 
   get cursor() {

@@ -5,13 +5,25 @@ import { changeView } from "../change.js";
 import { fill, h, painter } from "../dom.js";
 import { ago } from "../format.js";
 import { label } from "../text.js";
-import { Pager, badge, empty, failureIn, heading, loading, project, projectMenu, segments } from "../widgets.js";
+import {
+  Pager,
+  badge,
+  empty,
+  failureIn,
+  heading,
+  loading,
+  project,
+  projectMenu,
+  segments,
+} from "../widgets.js";
 
 export function approvalsPage({ ref, query, signal, remember, refreshShell }) {
   const [list, detail] = [h("div.card.inbox", {}, loading()), h("div.detail")];
   const pager = new Pager(() => reload());
   const layout = h("div.approvals", {}, h("div.queue", {}, list, pager.element), detail);
-  const paint = painter(list, ({ items, state }) => (items.length ? h("ul", {}, items.map(row)) : nothing(state)));
+  const paint = painter(list, ({ items, state }) =>
+    items.length ? h("ul", {}, items.map(row)) : nothing(state),
+  );
   let changes = [];
   let viewing;
 
@@ -50,9 +62,20 @@ export function approvalsPage({ ref, query, signal, remember, refreshShell }) {
     const link = h(
       "a",
       { href, onclick, "data-row": "opens", "aria-current": change.ref === ref && "true" },
-      h("div", {}, h("strong", {}, label(change.tool)), pending ? ago(change.createdAt) : badge(change.status)),
+      h(
+        "div",
+        {},
+        h("strong", {}, label(change.tool)),
+        pending ? ago(change.createdAt) : badge(change.status),
+      ),
       h("code", {}, label(change.summary)),
-      h("small", {}, project(change.project), change.decidedBy && [" · ", label(change.decidedBy)], !pending && [" · ", ago(change.decidedAt)]),
+      h(
+        "small",
+        {},
+        project(change.project),
+        change.decidedBy && [" · ", label(change.decidedBy)],
+        !pending && [" · ", ago(change.decidedAt)],
+      ),
     );
     return h("li", {}, link);
   }
@@ -63,14 +86,33 @@ export function approvalsPage({ ref, query, signal, remember, refreshShell }) {
     open(null);
     reload();
   };
-  const reload = poll(signal, () => get("changes", { ...query, cursor: pager.cursor }), show, failureIn(list));
+  const reload = poll(
+    signal,
+    () => get("changes", { ...query, cursor: pager.cursor }),
+    show,
+    failureIn(list),
+  );
   if (ref) open(ref);
-  const states = segments("Which changes", { pending: "Pending", decided: "History" }, query.state ?? "pending", set("state"));
+  const states = segments(
+    "Which changes",
+    { pending: "Pending", decided: "History" },
+    query.state ?? "pending",
+    set("state"),
+  );
   const toolbar = h("div.toolbar", {}, states, projectMenu(query.project, set("project")));
   return [heading("Approvals", "Tool calls that wait for a person before they run."), toolbar, layout];
 }
 
 function nothing(state) {
-  if (state === "decided") return empty("approvals", "No decisions yet", h("p", {}, "Each is kept here, with who made it and when."));
-  return empty("check", "Nothing to review", h("p", {}, "When an agent asks for approval, its change appears here."));
+  if (state === "decided")
+    return empty(
+      "approvals",
+      "No decisions yet",
+      h("p", {}, "Each is kept here, with who made it and when."),
+    );
+  return empty(
+    "check",
+    "Nothing to review",
+    h("p", {}, "When an agent asks for approval, its change appears here."),
+  );
 }

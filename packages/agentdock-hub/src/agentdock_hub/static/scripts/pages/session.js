@@ -10,26 +10,43 @@ import { badge, facts, failureIn, loading, notice, project } from "../widgets.js
 
 export function sessionPage({ ref, signal, refreshShell }) {
   const page = h("div", {}, loading());
-  const [title, details, problem, ending] = [h("div.session-title"), h("aside.card"), h("div"), h("div.ending")];
+  const [title, details, problem, ending] = [
+    h("div.session-title"),
+    h("aside.card"),
+    h("div"),
+    h("div.ending"),
+  ];
   const stop = h("button.danger", { type: "button", onclick: confirmStop }, icon("stop"), "Stop");
   const timeline = new Timeline();
   const paints = [painter(title, titleOf), painter(details, detailsOf), painter(ending, endingOf)];
 
   function show(session) {
     if (!title.isConnected) {
-      const body = h("div.session", {}, details, h("section", { "aria-label": "Timeline" }, timeline.element, ending));
+      const body = h(
+        "div.session",
+        {},
+        details,
+        h("section", { "aria-label": "Timeline" }, timeline.element, ending),
+      );
       fill(page, h("header.session-head", {}, title, stop), problem, body);
-      follow(signal, `sessions/${ref}/timeline`, { onopen: () => timeline.dropDrafts(), onmessage: (entries) => timeline.add(entries) });
+      follow(signal, `sessions/${ref}/timeline`, {
+        onopen: () => timeline.dropDrafts(),
+        onmessage: (entries) => timeline.add(entries),
+      });
     }
     stop.hidden = !["running", "waiting", "orphaned"].includes(session.status);
     for (const paint of paints) paint(session);
   }
 
   async function confirmStop() {
-    const about = "Its pending changes are rejected, and it makes no further model call. This can't be undone.";
+    const about =
+      "Its pending changes are rejected, and it makes no further model call. This can't be undone.";
     if (!(await openDialog("Stop this session?", h("p.muted", {}, about), "Cancel", "Stop session"))) return;
     stop.disabled = true;
-    await post(`review/sessions/${ref}/stop`).then(() => fill(problem), (error) => fill(problem, notice("bad", error.message)));
+    await post(`review/sessions/${ref}/stop`).then(
+      () => fill(problem),
+      (error) => fill(problem, notice("bad", error.message)),
+    );
     stop.disabled = false;
     reload();
     refreshShell();
@@ -67,6 +84,7 @@ function detailsOf({ usage, ...session }) {
 
 function endingOf({ status, stoppedBy }) {
   if (status === "running") return h("p.live", {}, "Live");
-  if (status === "orphaned") return notice("caution", "The run's process died. The application can recover it, or you can stop it.");
+  if (status === "orphaned")
+    return notice("caution", "The run's process died. The application can recover it, or you can stop it.");
   return stoppedBy && h("p", {}, "Stopped by ", label(stoppedBy), ".");
 }

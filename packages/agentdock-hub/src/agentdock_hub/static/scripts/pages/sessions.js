@@ -4,7 +4,18 @@ import { get, poll } from "../api.js";
 import { h, icon, painter } from "../dom.js";
 import { ago, cost, count, tokens } from "../format.js";
 import { label } from "../text.js";
-import { Pager, STATUSES, badge, empty, failureIn, heading, loading, menu, project, projectMenu } from "../widgets.js";
+import {
+  Pager,
+  STATUSES,
+  badge,
+  empty,
+  failureIn,
+  heading,
+  loading,
+  menu,
+  project,
+  projectMenu,
+} from "../widgets.js";
 
 const SET_UP = `from agentdock_sdk import AgentDockHub
 
@@ -15,19 +26,31 @@ client = hub.wrap_anthropic(Anthropic())`;
 export function sessionsPage({ query, signal, remember }) {
   const list = h("div.card", {}, loading());
   const pager = new Pager(() => reload());
-  const paint = painter(list, ({ items, filtered, more }) => (items.length ? table(items) : nothing(filtered, more)));
+  const paint = painter(list, ({ items, filtered, more }) =>
+    items.length ? table(items) : nothing(filtered, more),
+  );
   function show({ items, nextCursor }) {
     paint({ items, filtered: Object.values(query).some(Boolean), more: Boolean(nextCursor) });
     pager.update(nextCursor);
   }
-  const reload = poll(signal, () => get("sessions", { ...query, cursor: pager.cursor }), show, failureIn(list));
+  const reload = poll(
+    signal,
+    () => get("sessions", { ...query, cursor: pager.cursor }),
+    show,
+    failureIn(list),
+  );
   const set = (name) => (value) => {
     query[name] = value;
     remember("sessions", query);
     pager.reset();
     reload();
   };
-  return [heading("Sessions", "What your agents are doing, and what they have done."), filters(query, set), list, pager.element];
+  return [
+    heading("Sessions", "What your agents are doing, and what they have done."),
+    filters(query, set),
+    list,
+    pager.element,
+  ];
 }
 
 function filters(query, set) {
@@ -35,7 +58,7 @@ function filters(query, set) {
     type: "search",
     value: query.search,
     maxlength: 200,
-    placeholder: "Words of a name or id",
+    placeholder: "Name or id",
     "aria-label": "Search",
     "aria-keyshortcuts": "/",
     oninput: () => set("search")(search.value),
@@ -43,22 +66,50 @@ function filters(query, set) {
   const agents = menu("Agent type", "All agents", query.agentType, set("agentType"));
   const models = menu("Model", "All models", query.model, set("model"));
   const projects = projectMenu(query.project, set("project"), (all) => {
-    const choices = (field) => all.flatMap((each) => each[field]).sort().map((value) => [value, value]);
+    const choices = (field) =>
+      all
+        .flatMap((each) => each[field])
+        .sort()
+        .map((value) => [value, value]);
     agents.offer(choices("agentTypes"));
     models.offer(choices("models"));
   });
   const statuses = menu("Status", "Any status", query.status, set("status")).offer(Object.entries(STATUSES));
-  return h("div.toolbar", { role: "search" }, h("div.search", {}, icon("search"), search), projects, statuses, agents, models);
+  return h(
+    "div.toolbar",
+    { role: "search" },
+    h("div.search", {}, icon("search"), search),
+    projects,
+    statuses,
+    agents,
+    models,
+  );
 }
 
 function table(sessions) {
-  const head = [["Session"], ["Status"], ["Project"], ["Model"], ["Tokens", ".number"], ["Cost", ".number"], ["Started", ".number"]];
-  const titles = h("tr", {}, head.map(([title, style = ""]) => h(`th${style}`, { scope: "col" }, title)));
+  const head = [
+    ["Session"],
+    ["Status"],
+    ["Project"],
+    ["Model"],
+    ["Tokens", ".number"],
+    ["Cost", ".number"],
+    ["Started", ".number"],
+  ];
+  const titles = h(
+    "tr",
+    {},
+    head.map(([title, style = ""]) => h(`th${style}`, { scope: "col" }, title)),
+  );
   return h("table.sessions", {}, h("thead", {}, titles), h("tbody", {}, sessions.map(row)));
 }
 
 function row(session) {
-  const link = h("a", { href: `#/sessions/${session.ref}`, "data-row": true }, label(session.name || session.id));
+  const link = h(
+    "a",
+    { href: `#/sessions/${session.ref}`, "data-row": true },
+    label(session.name || session.id),
+  );
   return h(
     "tr",
     {},

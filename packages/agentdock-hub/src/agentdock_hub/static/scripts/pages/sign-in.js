@@ -22,7 +22,11 @@ export function setUpPage(token) {
     await post("set-up", { ...values, token });
     history.replaceState(null, "", "#/sessions");
   });
-  return gate("Create the first account", "It sees every project. Its name is recorded with each decision.", fields);
+  return gate(
+    "Create the first account",
+    "It sees every project. Its name is recorded with each decision.",
+    fields,
+  );
 }
 
 function form(action, password, submit) {

@@ -5,7 +5,16 @@ import { chart, swatch } from "../chart.js";
 import { h, painter } from "../dom.js";
 import { cost, count, dollars, plural, tokens, total } from "../format.js";
 import { label } from "../text.js";
-import { empty, failureIn, heading, loading, notice, projectMenu, projectName, segments } from "../widgets.js";
+import {
+  empty,
+  failureIn,
+  heading,
+  loading,
+  notice,
+  projectMenu,
+  projectName,
+  segments,
+} from "../widgets.js";
 
 const COLOURS = 6;
 const DAY = 86_400_000;
@@ -47,12 +56,24 @@ function draw({ report, measure: measureName, by }) {
   const split = by === "project" ? "project" : "model";
   const groups = { model: ranked(rows, "model", measure), project: ranked(rows, "project", measure) };
   const all = sum(rows);
-  const unpriced = groups.model.filter(({ usage }) => usage.unpricedCalls).map(({ name }, index) => [index > 0 && ", ", label(name)]);
+  const unpriced = groups.model
+    .filter(({ usage }) => usage.unpricedCalls)
+    .map(({ name }, index) => [index > 0 && ", ", label(name)]);
   return [
     tiles(all),
-    unpriced.length > 0 && notice("plain", `Cost leaves out ${plural(all.unpricedCalls, "call")} with no known price: `, unpriced, "."),
+    unpriced.length > 0 &&
+      notice(
+        "plain",
+        `Cost leaves out ${plural(all.unpricedCalls, "call")} with no known price: `,
+        unpriced,
+        ".",
+      ),
     daily(report, rows, groups[split], split, measure),
-    h("div.breakdowns", {}, Object.entries(groups).map(([field, each]) => breakdown(field, each, measure, field === split))),
+    h(
+      "div.breakdowns",
+      {},
+      Object.entries(groups).map(([field, each]) => breakdown(field, each, measure, field === split)),
+    ),
   ];
 }
 
@@ -74,30 +95,60 @@ function tiles(usage) {
     ["Model calls", usage.calls.toLocaleString("en")],
     ["Input from cache", read ? `${Math.round((100 * usage.cacheReadTokens) / read)}%` : "–"],
   ];
-  return h("dl.tiles", {}, figures.map(([name, value]) => h("div.card", {}, h("dt", {}, name), h("dd", {}, value))));
+  return h(
+    "dl.tiles",
+    {},
+    figures.map(([name, value]) => h("div.card", {}, h("dt", {}, name), h("dd", {}, value))),
+  );
 }
 
 function daily({ first, last }, rows, groups, field, measure) {
   const colours = new Map(groups.map(({ name, colour }) => [name, colour]));
-  const series = groups.slice(0, COLOURS + 1).map((group) => (group.colour < COLOURS ? group : { ...group, name: "Others" }));
+  const series = groups
+    .slice(0, COLOURS + 1)
+    .map((group) => (group.colour < COLOURS ? group : { ...group, name: "Others" }));
   const cells = Map.groupBy(rows, (row) => `${row.day} ${colours.get(row[field])}`);
   const columns = Array.from({ length: (new Date(last) - new Date(first)) / DAY + 1 }, (_, index) => {
     const day = new Date(Date.parse(first) + index * DAY).toISOString().slice(0, 10);
     return { day, usages: series.map(({ colour }) => sum(cells.get(`${day} ${colour}`) ?? [])) };
   });
   const title = `${measure.title} by day`;
-  const legend = h("div.legend", {}, series.map(({ name, colour }) => h("span", {}, swatch(colour), label(name))));
-  return h("section.card", {}, h("header", {}, h("h2", {}, title), legend), chart({ ...measure, title, columns, series }));
+  const legend = h(
+    "div.legend",
+    {},
+    series.map(({ name, colour }) => h("span", {}, swatch(colour), label(name))),
+  );
+  return h(
+    "section.card",
+    {},
+    h("header", {}, h("h2", {}, title), legend),
+    chart({ ...measure, title, columns, series }),
+  );
 }
 
 function breakdown(field, groups, { size }, coloured) {
   const largest = size(groups[0].usage) || 1;
   const row = ({ name, usage, colour }) => {
-    const share = h(`i.series-${coloured ? colour : COLOURS}`, { style: { width: `${(100 * size(usage)) / largest}%` } });
+    const share = h(`i.series-${coloured ? colour : COLOURS}`, {
+      style: { width: `${(100 * size(usage)) / largest}%` },
+    });
     const figures = [usage.calls.toLocaleString("en"), count(tokens(usage)), cost(usage)];
-    return h("tr", {}, h("td", {}, label(name), h("div.share", {}, share)), figures.map((figure) => h("td.number", {}, figure)));
+    return h(
+      "tr",
+      {},
+      h("td", {}, label(name), h("div.share", {}, share)),
+      figures.map((figure) => h("td.number", {}, figure)),
+    );
   };
-  const titles = [h("th", {}, field === "model" ? "Model" : "Project"), ["Calls", "Tokens", "Cost"].map((title) => h("th.number", {}, title))];
-  const table = h("table", { "aria-label": `By ${field}` }, h("thead", {}, h("tr", {}, titles)), h("tbody", {}, groups.map(row)));
+  const titles = [
+    h("th", {}, field === "model" ? "Model" : "Project"),
+    ["Calls", "Tokens", "Cost"].map((title) => h("th.number", {}, title)),
+  ];
+  const table = h(
+    "table",
+    { "aria-label": `By ${field}` },
+    h("thead", {}, h("tr", {}, titles)),
+    h("tbody", {}, groups.map(row)),
+  );
   return h("section.card", {}, table);
 }
