@@ -19,7 +19,7 @@ from sybil.parsers.markdown import CodeBlockParser
 
 from support.databases import Places
 from support.hub import HubServer
-from support.provider import Call, HttpError
+from support.provider import Call
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted(
@@ -68,30 +68,6 @@ def answer(body):
     return json.dumps(example_of(wanted["schema"])) if "schema" in wanted else "Here is your answer."
 
 
-def answer_in_kind(body):
-    """The provider only streams, but Anthropic's own client also asks for whole messages."""
-    step = answer(body)
-    if body.get("stream") or not body["model"].startswith("claude"):
-        return step
-    if isinstance(step, Call):
-        block, reason = (
-            {"type": "tool_use", "id": "toolu_1", "name": step.name, "input": step.input},
-            "tool_use",
-        )
-    else:
-        block, reason = {"type": "text", "text": step}, "end_turn"
-    message = {
-        "id": "msg_1",
-        "type": "message",
-        "role": "assistant",
-        "model": body["model"],
-        "content": [block],
-    }
-    return HttpError(
-        200, body=message | {"stop_reason": reason, "usage": {"input_tokens": 10, "output_tokens": 5}}
-    )
-
-
 @pytest.fixture
 def hub():
     """The settings of a real hub, whose reviewer approves everything."""
@@ -123,7 +99,7 @@ def run(provider, request, monkeypatch, tmp_path):
     """Runs a page's blocks in order, as one script in an empty folder."""
 
     def run(page):
-        provider.script = answer_in_kind
+        provider.script = answer
         environment = provider.env | {"AGENT_SDK_HOME": str(tmp_path / "home")}
         for variable, kind in SERVERS.items():
             if any(variable in block.parsed for block in blocks(page)):

@@ -18,7 +18,8 @@ A reply is a step, a list of steps, a `Reply(*steps, finish=, usage=, pace=)` or
     CUT, END                      reset the connection; end the body with no finish signal
 
 The same steps serve Chat Completions, Responses, Ollama and Anthropic: `provider.model(wire=)` takes any of
-`WIRES`. A request that a real provider would refuse gets a 400.
+`WIRES`. A request that a real provider would refuse gets a 400. An Anthropic request without `stream` gets
+one whole message.
 
 Afterwards see `provider.requests` (bodies), `.headers`, `.refusals` and `.connections`, and
 `await provider.hanging()` and `await provider.disconnected()`. Any refusal fails the test.

@@ -1,5 +1,6 @@
 """Anthropic's Messages protocol."""
 
+import json
 import re
 
 from .script import LEGAL_NAME, Call, Think, event, halves, require, signature, words
@@ -87,3 +88,31 @@ class Anthropic:
 
     def error(self, status, message):
         return {"type": "error", "error": {"type": _ERROR_TYPES.get(status, "api_error"), "message": message}}
+
+
+class WholeAnthropic(Anthropic):
+    """For a request without `stream`: nothing is sent until the whole message is known."""
+
+    content_type = "application/json"
+    keep_alive = b""
+
+    def frame(self, chunk):
+        return json.dumps(chunk).encode()
+
+    def start(self):
+        self.message = next(super().start())["message"]
+        return ()
+
+    def step(self, step):
+        if isinstance(step, Think):
+            block = {"type": "thinking", "thinking": step.text, "signature": signature(step.text)}
+        elif isinstance(step, Call):
+            block = next(super().step(step))["content_block"] | {"input": json.loads(step.arguments)}
+        else:
+            block = {"type": "text", "text": step}
+        self.message["content"].append(block)
+        return ()
+
+    def end(self, reply):
+        last = next(super().end(reply))
+        yield self.message | last["delta"] | {"usage": last["usage"]}

@@ -11,7 +11,7 @@ from aiohttp import web
 
 from agentdock_models import AgentDockModel
 
-from .anthropic import Anthropic
+from .anthropic import Anthropic, WholeAnthropic
 from .chat_completions import ChatCompletions
 from .ollama import Ollama
 from .responses import Responses
@@ -137,7 +137,7 @@ class Provider:
         self.requests.append(body)
         self.headers.append(request.headers)
         self.connections.add(request.transport.get_extra_info("peername"))
-        wire = protocol(body)
+        wire = WholeAnthropic(body) if protocol is Anthropic and not body.get("stream") else protocol(body)
         try:
             wire.check()
             reply = await self._next(body)
