@@ -14,7 +14,7 @@ import pytest
 
 from agentdock_sdk import AgentDockHub
 from support.hub import HubServer, wait_for
-from support.provider import Call, HttpError, Reply, Think
+from support.provider import Reply
 
 
 @pytest.fixture(scope="session")
@@ -64,29 +64,10 @@ def ask():
 
 @pytest.fixture
 def say(provider):
-    """`say(*steps)` sets the answer to every request, whether it asks for a stream or a whole message."""
+    """`say(*steps, **options)` sets the answer to every request."""
 
-    def block(step):
-        if isinstance(step, Call):
-            return {"type": "tool_use", "id": step.call_id("toolu"), "name": step.name, "input": step.input}
-        if isinstance(step, Think):
-            return {"type": "thinking", "thinking": step.text, "signature": ""}
-        return {"type": "text", "text": step}
-
-    def say(*steps, finish=None, usage=None):
-        reply = Reply(*steps, finish=finish, usage=usage or {"input_tokens": 10, "output_tokens": 5})
-
-        def script(body):
-            if body.get("stream"):
-                return reply
-            reason = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens"}[reply.finish]
-            message = {"id": "msg_1", "type": "message", "role": "assistant", "model": body["model"]}
-            content = [block(step) for step in steps]
-            return HttpError(
-                200, body=message | {"content": content, "stop_reason": reason, "usage": reply.usage}
-            )
-
-        provider.script = script
+    def say(*steps, **options):
+        provider.script = lambda _: Reply(*steps, **options)
 
     say("Done.")
     return say
@@ -133,17 +114,21 @@ class Tap(BaseHTTPRequestHandler):
     def relay(self):
         tap, body = self.server, self.rfile.read(int(self.headers.get("content-length", 0)))
         tap.requests.append((self.path, dict(self.headers), body))
+        if (text := tap.answer(self.command, self.path, body)) is not None:
+            return self.respond(200, text.encode())
         reporting = self.path.endswith("/events")
         if reporting:
             tap.open.wait()
             tap.events += json.loads(body)["events"]
         answer = tap.http.request(self.command, self.path, headers=dict(self.headers), content=body)
-        if reporting and tap.lose:
-            tap.lose -= 1
-            return
-        self.send_response(answer.status_code)
+        if tap.lose(self.path):
+            return None
+        return self.respond(answer.status_code, answer.content)
+
+    def respond(self, status, content):
+        self.send_response(status)
         self.end_headers()
-        self.wfile.write(answer.content)
+        self.wfile.write(content)
 
     do_GET = do_POST = do_DELETE = relay
 
@@ -153,14 +138,17 @@ class Tap(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def tap(server):
-    """A proxy to the hub. It keeps `requests` and `events`, holds events until `open`, and can `lose` one."""
+    """A proxy to the hub. It keeps `requests` and `events`, and holds events until `open`.
+
+    `answer(method, path, body)` can reply in the hub's place, and `lose(path)` can drop the hub's reply.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), Tap) as tap:
         tap.url, tap.http = (
             f"http://127.0.0.1:{tap.server_port}",
             httpx.Client(base_url=server.url, verify=False),
         )
-        tap.requests, tap.events, tap.lose, tap.open = [], [], 0, Event()
-        tap.handle_error = lambda *_: None
+        tap.requests, tap.events, tap.open = [], [], Event()
+        tap.answer = tap.lose = tap.handle_error = lambda *_: None
         tap.open.set()
         Thread(target=tap.serve_forever, args=(0.01,), daemon=True).start()
         yield tap

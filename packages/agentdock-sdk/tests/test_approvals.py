@@ -23,6 +23,7 @@ from agentdock_sdk import (
     NotReviewableError,
     approvals,
 )
+from support.hub import wait_for
 from support.provider import CUT, END, HANG, Call, Fault, Raw, Reply
 from support.provider.anthropic import Anthropic as Wire
 
@@ -409,3 +410,44 @@ def test_what_cannot_be_gated_is_refused(call, gated, wrap, nowhere):
 def test_a_message_from_a_middleware_is_refused(gated, ask):
     with pytest.raises(NotReviewableError, match="middleware"):
         gated().with_middleware(lambda request, call_next: {"content": []}).messages.create(**ask)
+
+
+def test_writes_that_the_hub_has_no_room_for_wait_their_turn(gated, say, ask, background, reviewer, tap):
+    say(*(Call("Bash", {"command": f"step {step}"}) for step in range(101)))
+    client = gated(base_url=tap.url, on_no_decision="allow", approval_timeout=120)
+    session = client.with_session()
+    call = background(lambda: client.messages.create(**ask))
+
+    def changes():
+        assert not call.done()
+        return [each for each in reviewer.pending(0, limit=200) if each["sessionId"] == session.id]
+
+    wait_for(lambda: call.done() or sum(path.endswith("-change") for path, *_ in tap.requests) > 101)
+    reviewer.decide(changes()[0], approved=True)
+    (last,) = wait_for(lambda: [change for change in changes() if change["summary"] == "step 100"])
+    reviewer.decide(last, approved=False)
+    assert isinstance(call.exception(60), ChangeRejectedError)
+
+
+async def test_a_waiting_stream_holds_no_connection(gated, provider, say, ask, pending, reviewer):
+    http = anthropic.DefaultAsyncHttpxClient(limits=httpx2.Limits(max_connections=1))
+    plain = AsyncAnthropic(api_key="none", base_url=provider.url, http_client=http, max_retries=0, timeout=5)
+    client = gated(plain=plain)
+    session = await client.with_session()
+    provider.queue(BASH)
+    waiting = asyncio.create_task(anext(async_stream(client, ask)))
+    (change,) = await asyncio.to_thread(pending, session)
+    assert (await client.messages.create(**ask)).content[0].text == "Done."
+    reviewer.decide(change, approved=True)
+    assert (await waiting).content[0].input == BASH.input
+
+
+def test_closing_the_hub_withdraws_a_waiting_write(gated, say, ask, background, pending, reviewer):
+    say(BASH)
+    client = gated(on_no_decision="allow")
+    session = client.with_session()
+    call = background(lambda: client.messages.create(**ask))
+    pending(session)
+    client.hub.close()
+    assert isinstance(call.exception(10), NotReviewableError)
+    assert session.id not in str(reviewer.pending(0))

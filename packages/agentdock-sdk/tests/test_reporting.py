@@ -146,6 +146,13 @@ def test_a_retried_call_reports_its_error_and_the_rest_once(wrap, provider, say,
     assert error[1].startswith("Anthropic answered 429")
 
 
+def test_a_lone_surrogate_in_a_stream_is_reported(wrap, say, ask, timeline):
+    say("One \ud800 two.")
+    with (client := wrap()).with_session() as session:
+        list(client.messages.create(**ask, stream=True))
+    assert timeline(session)[1] == ("text", "One \ufffd two.")
+
+
 def test_odd_and_huge_values_are_reported_within_bounds(wrap, say, ask, timeline, caplog):
     deep = json.loads('{"a":' * 300 + "1" + "}" * 300)
     inputs = [{"n": 2**70, "x": 1e999, "\udc00": "\0"}, deep, {"list": ["x" * 1000] * 9000}]
@@ -179,3 +186,15 @@ def test_neither_key_reaches_the_other_service_or_a_log(wrap, provider, server, 
     assert sent.count("export KEY=[redacted]") == 2
     assert key[:15] not in sent + caplog.text
     assert server.api_key not in f"{provider.headers}{provider.requests}{caplog.text}"
+
+
+def test_a_malformed_request_costs_no_other_event(wrap, provider, say, ask, tokens):
+    client = wrap()
+    with client.with_session() as session:
+        client.messages.create(**ask)
+        result = {"type": "tool_result", "tool_use_id": None}
+        with pytest.raises(anthropic.BadRequestError):
+            client.messages.create(**ask | {"messages": [{"role": "user", "content": [result]}]})
+        provider.refusals.clear()
+    client.hub.close()
+    assert tokens(session) == [10, 5, 0, 0]

@@ -2,16 +2,22 @@
 
 import asyncio
 import gc
+import json
 import os
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import Context, copy_context
+from typing import Annotated
 from uuid import uuid4
 
+import httpx
 import pytest
 from anthropic import Anthropic, AsyncAnthropic
 from blockbuster import blockbuster_ctx
+from fastapi import Depends, FastAPI
 
 from agentdock_sdk import AgentDockHub, ChangeRejectedError, SessionStoppedError
 from support.hub import wait_for
@@ -106,6 +112,93 @@ def test_calls_without_a_session_share_one(wrap, say, ask, server, reviewer, bac
     assert found == [("terminated", 1), ("done", 2)]
 
 
+def test_a_thread_pool_works_in_the_clients_only_session(wrap, say, ask, timeline, caplog):
+    client = wrap()
+    with ThreadPoolExecutor(1) as pool:
+
+        def work(text):
+            pool.submit(client.messages.create, **prompted(ask, text)).result(30)
+
+        work("before")
+        with client.with_session() as outer:
+            work("only")
+            with client.with_session() as inner:
+                work("which?")
+            work("only again")
+    assert timeline(outer)[::2] == [("prompt", "only"), ("prompt", "only again")]
+    assert timeline(inner) == []
+    (warning,) = caplog.messages
+    assert "several open sessions" in warning
+
+
+@pytest.mark.parametrize("start", [lambda client: client.with_session(name="Runs"), "in a coroutine"])
+def test_a_session_outlives_the_loop_that_started_it(start, wrap, provider, say, ask, server, reviewer):
+    async def in_a_coroutine(client):
+        await client.with_session(name="Runs")
+
+    project = uuid4().hex
+    plain = AsyncAnthropic(api_key="none", base_url=provider.url, default_headers={"connection": "close"})
+    client = wrap(plain=plain, api_key=server.key(project))
+    asyncio.run(start(client) if callable(start) else in_a_coroutine(client))
+    gc.collect()
+    asyncio.run(client.messages.create(**ask))
+    asyncio.run(client.end_session(status="done"))
+    client.hub.close()
+    (stored,) = reviewer.sessions(project=project)
+    assert (stored["name"], stored["status"], stored["usage"]["calls"]) == ("Runs", "done", 1)
+
+
+def test_work_that_had_a_session_never_joins_or_ends_another(wrap, say, ask, timeline, reviewer):
+    client, theirs = wrap(), Context()
+    with client.with_session():
+        straggler = copy_context()
+    other = theirs.run(client.with_session)
+    for context in (straggler, copy_context()):
+        context.run(client.messages.create, **ask)
+        context.run(client.end_session)
+        context.run(client.end_session)
+    theirs.run(client.end_session, status="done")
+    assert (timeline(other), ending(reviewer, other)) == ([], ("done", None))
+
+
+async def test_each_request_gets_the_session_of_its_dependency(wrap, provider, say, ask, timeline):
+    hub, plain = wrap().hub, Anthropic(api_key="none", base_url=provider.url)
+    app, together = FastAPI(), threading.Barrier(3)
+
+    def in_session():  # FastAPI runs this in a context that the handler doesn't inherit.
+        client = hub.wrap_anthropic(plain)
+        with client.with_session() as session:
+            yield client, session.id
+
+    @app.get("/")
+    def handle(given: Annotated[tuple, Depends(in_session)]):
+        client, session_id = given
+        together.wait(30)
+        client.messages.create(**prompted(ask, session_id))
+        return session_id
+
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://app") as http:
+        for response in await asyncio.gather(*(http.get("/") for _ in range(3))):
+            assert timeline(response.json())[0] == ("prompt", response.json())
+
+
+def test_a_stop_reaches_a_new_session_while_an_older_poll_is_held(wrap, tap, reviewer):
+    def hold_long_polls(method, path, body):
+        if path.endswith("/stops") and json.loads(body)["wait"] >= 1:
+            held.set()
+            done.wait(60)
+
+    held, done = threading.Event(), threading.Event()
+    tap.answer = hold_long_polls
+    client = wrap(base_url=tap.url)
+    with client.with_session():
+        held.wait(30)
+        with client.with_session() as new:
+            reviewer.stop(reviewer.session(new.id))
+            wait_for(lambda: new._record.stopped, timeout=4)
+    done.set()
+
+
 def test_a_stop_makes_the_next_call_raise_before_it_is_sent(wrap, say, ask, reviewer, provider):
     client = wrap()
     with suppress(SessionStoppedError), client.with_session() as session:
@@ -121,7 +214,7 @@ def test_a_stop_makes_the_next_call_raise_before_it_is_sent(wrap, say, ask, revi
 
 
 def test_a_stop_is_noticed_among_more_sessions_than_one_poll_takes(wrap, reviewer, monkeypatch):
-    monkeypatch.setattr("agentdock_sdk.sessions._STOPS_AT_ONCE", 2)
+    monkeypatch.setattr("agentdock_sdk.stops.AT_ONCE", 2)
     client = wrap()
     sessions = [client.with_session() for _ in range(5)]
     reviewer.stop(reviewer.session(sessions[-1].id))

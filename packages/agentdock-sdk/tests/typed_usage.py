@@ -2,7 +2,7 @@
 
 from typing import assert_type
 
-from anthropic import Anthropic, AsyncAnthropic, AsyncStream, Stream
+from anthropic import Anthropic, AnthropicBedrock, AsyncAnthropic, AsyncAnthropicVertex, AsyncStream, Stream
 from anthropic.types import Message, RawMessageStreamEvent
 
 from agentdock_sdk import AgentDockHub, AsyncSession, Session, WrappedAnthropic, WrappedAsyncAnthropic
@@ -31,3 +31,11 @@ async def awaited(hub: AgentDockHub) -> AsyncAnthropic:
         assert_type(events, AsyncStream[RawMessageStreamEvent])
     client.end_session()  # type: ignore[unused-coroutine]
     return client
+
+
+async def clouds(hub: AgentDockHub) -> tuple[AnthropicBedrock, AsyncAnthropicVertex]:
+    bedrock, vertex = hub.wrap_anthropic(AnthropicBedrock()), hub.wrap_anthropic(AsyncAnthropicVertex())
+    assert_type(bedrock.with_options(aws_region="us-east-1").with_session(), Session)
+    assert_type(await vertex.with_session(), AsyncSession)
+    assert_type(await vertex.messages.create(model="m", max_tokens=1, messages=[]), Message)
+    return bedrock, vertex

@@ -1,6 +1,15 @@
 """Reports an Anthropic client's work to the Agentdock hub, and holds its writes for approval."""
 
-from .clients import AsyncSession, Session, WrappedAnthropic, WrappedAsyncAnthropic
+from .clients import (
+    WrappedAnthropic,
+    WrappedAnthropicBedrock,
+    WrappedAnthropicBedrockMantle,
+    WrappedAnthropicVertex,
+    WrappedAsyncAnthropic,
+    WrappedAsyncAnthropicBedrock,
+    WrappedAsyncAnthropicBedrockMantle,
+    WrappedAsyncAnthropicVertex,
+)
 from .errors import (
     ApprovalTimeoutError,
     ChangeRejectedError,
@@ -10,6 +19,7 @@ from .errors import (
     SessionStoppedError,
 )
 from .hub import WRITE_TOOLS, AgentDockHub
+from .scopes import AsyncSession, Session
 from .sessions import SessionStatus
 
 __all__ = [
@@ -25,5 +35,11 @@ __all__ = [
     "SessionStatus",
     "SessionStoppedError",
     "WrappedAnthropic",
+    "WrappedAnthropicBedrock",
+    "WrappedAnthropicBedrockMantle",
+    "WrappedAnthropicVertex",
     "WrappedAsyncAnthropic",
+    "WrappedAsyncAnthropicBedrock",
+    "WrappedAsyncAnthropicBedrockMantle",
+    "WrappedAsyncAnthropicVertex",
 ]

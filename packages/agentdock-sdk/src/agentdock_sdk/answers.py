@@ -5,16 +5,15 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from .events import TOKENS, Json
+import jiter
+
+from .api import Json
+from .events import TOKENS
 
 _BY_CHOICE = ("tool_use", "end_turn", "pause_turn")
 _DELTAS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
-# Nearly every frame has this form. Taking the text out of it is several times quicker than parsing it.
-_PLAIN_DELTA = re.compile(
-    rb'event: content_block_delta\ndata: \{"type": ?"content_block_delta", ?"index": ?(\d+), ?"delta": ?'
-    rb'\{"type": ?"(?:text_delta", ?"text|thinking_delta", ?"thinking|input_json_delta", ?"partial_json)": ?'
-    rb'"((?:[^"\\\r\n]++|\\.)*+)" *\} *\} *\n\n'
-)
+DELTA = re.compile(rb'event: content_block_delta\ndata: (\{"type": ?"content_block_delta".*)\n\n')
+"""The form of nearly every frame. Such a frame starts nothing, so it can be parsed later, with the others."""
 _decode = json.JSONDecoder().decode
 
 
@@ -63,18 +62,33 @@ def _data(frame: bytes) -> Any:
         return None
 
 
+def _pieces(deltas: list[bytes]) -> defaultdict[int, list[str]]:
+    """What the deltas add to each block."""
+    data = b"[%b]" % b",".join(deltas)
+    try:
+        events = jiter.from_json(data)
+    except ValueError:  # The quick parser refuses a lone surrogate, which the client accepts.
+        events = json.loads(data)
+    pieces = defaultdict(list)
+    for event in events:
+        delta = event["delta"]
+        if field := _DELTAS.get(delta["type"]):
+            pieces[event["index"]].append(delta[field])
+    return pieces
+
+
 class Answer:
     """One message, as far as it has come."""
 
     def __init__(self) -> None:
         self.blocks: list[Json] = []
         self.error: str | None = None
+        self.deltas: list[bytes] = []
+        """The JSON of each `content_block_delta` event."""
         self._model = ""
         self._stop_reason: str | None = None
         self._usage: Json = {}
         self._counted = self._usage
-        self._pieces: defaultdict[int, list[bytes]] = defaultdict(list)
-        """Each block's deltas, as the insides of JSON strings."""
         self._unfinished: set[int] = set()
 
     def take(self, message: Json) -> None:
@@ -87,24 +101,14 @@ class Answer:
         self._stop_reason = message.get("stop_reason")
         self._usage = message.get("usage") or {}
 
-    def take_frames(self, data: bytes) -> None:
-        """Take whole frames, all at once if they are plain deltas of one block."""
-        parts = _PLAIN_DELTA.split(data)
-        if not any(parts[::3]) and len(set(parts[1::3])) == 1:
-            self._pieces[int(parts[1])] += parts[2::3]
-        else:
-            for frame in Frames().feed(data):
-                self.take_frame(frame)
-
     def take_frame(self, frame: bytes) -> None:
-        if delta := _PLAIN_DELTA.fullmatch(frame):
-            self._pieces[int(delta[1])].append(delta[2])
+        if delta := DELTA.fullmatch(frame):
+            self.deltas.append(delta[1])
             return
         event = _data(frame) or {}
         match event.get("type"):
             case "content_block_delta":
-                if field := _DELTAS.get(event["delta"]["type"]):
-                    self._pieces[event["index"]].append(json.dumps(event["delta"][field])[1:-1].encode())
+                self.deltas.append(json.dumps(event).encode())
             case "content_block_start":
                 self._unfinished.add(len(self.blocks))
                 self.blocks.append(event["content_block"])
@@ -125,10 +129,9 @@ class Answer:
 
     def content(self) -> tuple[list[Json], list[Json]]:
         """The blocks so far, and apart from them the tool calls that were cut off."""
-        blocks, cut = [], []
+        blocks, cut, pieces = [], [], _pieces(self.deltas)
         for index, block in enumerate(self.blocks):
-            streamed = _decode((b'"%b"' % b"".join(self._pieces.get(index, ()))).decode())
-            kind = block["type"]
+            kind, streamed = block["type"], "".join(pieces[index])
             if kind in ("text", "thinking"):
                 blocks.append(block | {kind: block[kind] + streamed})
             elif kind.endswith("tool_use"):

@@ -3,14 +3,17 @@
 import json
 import re
 import ssl
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any
 from urllib.request import getproxies, proxy_bypass
 
 import httpx2
 
+Json = dict[str, Any]
 MAX_BODY = 8_000_000
 TIMEOUT = 5.0
+_STATUSES = ("pending", "approved", "rejected", "expired")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 
@@ -49,8 +52,28 @@ class Api:
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=2),
         )
 
-    def request(self, method: str, path: str, body: bytes = b"", *, expect: str) -> dict[str, Any]:
-        """The hub's answer, which has the field `expect`."""
+    def report(self, session_id: str, events: Sequence[bytes]) -> bool:
+        """Send a batch, and learn whether the session is stopped."""
+        path, body = f"/sessions/{session_id}/events", b'{"events":[%b]}' % b",".join(events)
+        answer = self._request("POST", path, body, lambda answer: isinstance(answer.get("stopped"), bool))
+        return bool(answer["stopped"])
+
+    def stopped(self, ids: Sequence[str], *, wait: float) -> list[str]:
+        """Which of the sessions are stopped, as soon as one is."""
+        body = encode({"sessionIds": ids, "wait": wait})
+        answer = self._request("POST", "/stops", body, lambda answer: isinstance(answer.get("stopped"), list))
+        return [each for each in ids if each in answer["stopped"]]
+
+    def change(self, change_id: str, method: str, path: str, body: bytes = b"") -> Json:
+        """The change's state after the request."""
+        return self._request(
+            method,
+            path,
+            body,
+            lambda answer: answer.get("id") == change_id and answer.get("status") in _STATUSES,
+        )
+
+    def _request(self, method: str, path: str, body: bytes, fits: Callable[[Json], bool]) -> Json:
         request = httpx2.Request(
             method,
             f"{self._url}/api/v1{path}",
@@ -65,13 +88,14 @@ class Api:
             raise RequestFailedError(f"the hub at {self._url} is unreachable ({error!r})") from None
         try:
             answer = dict(response.json())
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, RecursionError):
             answer = {}
-        if response.is_success and expect in answer:
+        if response.is_success and fits(answer):
             return answer
         status = response.status_code
-        advice = "Check AGENTDOCK_API_KEY" if status == 401 else "Check AGENTDOCK_BASE_URL"
-        detail = advice if status == 401 else answer.get("message", advice)
+        detail = (
+            "Check AGENTDOCK_API_KEY" if status == 401 else answer.get("message", "Check AGENTDOCK_BASE_URL")
+        )
         raise RequestFailedError(f"the hub at {self._url} answered {status} ({detail})", status)
 
     def close(self) -> None:

@@ -3,16 +3,16 @@
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 from uuid import uuid4
 
-from .api import MAX_BODY, RequestFailedError, encode
+from .api import MAX_BODY, Json, RequestFailedError, encode
 from .errors import ApprovalTimeoutError, ChangeRejectedError, HubUnavailableError, NotReviewableError
-from .events import Json, of_call, redacted
+from .events import of_call, redacted
 from .outbox import logger
-from .sessions import POLL, Record
+from .sessions import Record
+from .stops import POLL, SHORT_POLL
 
 FIRST_CONTACT = 5.0
 """Seconds to try a hub that has taken no change yet. After that, it may be away until the timeout."""
@@ -34,6 +34,8 @@ class _Change:
     block: Json
     body: bytes
     status: str = "unsent"
+    """The hub's last word. Before it has one: "unsent", or "unconfirmed" if it may have the change."""
+    state: Json = field(default_factory=dict)
 
 
 class Review:
@@ -44,7 +46,6 @@ class Review:
     ) -> None:
         self._record = record
         self._policy = policy
-        self._api = record.link.api
         self._abandoned = threading.Event()
         self._changes = []
         for block in writes:
@@ -63,74 +64,84 @@ class Review:
         self._abandoned.set()
 
     def wait(self) -> None:
-        self._record.flush()  # The reviewer should see what led to the change.
-        try:
-            self._follow()
-        except (ApprovalTimeoutError, HubUnavailableError) as error:
-            # A rejection can win the race with the withdrawal, and must hold even under "allow".
-            for change in self._waiting():
-                with suppress(RequestFailedError):
-                    self._withdraw(change)
-            if any(change.status != "approved" for change in self._changes):
-                if self._policy.on_no_decision == "raise":
-                    raise
-                logger.warning('%s It is allowed, because of on_no_decision="allow".', error)
-        finally:
-            with suppress(RequestFailedError):
-                for change in self._waiting():
-                    with suppress(ChangeRejectedError):
-                        self._withdraw(change)
-        self._record.check()
-
-    def _waiting(self) -> list[_Change]:
-        return [change for change in self._changes if change.status in ("unsent", "pending")]
-
-    def _follow(self) -> None:
-        start, timeout = time.monotonic(), self._policy.approval_timeout
-        while waiting := self._waiting():
-            if self._abandoned.is_set():
-                raise NotReviewableError("The call was closed while its writes awaited approval.")
+        with self._record.link.reviewing():
+            self._record.flush()  # The reviewer should see what led to the change.
             try:
-                for change in waiting:
-                    left = max(start + timeout - time.monotonic(), 0)
-                    self._ask(change, wait=min(POLL, left) if change is waiting[-1] else 0)
+                failure = self._follow()
+            finally:
+                self._withdraw()  # A decision can win the race with this, and then it holds.
+        for change in self._those("rejected"):
+            block, state = change.block, change.state
+            raise ChangeRejectedError(block["name"], block["id"], state.get("reason"), state.get("decidedBy"))
+        self._record.check()
+        if undecided := [change.block["name"] for change in self._changes if change.status != "approved"]:
+            self._no_decision(f"The {', '.join(dict.fromkeys(undecided))} call", failure)
+
+    def _no_decision(self, call: str, failure: RequestFailedError | None) -> None:
+        if self._closed():
+            raise NotReviewableError(f"{call} is withheld: its stream or the hub was closed during the wait.")
+        error = (
+            HubUnavailableError(f"{call} couldn't be reviewed: {failure}.")
+            if failure
+            else ApprovalTimeoutError(f"{call} got no decision in {self._policy.approval_timeout:g} seconds.")
+        )
+        if self._policy.on_no_decision == "raise":
+            raise error
+        logger.warning('%s It is allowed, because of on_no_decision="allow".', error)
+
+    def _closed(self) -> bool:
+        return self._abandoned.is_set() or self._record.link.closed
+
+    def _those(self, *statuses: str) -> list[_Change]:
+        return [change for change in self._changes if change.status in statuses]
+
+    def _follow(self) -> RequestFailedError | None:
+        """Ask until there is no more to wait for. The result is the failure that ended that, if one did."""
+        start, timeout = time.monotonic(), self._policy.approval_timeout
+        while not self._closed():
+            asked, failure, patience = time.monotonic(), None, timeout
+            try:
+                self._propose()
+                self._poll(wait=min(POLL, max(start + timeout - asked, 0)))
             except RequestFailedError as error:
-                taken = any(change.status != "unsent" for change in self._changes)
-                patience = timeout if taken else min(timeout, FIRST_CONTACT)
-                if not error.may_pass or time.monotonic() - start >= patience:
-                    raise HubUnavailableError(f"{self._undecided()} couldn't be reviewed: {error}.") from None
-                self._abandoned.wait(0.25)
-                continue
-            if time.monotonic() - start >= timeout:
-                break
-        if names := self._undecided():
-            raise ApprovalTimeoutError(f"{names} got no decision in {timeout:g} seconds.")
+                failure = error
+                if not error.may_pass:
+                    patience = 0
+                elif not any(change.state for change in self._changes):
+                    patience = min(timeout, FIRST_CONTACT)
+            settled = self._those("rejected") or not self._those("unsent", "unconfirmed", "pending")
+            if settled or time.monotonic() - start >= patience:
+                return failure
+            self._abandoned.wait(asked + SHORT_POLL - time.monotonic())
+        return None
 
-    def _undecided(self) -> str:
-        names = dict.fromkeys(change.block["name"] for change in self._changes if change.status != "approved")
-        return f"The {', '.join(names)} call" if names else ""
+    def _propose(self) -> None:
+        for change in self._those("unsent", "unconfirmed"):
+            change.status = "unconfirmed"
+            try:
+                self._update(change, "POST", f"/sessions/{self._record.id}/pending-change", change.body)
+            except RequestFailedError as error:
+                # What the model wrote must never be a way around the reviewer, even under "allow".
+                if error.status == 409:  # The session has too many pending changes, for now.
+                    return
+                if error.status in (400, 413, 422):
+                    name = change.block["name"]
+                    raise NotReviewableError(f"The {name} call can't be reviewed: {error}.") from None
+                raise
 
-    def _ask(self, change: _Change, *, wait: float) -> None:
-        if change.status == "pending":
-            return self._update(change, "GET", f"/changes/{change.id}?wait={wait:.3f}")
-        try:
-            return self._update(change, "POST", f"/sessions/{self._record.id}/pending-change", change.body)
-        except RequestFailedError as error:
-            # What the model wrote must never be a way around the reviewer, even under "allow".
-            if error.status in (400, 413, 422):
-                raise NotReviewableError(
-                    f"The {change.block['name']} call can't be reviewed: {error}."
-                ) from None
-            raise
+    def _poll(self, *, wait: float) -> None:
+        for change in (pending := self._those("pending")):
+            held = change is pending[-1] and not self._those("rejected")
+            self._update(change, "GET", f"/changes/{change.id}?wait={wait if held else 0:.3f}")
 
-    def _withdraw(self, change: _Change) -> None:
-        sent, change.status = change.status == "pending", "withdrawn"
-        if sent:
-            self._update(change, "DELETE", f"/changes/{change.id}")
+    def _withdraw(self) -> None:
+        for change in self._those("pending", "unconfirmed"):
+            try:
+                self._update(change, "DELETE", f"/changes/{change.id}")
+            except RequestFailedError as error:
+                if error.may_pass:  # Each of the rest would wait as long. They expire by themselves.
+                    return
 
     def _update(self, change: _Change, method: str, path: str, body: bytes = b"") -> None:
-        state = self._api.request(method, path, body, expect="status")
-        change.status = state["status"]
-        if change.status == "rejected":
-            block = change.block
-            raise ChangeRejectedError(block["name"], block["id"], state.get("reason"), state.get("decidedBy"))
+        change.state = self._record.link.api.change(change.id, method, path, body)
+        change.status = change.state["status"]

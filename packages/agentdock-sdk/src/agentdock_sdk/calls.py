@@ -1,17 +1,17 @@
 """One request to the Messages API: what is reported of it, and what is held back. No I/O happens here."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import httpx2
 from anthropic import APIRequest
 
 from . import events
-from .answers import Answer, Frames
+from .answers import DELTA, Answer, Frames
+from .api import Json
 from .approvals import Policy, Review
 from .errors import NotReviewableError
-from .events import Json
 from .outbox import logger
 from .sessions import Record
 
@@ -19,16 +19,15 @@ from .sessions import Record
 class Call:
     """Is fed the response, and gives back what the caller may have so far."""
 
-    def __init__(self, record: Record, policy: Policy, request: APIRequest) -> None:
+    def __init__(self, record: Record, policy: Policy, request: APIRequest, secrets: Sequence[str]) -> None:
         self._record = record
         self._policy = policy
-        self._secrets = record.secrets = events.secrets_in(request.headers)
+        self._secrets = record.secrets = list({*secrets, *events.secrets_in(request.headers)})
         self._answer = Answer()
         self._frames = Frames()
         self._held: list[bytes] = []
-        self._skimmed: list[bytes] = []
         self._review: Review | None = None
-        self._may_skim = self._unreadable = self._finished = self._failed = False
+        self._flowing = self._unreadable = self._finished = self._failed = False
         self._counting = threading.RLock()
         if not request.retries_taken:
             self._report(lambda: events.of_request(request.json))
@@ -40,6 +39,9 @@ class Call:
             yield
         except Exception as error:
             self.fail(error)
+            raise
+        except BaseException:  # The caller has cancelled, or has dropped the stream.
+            self.finish()
             raise
 
     def read(self, response: httpx2.Response) -> None:
@@ -56,11 +58,9 @@ class Call:
 
     def feed(self, chunk: bytes) -> bytes:
         """Take part of a stream. Everything from the start of a write on is held, to keep the order."""
-        # Whole frames in which nothing starts or stops can't open a write, and are quicker to parse together.
-        if self._may_skim and chunk.endswith(b"\n\n") and chunk.find(b"_st") < 0:
-            self._skimmed.append(chunk)
+        if self._flowing and (delta := DELTA.fullmatch(chunk)):
+            self._answer.deltas.append(delta[1])
             return chunk
-        self._catch_up()
         if not self._finished:
             self._record.before_end.add(self._count)
         answer, gated = self._answer, self._policy.require_approval
@@ -74,18 +74,20 @@ class Call:
                 (self._held if holding and answer.error is fault else passed).append(frame)
         except Exception as error:
             self._cannot_read(error)
-        self._may_skim = self._frames.between and not self._held
+        self._flowing = self._frames.between and not self._held
         if answer.stopped:
             self.finish()
         return b"".join(passed) if gated else chunk
 
     def review(self) -> Review | None:
         """At the end of the response: what must be approved before `release`."""
-        self._catch_up()
         self.finish()
         if not self._policy.require_approval or not self._writes(self._answer.blocks):
             return None
-        blocks, cut = self._answer.content()
+        try:
+            blocks, cut = self._answer.content()
+        except Exception as error:
+            self._cannot_read(error)
         if cut := self._writes(cut if self._answer.stopped and not self._answer.error else blocks + cut):
             raise NotReviewableError(
                 f"The answer was cut off, so its {cut[0]['name']} call is withheld. If it ran out of tokens, "
@@ -105,8 +107,6 @@ class Call:
 
     def finish(self) -> None:
         """Report the answer as far as it has come."""
-        with suppress(NotReviewableError):  # Closing must not raise.
-            self._catch_up()
         if not self._finished:
             self._finished = True
             self._report(lambda: events.of_blocks(self._answer.content()[0], self._policy.write_tools))
@@ -123,14 +123,6 @@ class Call:
         if not self._failed:
             self._failed = True
             self._report(lambda: [events.of_error(error)])
-
-    def _catch_up(self) -> None:
-        if self._skimmed:
-            data, self._skimmed = b"".join(self._skimmed), []
-            try:
-                self._answer.take_frames(data)
-            except Exception as error:
-                self._cannot_read(error)
 
     def _writes(self, blocks: Iterable[Json]) -> list[Json]:
         return [block for block in blocks if events.is_write(block, self._policy.write_tools)]

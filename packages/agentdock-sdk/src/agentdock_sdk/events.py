@@ -1,12 +1,11 @@
 """What the hub is told of requests and answers."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from .api import encode
+from .api import Json, encode
 
-Json = dict[str, Any]
 MAX_TEXT = 64_000
 MAX_DEPTH = 32
 MAX_EVENT = 1_000_000
@@ -16,11 +15,21 @@ TOKENS = {
     "cacheReadTokens": "cache_read_input_tokens",
     "cacheWriteTokens": "cache_creation_input_tokens",
 }
+_SECRET_HEADERS = ("x-api-key", "api-key", "authorization")
+_SECRET_OPTIONS = ("api_key", "access_token", "aws_secret_key", "aws_session_token")
+
+
+def secrets_of(client: object) -> list[str]:
+    """A client's credentials. Those of a cloud aren't among the headers that a middleware sees."""
+    return _keys(getattr(client, name, None) for name in _SECRET_OPTIONS)
 
 
 def secrets_in(headers: Mapping[str, object]) -> list[str]:
-    """A request's credentials, but for placeholders so short that they could be ordinary words."""
-    values = (v for name, v in headers.items() if name.lower() in ("x-api-key", "api-key", "authorization"))
+    return _keys(value for name, value in headers.items() if name.lower() in _SECRET_HEADERS)
+
+
+def _keys(values: Iterable[object]) -> list[str]:
+    """All but placeholders so short that they could be ordinary words."""
     keys = (value.removeprefix("Bearer ") for value in values if isinstance(value, str))
     return [key for key in keys if len(key) >= 16]
 
@@ -70,7 +79,7 @@ def of_request(body: Any) -> Iterator[Json]:
         if block["type"] == "tool_result":
             yield {
                 "type": "tool_result",
-                "toolCallId": block["tool_use_id"],
+                "toolCallId": str(block["tool_use_id"]),  # The hub would refuse the whole batch.
                 "text": _text(_blocks(block.get("content") or ())),
                 "isError": bool(block.get("is_error")),
             }

@@ -8,12 +8,14 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Literal, Self, overload
 
+import anthropic
 import httpx2
-from anthropic import Anthropic, AsyncAnthropic
 
+from . import clients
 from .api import Api
 from .approvals import Policy
-from .clients import WrappedAnthropic, WrappedAsyncAnthropic, wrap
+from .middleware import Reporter
+from .scopes import Scope
 from .sessions import Link
 
 WRITE_TOOLS = frozenset({"Write", "Edit", "MultiEdit", "Bash"})
@@ -47,8 +49,8 @@ class AgentDockHub:
         self._url = _url(base_url or os.environ.get("AGENTDOCK_BASE_URL") or "http://localhost:3000")
         if isinstance(approval_timeout, timedelta):
             approval_timeout = approval_timeout.total_seconds()
-        if not 0 < approval_timeout <= _YEAR:
-            raise ValueError(f"approval_timeout must be over 0 and at most a year, not {approval_timeout}.")
+        if not isinstance(approval_timeout, int | float) or not 0 < approval_timeout <= _YEAR:
+            raise ValueError(f"approval_timeout must be over 0 and at most a year, not {approval_timeout!r}.")
         if on_no_decision not in ("raise", "allow"):
             raise ValueError(f"on_no_decision must be 'raise' or 'allow', not {on_no_decision!r}.")
         names = frozenset(write_tools)
@@ -64,17 +66,35 @@ class AgentDockHub:
         self._links: dict[int, Link] = {}
 
     @overload
-    def wrap_anthropic(self, client: Anthropic) -> WrappedAnthropic: ...
-
+    def wrap_anthropic(self, client: anthropic.Anthropic) -> clients.WrappedAnthropic: ...
     @overload
-    def wrap_anthropic(self, client: AsyncAnthropic) -> WrappedAsyncAnthropic: ...
-
-    def wrap_anthropic(self, client: Anthropic | AsyncAnthropic) -> Any:
+    def wrap_anthropic(self, client: anthropic.AsyncAnthropic) -> clients.WrappedAsyncAnthropic: ...
+    @overload
+    def wrap_anthropic(self, client: anthropic.AnthropicBedrock) -> clients.WrappedAnthropicBedrock: ...
+    @overload
+    def wrap_anthropic(
+        self, client: anthropic.AsyncAnthropicBedrock
+    ) -> clients.WrappedAsyncAnthropicBedrock: ...
+    @overload
+    def wrap_anthropic(
+        self, client: anthropic.AnthropicBedrockMantle
+    ) -> clients.WrappedAnthropicBedrockMantle: ...
+    @overload
+    def wrap_anthropic(
+        self, client: anthropic.AsyncAnthropicBedrockMantle
+    ) -> clients.WrappedAsyncAnthropicBedrockMantle: ...
+    @overload
+    def wrap_anthropic(self, client: anthropic.AnthropicVertex) -> clients.WrappedAnthropicVertex: ...
+    @overload
+    def wrap_anthropic(
+        self, client: anthropic.AsyncAnthropicVertex
+    ) -> clients.WrappedAsyncAnthropicVertex: ...
+    def wrap_anthropic(self, client: object) -> Any:
         """A copy of the client that reports here. The two share their connections, as with `with_options`."""
-        return wrap(client, self._policy, self._link)
+        return clients.wrap(client, Reporter(self._policy, Scope(self._link)))
 
     def close(self) -> None:
-        """End the open sessions, wait up to three seconds for the hub to have all, and free the threads.
+        """Withdraw waiting writes, end the open sessions, briefly wait for the hub, and free the threads.
 
         This also happens when the program exits.
         """

@@ -1,18 +1,18 @@
 """The one place that every request of a wrapped client passes, whichever method made it."""
 
 import re
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from datetime import timedelta
 from typing import Any
+from urllib.parse import urlsplit
 
-import anyio
 import httpx2
 from anthropic import APIRequest, APIResponse, AsyncAPIResponse, AsyncCallNext, CallNext, Middleware
 
 from .approvals import Policy
 from .calls import Call
 from .errors import NotReviewableError
-from .sessions import Record
+from .scopes import Scope, in_thread
 
 _MESSAGES = re.compile(r"(^|/)v1/messages/?$")
 _UNGATED = {
@@ -21,17 +21,13 @@ _UNGATED = {
 }
 
 
-async def in_thread(wait: Callable[[], None]) -> None:
-    """With a limiter of its own, so that long waits don't use up the application's threads."""
-    await anyio.to_thread.run_sync(wait, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
-
-
 class Reporter(Middleware):
     """Reports and gates messages. It runs outermost, so it sees the answer that the caller would get."""
 
-    def __init__(self, policy: Policy, session: Callable[[], Record]) -> None:
-        self._policy = policy
-        self._session = session
+    def __init__(self, policy: Policy, scope: Scope) -> None:
+        self.policy = policy
+        self.scope = scope
+        self.secrets: list[str] = []
 
     def handle(self, request: APIRequest, call_next: CallNext) -> APIResponse[Any]:
         if not (call := self._begin(request)):
@@ -56,13 +52,13 @@ class Reporter(Middleware):
         return result
 
     def _begin(self, request: APIRequest) -> Call | None:
-        path = request.path
+        path = urlsplit(request.url).path
         if _MESSAGES.search(path):
-            record = self._session()
+            record = self.scope.current()
             record.check()
-            return Call(record, self._policy, request)
+            return Call(record, self.policy, request, self.secrets)
         for name, pattern in _UNGATED.items():
-            if self._policy.require_approval and pattern.search(path):
+            if self.policy.require_approval and pattern.search(path):
                 raise NotReviewableError(
                     f"{name} can't be held for approval. Use the client that you wrapped."
                 )
@@ -72,7 +68,7 @@ class Reporter(Middleware):
         """The response if it is to be read now. A stream is instead routed through the call."""
         response = getattr(result, "http_response", result)
         if not isinstance(response, httpx2.Response):
-            if self._policy.require_approval:
+            if self.policy.require_approval:
                 raise NotReviewableError("A middleware answered without a response, which can't be reviewed.")
             return None
         if request.stream and response.is_success and not response.is_closed:
@@ -115,6 +111,7 @@ class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
     def __iter__(self) -> Iterator[bytes]:
         with self._call.watched():
             yield from map(self._call.feed, self._decoder.iter_bytes() if self._decoder else self._source)
+            self._source.close()  # Other calls may need the connection during the wait.
             _approve(self._call)
         yield self._call.release()
 
@@ -123,6 +120,7 @@ class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
         with self._call.watched():
             async for chunk in source:
                 yield self._call.feed(chunk)
+            await self._source.aclose()
             await _approve_async(self._call)
         yield self._call.release()
 

@@ -68,7 +68,7 @@ class Outbox:
 
             def settled() -> bool:
                 queued = session_id in self._queues if session_id else self._queues
-                return not queued or self._failures > failures
+                return not queued or self._closed or self._failures > failures
 
             self._flushes += 1
             self._changed.notify_all()
@@ -83,8 +83,8 @@ class Outbox:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
-            if self._events and not self._down:
-                logger.warning("[AgentDock] %d events weren't sent to the hub in time.", self._events)
+            if self._events:
+                logger.warning("[AgentDock] %d events never reached the hub.", self._events)
         for _ in self._senders:
             self._due.put(None)
 
@@ -114,8 +114,7 @@ class Outbox:
             batch.append(event)
         failure = None
         try:
-            body = b'{"events":[%b]}' % b",".join(batch)
-            if self._api.request("POST", f"/sessions/{session_id}/events", body, expect="stopped")["stopped"]:
+            if self._api.report(session_id, batch):
                 self._on_stop(session_id)
         except RequestFailedError as error:
             failure = error

@@ -2,27 +2,25 @@
 
 import os
 import threading
-import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent import futures
+from contextlib import contextmanager
 from itertools import count
 from multiprocessing.util import Finalize
 from typing import Literal
 from uuid import uuid4
 
-from .api import Api, RequestFailedError, encode
+from .api import Api, Json
 from .errors import SessionStoppedError
-from .events import Json, packed
-from .outbox import Outbox
+from .events import packed
+from .outbox import FLUSH, Outbox
+from .stops import Stops
 
 SessionStatus = Literal["done", "failed", "terminated"]
 """How a session ended."""
 
-POLL = 1
-"""Seconds that the hub holds a poll. It answers at once when there is news."""
-
 _ESSENTIAL = ("session_started", "cost_recorded", "session_ended")
-_STOPS_AT_ONCE = 1000
 
 
 class Link:
@@ -35,17 +33,28 @@ class Link:
         self.lock = threading.RLock()
         self.closed = False
         self._open: dict[str, weakref.ref[Record]] = {}
-        self._news = threading.Event()
+        self._stops = Stops(api, self._running, self._stop)
+        self._reviews: set[futures.Future[None]] = set()
 
     def start(self) -> None:
         self.outbox.start()
-        threading.Thread(target=self._watch, name="agentdock-stops", daemon=True).start()
+        self._stops.start()
         # Unlike `atexit`, this also runs in multiprocessing's children, and never in a fork of this process.
         self._at_exit = Finalize(None, self.close, exitpriority=0)
 
     def open(self, record: "Record") -> None:
         self._open[record.id] = weakref.ref(record)
-        self._news.set()
+        self._stops.wake()
+
+    @contextmanager
+    def reviewing(self) -> Iterator[None]:
+        """Makes `close` wait for the block, so that it can withdraw its changes."""
+        self._reviews.add(review := futures.Future[None]())
+        try:
+            yield
+        finally:
+            self._reviews.remove(review)
+            review.set_result(None)
 
     def put(self, session_id: str, sequence: Iterator[int], event: Json, secrets: Sequence[str] = ()) -> None:
         # A fork inherits its parent's sessions and streams, which aren't its to report.
@@ -57,12 +66,13 @@ class Link:
             )
 
     def close(self) -> None:
-        """End the open sessions, flush, and let the threads go."""
+        """Withdraw the waiting changes, end the open sessions, flush, and let the threads go."""
         self.closed = True
+        futures.wait(self._reviews.copy(), FLUSH)
         for record in self._records():
             record.end("terminated")
         self.outbox.close()
-        self._news.set()
+        self._stops.close()
         self._at_exit.cancel()
 
     def release(self) -> None:
@@ -73,34 +83,18 @@ class Link:
     def _records(self) -> list["Record"]:
         return [record for reference in self._open.copy().values() if (record := reference())]
 
+    def _running(self) -> list[str]:
+        return [record.id for record in self._records() if not record.stopped]
+
     def _stop(self, session_id: str) -> None:
         if (reference := self._open.get(session_id)) and (record := reference()):
             record.stopped = True
-
-    def _watch(self) -> None:
-        """Learn of stops ahead of the next call, so that no call has to ask."""
-        while True:
-            self._news.clear()
-            if self.closed:
-                break
-            if not (ids := [record.id for record in self._records() if not record.stopped]):
-                self._news.wait()
-            try:
-                for start in reversed(range(0, len(ids), _STOPS_AT_ONCE)):
-                    body = {"sessionIds": ids[start : start + _STOPS_AT_ONCE], "wait": 0 if start else POLL}
-                    for stopped in self.api.request("POST", "/stops", encode(body), expect="stopped")[
-                        "stopped"
-                    ]:
-                        self._stop(stopped)
-            except RequestFailedError:
-                time.sleep(POLL)
-        self.api.close()
 
 
 class Record:
     """One session as the hub knows it. If it is dropped without an end, it ends as terminated."""
 
-    def __init__(self, link: Link, details: Json) -> None:
+    def __init__(self, link: Link, details: Mapping[str, str]) -> None:
         self.link = link
         self.id = uuid4().hex
         self.stopped = False
