@@ -2,15 +2,13 @@
 
 import asyncio
 import socket
-from argparse import Namespace
-from contextlib import nullcontext
+import subprocess
+import sys
 
 import httpx
 import pytest
 
-from agentdock_server.cli.process import check_exposure
-from agentdock_server.project.config import ConfigError, read_config
-from support.projects import GRAPH
+from support.projects import COMMAND, GRAPH
 from support.serving import until
 
 EMPTY = {"log": []}
@@ -65,9 +63,12 @@ async def test_start_serves_on_loopback_from_any_folder(postgres, project, tmp_p
 
 
 async def test_sigterm_fails_readiness_and_lets_a_streamed_run_finish(sqlite, project):
-    server = await project.serve("start", "--grace", "120", env={"AGENTDOCK_DATABASE_URL": sqlite.url})
+    options = ("--grace", "120", "--max-foreground-runs", "1")
+    server = await project.serve("start", *options, env={"AGENTDOCK_DATABASE_URL": sqlite.url})
     waiting = asyncio.create_task(server.client.runs.wait(None, "held", input={"log": ["go"]}))
     await until((project.folder / "go.entered").exists)
+    with pytest.raises(httpx.HTTPStatusError, match="429"):
+        await server.client.runs.wait(None, "agent", input=EMPTY)
     stopping = asyncio.create_task(server.stop())
 
     async def is_unready():
@@ -136,16 +137,73 @@ async def test_a_wrong_command_says_what_to_change(project, arguments, said):
 async def test_a_port_in_use_is_named(project):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        assert f"Can't listen on 127.0.0.1 port {port}" in await project.refusal("dev", "--port", str(port))
+        errors = await project.refusal("dev", "--port", str(port))
+    assert f"127.0.0.1 port {port}: Address already in use. Choose another with --port." in errors
 
 
 @pytest.mark.parametrize(
-    ("keys", "flag", "allowed"),
-    [({}, False, False), ({}, True, True), ({"auth": {"path": "a.py:b"}}, False, True)],
+    ("target", "said"),
+    [
+        ("./agnt.py:graph", "from the config's folder"),
+        ("agnt:graph", "There is no module 'agnt'. Install it"),
+        ("./agent.py:app", "name after the colon"),
+    ],
 )
-def test_auth_or_an_explicit_flag_allows_another_address(project, keys, flag, allowed):
+async def test_a_wrong_path_to_a_graph_says_what_to_change(project, target, said):
+    project.configure(graphs={"agent": target})
+    errors = await project.refusal("dev", "--no-reload", "--port", "0")
+    assert said in errors
+    assert "Traceback" not in errors
+
+
+@pytest.mark.parametrize("reload", [[], ["--no-reload"]])
+async def test_a_missing_binding_is_named_before_the_project_is_imported(project, reload):
+    # The first distribution of a name hides the others, and this one has no entry point.
+    project.write("hidden/agentdock_langgraph-0.dist-info/METADATA", "Name: agentdock-langgraph")
+    project.write("agent.py", "import a_graph_runtime")
+    dev = await project.spawn("dev", "--port", "0", *reload, env={"PYTHONPATH": "hidden"})
+    assert await dev.process.wait() == 1
+    assert "needs the package agentdock-langgraph. Install it" in dev.errors
+
+
+ASK_FROM_INSIDE = """
+import subprocess, sys, httpx
+
+for command in ("link set lo up", "address add 192.0.2.1/32 dev lo"):
+    subprocess.run(["ip", *command.split()], check=True)
+with subprocess.Popen(sys.argv[1:], stdout=subprocess.PIPE, text=True) as server:
+    try:
+        assert server.stdout.readline().endswith("http://0.0.0.0:8123\\n")
+        with httpx.Client(trust_env=False, timeout=60, headers={"host": "agents.example"}) as http:
+            for address, user in (("192.0.2.1", ""), ("192.0.2.1", "ann"), ("127.0.0.1", "ann")):
+                reply = http.post(f"http://{address}:8123/threads", headers={"authorization": user})
+                print(reply.status_code)
+    finally:
+        server.terminate()
+"""
+
+
+@pytest.mark.parametrize(
+    ("keys", "flags", "statuses"),
+    [
+        ({}, ["--allow-unauthenticated"], [200, 200, 403]),
+        ({"auth": {"path": "./users.py:auth"}}, [], [401, 200, 200]),
+    ],
+    ids=["flag", "auth"],
+)
+def test_auth_or_an_explicit_flag_allows_another_address(project, keys, flags, statuses):
+    """The server and its client are in a network namespace of their own, which has no way in or out."""
     project.configure(**keys)
-    path = project.folder / "langgraph.json"
-    options = Namespace(command="start", host="0.0.0.0", allow_unauthenticated=flag, config=path)
-    with nullcontext() if allowed else pytest.raises(ConfigError):
-        check_exposure(options, read_config(path))
+    project.write(
+        "users.py",
+        """
+        from langgraph_sdk import Auth
+
+        auth = Auth()
+        auth.authenticate(lambda authorization: authorization)
+        """,
+    )
+    isolated = ["unshare", "--map-root-user", "--net", sys.executable, "-c", ASK_FROM_INSIDE]
+    start = [COMMAND, "start", "--host", "0.0.0.0", "--database", "memory:", *flags]
+    asked = subprocess.run([*isolated, *start], cwd=project.folder, stdout=subprocess.PIPE, check=True)
+    assert [int(status) for status in asked.stdout.split()] == statuses

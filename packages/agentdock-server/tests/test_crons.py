@@ -1,5 +1,6 @@
 """Crons through the SDK. A schedule with six fields counts seconds, so these fire while the test waits."""
 
+import asyncio
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 from uuid import uuid4
@@ -75,16 +76,55 @@ async def test_each_time_fires_once_among_three_replicas(database, serve):
 async def test_a_firing_that_broke_off_after_making_its_run_is_not_repeated(serve, monkeypatch):
     fired = []
     client = await serve(counting(fired), settings=Settings(lease_ttl=1))
-    create = client.server.runs.create
+    admit = client.server.runs.admit
 
-    async def create_and_lose_the_database(*arguments, **options):
-        await create(*arguments, **options)
+    async def admit_and_lose_the_database(*arguments, **options):
+        await admit(*arguments, **options)
         raise CheckpointUnavailableError
 
-    monkeypatch.setattr(client.server.runs, "create", create_and_lose_the_database)
+    monkeypatch.setattr(client.server.runs, "admit", admit_and_lose_the_database)
     await client.crons.create("count", schedule=EVERY_SECOND, input=EMPTY)
     await until(lambda: len(fired) >= 3)
     assert len({run["run_id"] for run in fired}) == len(fired)
+
+
+@pytest.mark.parametrize("step", ["prepare", "save"])
+@pytest.mark.parametrize("until_the_run", ["is erased", "is under way"])
+async def test_a_process_that_froze_in_a_firing_neither_repeats_nor_harms_it(
+    sqlite, serve, monkeypatch, step, until_the_run
+):
+    gate, stalled, thaw = graphs.Gate(), asyncio.Event(), asyncio.Event()
+    options = {"settings": Settings(lease_ttl=1, sweep_interval=0.1)}
+    frozen = await serve({"gate": gate.graph}, checkpoint=sqlite.open(), **options)
+    cron_id = (await frozen.crons.create("gate", schedule=YEARLY, input={"log": ["go"]}))["cron_id"]
+    runs, do_step = frozen.server.runs, getattr(frozen.server.runs, step)
+
+    async def stall(*arguments, **options):
+        result = await do_step(*arguments, **options)
+        if not stalled.is_set():
+            stalled.set()
+            await thaw.wait()
+        return result
+
+    monkeypatch.setattr(runs, step, stall)
+    stored = Records(frozen.server.checkpoint.store, "server_crons", Cron)
+    run_id = (await stored.change(cron_id, lambda old: old.but(due_at=datetime.now(UTC)))).run_id
+    await stalled.wait()
+    other = await serve({"gate": gate.graph}, checkpoint=sqlite.open(), **options)
+    await gate.reached("go")
+
+    async def is_erased():
+        return not await runs.get(run_id) and not await other.threads.count()
+
+    if until_the_run == "is erased":
+        gate.open("go")
+        await until(is_erased)
+    thaw.set()
+    await asyncio.sleep(0.3)
+    assert await is_erased() if until_the_run == "is erased" else await runs.get(run_id)
+    gate.open("go")
+    await until(is_erased)
+    assert gate.entered == ["go"]
 
 
 async def test_times_missed_while_no_server_ran_give_one_run(sqlite, serve):

@@ -3,7 +3,7 @@
 import httpx
 import pytest
 
-from agentdock_server import Guards
+from agentdock_server import Guards, Webhooks
 from support import graphs
 from support.tenants import owner_auth
 
@@ -103,3 +103,9 @@ async def test_a_page_cant_post_a_body_that_needs_no_preflight(serve, http, kind
     assert await client.threads.count() == 0
     assert (await http.post(url, content="{}", headers=kind)).status_code == 200
     assert (await http.post(url, json={}, headers=page)).status_code == 200
+
+
+@pytest.mark.parametrize(("kind", "option"), [(Guards, "allowed_hosts"), (Webhooks, "allowed_domains")])
+def test_one_host_as_bare_text_is_refused(kind, option):
+    with pytest.raises(TypeError, match=f"{option} must be a list"):
+        kind(**{option: "*.example.com"})

@@ -7,10 +7,13 @@ from base64 import b64encode
 import httpx
 import pytest
 from standardwebhooks import Webhook
+from starlette.applications import Starlette
+from starlette.responses import JSONResponse
+from starlette.routing import Route
 
 from agentdock_server.project.config import ConfigError, read_config
 from support.projects import GRAPH
-from support.serving import until
+from support.serving import serving, until
 
 EMPTY = {"log": []}
 DEV = ("dev", "--no-reload")
@@ -306,3 +309,24 @@ def test_a_file_that_is_no_json_object_is_named(project, text):
     project.write("langgraph.json", text)
     with pytest.raises(ConfigError, match=r"langgraph\.json.* JSON"):
         read_config(project.folder / "langgraph.json")
+
+
+async def test_an_index_names_its_model_by_provider(project):
+    pytest.importorskip("langchain", reason="LangGraph reads provider:model through it.")
+    models = set()
+
+    async def embed(request):
+        asked = await request.json()
+        models.add(asked["model"])
+        return JSONResponse(
+            {"embeddings": [[text.count("cat"), text.count("dog")] for text in asked["input"]]}
+        )
+
+    async with serving(Starlette(routes=[Route("/api/embed", embed, methods=["POST"])])) as url:
+        project.configure(store={"index": {"embed": "ollama:tiny", "dims": 2, "fields": ["text"]}})
+        store = (await project.serve(*DEV, env={"OLLAMA_HOST": url})).client.store
+        for pet in ("cat", "dog"):
+            await store.put_item(["pets"], pet, {"text": f"A {pet} sleeps."})
+        found = (await store.search_items(["pets"], query="Where is the cat?"))["items"]
+    assert [(item["key"], round(item["score"], 3)) for item in found] == [("cat", 1), ("dog", 0)]
+    assert models == {"tiny"}

@@ -286,7 +286,15 @@ async def test_events_larger_than_a_record_are_replayed_up_to_the_runs_allowance
 async def test_values_that_json_lacks_are_still_sent(database, serve):
     odd = [float("nan"), "half \ud83d", {1}, 2**70, b"\xff", {"line": "a\nb"}, ValueError("no")]
     client = await serve({"odd": writing(*odd, odd)}, checkpoint=database.open())
-    sent = [None, "half \ufffd", [1], 2**70, "_w==", {"line": "a\nb"}, "ValueError('no')"]
+    sent = [
+        None,
+        "half \ufffd",
+        [1],
+        2**70,
+        "_w==",
+        {"line": "a\nb"},
+        {"error": "ValueError", "message": "no"},
+    ]
     assert [data for _, data in await streamed(client, "odd", stream_mode="custom")] == [*sent, sent]
 
 

@@ -8,12 +8,11 @@ from typing import Any
 
 from langgraph_sdk import Auth
 from pydantic_core import from_json
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
 from .encoding import Json, dumps, loads
 from .errors import ApiError
-from .tasks import logger
+from .tasks import ask, logger
 
 _RECORD_ACTIONS = ("create", "read", "update", "delete", "search")
 _ACTIONS = {
@@ -155,10 +154,7 @@ def _handlers(auth: Auth, resource: str, action: str) -> Sequence[Callable[..., 
 
 async def _call(handler: Callable[..., Any], arguments: Json, *, refusal: int) -> Any:
     try:
-        if inspect.iscoroutinefunction(handler):
-            return await handler(**arguments)
-        result = await run_in_threadpool(handler, **arguments)
-        return await result if inspect.isawaitable(result) else result
+        return await ask(handler, **arguments)
     except Auth.exceptions.HTTPException as error:
         raise ApiError(error.status_code, error.detail, headers=error.headers) from None
     except AssertionError as error:

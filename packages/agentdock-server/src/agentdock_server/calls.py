@@ -57,6 +57,11 @@ class Call:
         except ValueError:
             raise ApiError(422, f"{name}: It must be a UUID.") from None
 
+    @property
+    def thread_id(self) -> str | None:
+        """The thread in the path, which a stateless route doesn't have."""
+        return self.id("thread_id") if "thread_id" in self.request.path_params else None
+
     async def authorize(self, resource: str, action: str, value: Json) -> Filter:
         """Raises if the caller is refused. The handler may have changed `value`, so read it afterwards."""
         return await self.server.authority.authorize(self.user, resource, action, value)

@@ -13,6 +13,7 @@ from .errors import ApiError
 from .failures import public_error
 
 Json = dict[str, Any]
+"""A JSON object."""
 
 MAX_DEPTH = 100
 """How deep a request's body may nest. It leaves room for the records that the body is stored in."""

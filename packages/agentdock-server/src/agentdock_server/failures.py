@@ -8,9 +8,11 @@ _PLAIN_FAILURES = {"agent_step_limit", "agent_usage_limit", "run_abandoned"}
 _PLAIN_ERRORS = {
     *("AttributeError", "KeyError", "RuntimeError", "TimeoutError", "TypeError", "ValueError"),
     *("EmptyInputError", "GraphBubbleUp", "GraphRecursionError", "InvalidUpdateError", "TaskNotFound"),
-    *("AgentDockError", "ApiError", "HTTPException"),
+    *("AgentDockError", "ApiError", "HTTPException", "ToolException"),
 }
 """What graphs raise on purpose. They go by name, since a checkpoint keeps only an exception's `repr`."""
+_QUOTING_ERRORS = {"McpError", "ModelError", "StorageError"}
+"""The kinds of `AgentDockError` that pass on another system's words."""
 _WITHHELD = "An internal error occurred. The server's log has the cause."
 
 
@@ -24,8 +26,11 @@ def public_failure(run_id: str, code: str, message: str) -> str:
 
 def public_error(error: BaseException | str) -> dict[str, str]:
     """What a client is told of a graph's exception, or of its `repr`: `error` (the class) and `message`."""
-    if isinstance(error, str):
-        names = [error.partition("(")[0]]
-    else:
-        names = [kind.__name__ for kind in type(error).__mro__]
-    return {"error": names[0], "message": _WITHHELD if _PLAIN_ERRORS.isdisjoint(names) else str(error)}
+    names = [error.partition("(")[0]] if isinstance(error, str) else _lineage(type(error))
+    plain = _QUOTING_ERRORS.isdisjoint(names) and not _PLAIN_ERRORS.isdisjoint(names)
+    return {"error": names[0], "message": str(error) if plain else _WITHHELD}
+
+
+def _lineage(kind: type) -> list[str]:
+    """By first bases alone: libraries mix `ValueError` or `TimeoutError` into errors that quote a URL."""
+    return [kind.__name__, *(_lineage(kind.__bases__[0]) if kind.__bases__ else ())]

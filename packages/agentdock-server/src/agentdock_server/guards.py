@@ -25,10 +25,14 @@ class Guards:
     """What the server accepts, and from where."""
 
     max_body_bytes: int = MAX_BODY_BYTES
+    """A larger request gets 413."""
     cors: Mapping[str, Any] | None = None
     """Arguments of Starlette's `CORSMiddleware`. By default only pages on loopback are allowed."""
     allowed_hosts: Sequence[str] = ()
     """Other names by which a request may arrive on loopback, as from a proxy. `*` ends the checks there."""
+
+    def __post_init__(self) -> None:
+        refuse_bare_text("allowed_hosts", self.allowed_hosts)
 
     def middleware(self) -> list[Middleware]:
         """The guards as Starlette's middleware, outermost first."""
@@ -78,6 +82,12 @@ class _LoopbackChecks:
         except ValueError:
             return False
         return host in self._hosts or is_loopback(host)
+
+
+def refuse_bare_text(name: str, hosts: Sequence[str]) -> None:
+    """Read letter by letter, `"*.example.com"` would have a `*`, and so allow every host."""
+    if isinstance(hosts, str):
+        raise TypeError(f"{name} must be a list, as in [{hosts!r}].")
 
 
 def is_loopback(host: str) -> bool:

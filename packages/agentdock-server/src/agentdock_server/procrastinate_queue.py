@@ -19,7 +19,10 @@ try:
     from procrastinate.jobs import Status
     from psycopg import sql
 except ImportError as error:
-    raise ImportError("The queue needs agentdock-server's extra [queue], which isn't installed.") from error
+    raise ImportError(
+        "The queue needs an extra. Install 'agentdock-server[queue]' from the same path, wheel folder or "
+        "git URL as before."
+    ) from error
 
 _NAME = "agentdock_run"
 _STALLED_SECONDS = 30
@@ -43,12 +46,15 @@ class ProcrastinateQueue:
         self._options: Json = {"options": f'-c search_path="{self.schema}"', "application_name": self.schema}
 
     async def submit(self, thread_id: str) -> None:
+        """Add a job for the thread, unless one is waiting already."""
         # No `lock`: the thread's record keeps the order, and a dead worker's lock would hold the thread up.
         with suppress(AlreadyEnqueued):
             await self._job.configure(queueing_lock=thread_id).defer_async(thread_id=thread_id)
 
     @asynccontextmanager
     async def serve(self, work: Work) -> AsyncIterator[None]:
+        """Make the tables if need be, and take jobs until the context is left."""
+
         async def job(thread_id: str) -> None:
             await work(thread_id)
 

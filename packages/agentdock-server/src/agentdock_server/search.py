@@ -85,4 +85,9 @@ def contains(value: Any, wanted: Any) -> bool:
         return isinstance(value, dict) and all(k in value and contains(value[k], wanted[k]) for k in wanted)
     if isinstance(wanted, list):
         return isinstance(value, list) and all(any(contains(has, each) for has in value) for each in wanted)
+    return equal(value, wanted)
+
+
+def equal(value: Any, wanted: Any) -> bool:
+    """As in JSON, where true is not 1."""
     return bool(value == wanted) and isinstance(value, bool) == isinstance(wanted, bool)

@@ -1,10 +1,13 @@
 """Work that outlives the request that began it."""
 
 import asyncio
+import inspect
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import Context
 from typing import Any
+
+from starlette.concurrency import run_in_threadpool
 
 logger = logging.getLogger("agentdock.server")
 
@@ -32,6 +35,14 @@ class Tasks:
         self._running.discard(task)
         if not task.cancelled() and task.exception():
             logger.error("A background task failed.", exc_info=task.exception())
+
+
+async def ask(function: Callable[..., Any], /, *arguments: object, **named: object) -> Any:
+    """Call one of the host's functions. A sync one may block, so it gets a thread."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*arguments, **named)
+    answer = await run_in_threadpool(function, *arguments, **named)
+    return await answer if inspect.isawaitable(answer) else answer
 
 
 async def repeat(seconds: float, job: Callable[[], Awaitable[object]]) -> None:

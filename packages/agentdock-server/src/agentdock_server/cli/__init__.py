@@ -8,6 +8,7 @@ from pathlib import Path
 from watchfiles import PythonFilter, run_process
 
 from ..project.config import read_config
+from ..project.loading import binding_entry
 from ..project.targets import local_dependencies
 from .arguments import parse_arguments
 from .process import check_exposure, listen, reporting_faults, run
@@ -28,6 +29,7 @@ def _reload(options: Namespace) -> None:
         config = read_config(options.config)
         folders = {options.config.parent, *local_dependencies(options.config.parent, config.dependencies)}
         check_exposure(options, config)
+        binding_entry()
         with listen(options) as trial:
             options.port = trial.getsockname()[1]
     files = [options.config.name, *([Path(config.env).name] if isinstance(config.env, str) else [])]

@@ -35,8 +35,19 @@ def _add_options(parser: ArgumentParser, command: str) -> None:
     add("--database", "Or AGENTDOCK_DATABASE_URL: sqlite, postgresql, mongodb or redis.", metavar="URL")
     add("--queue", "Or AGENTDOCK_QUEUE_URL: PostgreSQL, for workers to take runs from.", metavar="URL")
     add("--concurrency", "Background runs at once.", type=_between(int, 1), default=settings.concurrency)
+    add(
+        "--max-foreground-runs",
+        "Runs made with stream or wait at once.",
+        type=_between(int, 1),
+        default=settings.max_foreground_runs,
+    )
     add("--grace", "Seconds for runs to finish at shutdown.", type=_between(float, 0), default=grace)
-    add("--lease-ttl", "Seconds until a dead process's runs go on.", type=_between(float, 1), default=15)
+    add(
+        "--lease-ttl",
+        "Seconds until a dead process's runs go on.",
+        type=_between(float, 1),
+        default=settings.lease_ttl,
+    )
     add("--max-body-bytes", "The largest request.", type=_between(int, 1), default=MAX_BODY_BYTES)
     add(
         "--allow-host",

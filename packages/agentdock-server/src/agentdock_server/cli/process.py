@@ -12,6 +12,7 @@ import traceback
 from argparse import Namespace
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from errno import EACCES, EADDRINUSE
 from urllib.parse import quote
 
 import uvicorn
@@ -73,7 +74,11 @@ def listen(options: Namespace) -> socket.socket:
     try:
         listener = socket.create_server((options.host, options.port), family=family, backlog=2048)
     except OSError as error:
-        raise ConfigError(f"Can't listen on {options.host} port {options.port}: {error.strerror}.") from None
+        reason = error.strerror.partition(" (while")[0] if error.strerror else error
+        advice = "Choose another with --port" if error.errno in (EADDRINUSE, EACCES) else "Check --host"
+        raise ConfigError(
+            f"Can't listen on {options.host} port {options.port}: {reason}. {advice}."
+        ) from None
     # Connections inherit it. Without it, each small event may wait for the last to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
@@ -113,7 +118,11 @@ async def _serve(
     queue: RunQueue | None,
     listener: socket.socket | None,
 ) -> None:
-    settings = Settings(concurrency=options.concurrency, lease_ttl=options.lease_ttl)
+    settings = Settings(
+        concurrency=options.concurrency,
+        max_foreground_runs=options.max_foreground_runs,
+        lease_ttl=options.lease_ttl,
+    )
     worker, guards = options.command == "worker", _guards(options, project.config)
     async with AsyncExitStack() as stack:
         app = await stack.enter_async_context(

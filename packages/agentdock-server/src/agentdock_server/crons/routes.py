@@ -41,8 +41,7 @@ class _Routes:
         self._crons = Scheduler(server).crons
 
     async def create_cron(self, call: Call) -> Json:
-        body, cron_id, at = await call.body(Create), uuid4(), now()
-        thread_id = call.id("thread_id") if "thread_id" in call.request.path_params else None
+        body, thread_id, cron_id, at = await call.body(Create), call.thread_id, uuid4(), now()
         about = {"thread_id": thread_id and UUID(thread_id), "user_id": call.user and call.user.identity}
         allowed, given = await _authorized(call, "create", body, cron_id=cron_id, **about)
         cron = Cron(

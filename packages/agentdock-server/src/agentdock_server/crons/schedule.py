@@ -88,14 +88,21 @@ class Scheduler:
         server.on_run_end.append(self._ended)
 
     async def _fire(self, cron: Cron) -> None:
+        async def is_still_due() -> bool:
+            # This process may have been frozen, while another fired and the run ended and was erased.
+            current = await self.crons.get(cron.key)
+            return current is not None and current.run_id == cron.run_id
+
+        runs = self._server.runs
         try:
-            await self._server.runs.create(
+            prepared = await runs.prepare(
                 cron.request(),
                 thread_id=cron.thread_id,
                 user=User(cron.user) if cron.user else None,
                 run_id=cron.run_id,
                 configurable={"cron_id": cron.cron_id},
             )
+            await runs.admit(prepared._replace(still_wanted=is_still_due), attached=False)
         except ApiError as refusal:
             if refusal.status >= 500:
                 raise

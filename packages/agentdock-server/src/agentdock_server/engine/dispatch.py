@@ -28,6 +28,7 @@ class Engine:
         self._active: dict[Execution, asyncio.Task[None]] = {}
         self._trying: set[str] = set()
         self._timers: set[str] = set()
+        self._foreground: set[str] = set()
 
     async def dispatch(self, thread: Thread, *, orphaned: bool = False) -> None:
         """Set going whatever the thread has to do. A run that has started is left alone unless `orphaned`."""
@@ -51,6 +52,17 @@ class Engine:
         thread = await self._server.threads.get(thread_id)
         if thread and (ticket := thread.current()):
             await self._take_up(thread, ticket)
+
+    def reserve(self, run_id: str) -> bool:
+        """Count a run among those that passed the queue by, unless there are too many already."""
+        if len(self._foreground) < self._server.settings.max_foreground_runs:
+            self._foreground.add(run_id)
+        return run_id in self._foreground
+
+    def vacate(self, run_id: str) -> None:
+        """Stop counting the run, unless this process has it in hand."""
+        if not self._has(run_id):
+            self._foreground.discard(run_id)
 
     def begin(self, thread: Thread, run: Run, claim: Claim) -> asyncio.Task[None]:
         execution = Execution(self._server, thread, run, claim)
@@ -92,6 +104,9 @@ class Engine:
         run_id = ticket.run_id
         if self.draining or self._has(run_id):
             return
+        if ticket.attached and not ticket.cancel and not self.reserve(run_id):
+            # A later sweep starts it, here or in a process that has room.
+            return
         self._trying.add(run_id)
         claim = task = None
         try:
@@ -99,6 +114,7 @@ class Engine:
                 task = await self._start(thread, claim)
         finally:
             self._trying.discard(run_id)
+            self.vacate(run_id)
             if claim and not task:
                 await self.claims.release(claim)
         if task:
@@ -129,6 +145,7 @@ class Engine:
         finally:
             self.claims.forget(claim)
             del self._active[execution], self._server.events.feeds[claim.run_id]
+            self.vacate(claim.run_id)
             execution.feed.close()
         if thread:
             await self.dispatch(thread)

@@ -31,6 +31,8 @@ class Prepared(NamedTuple):
     """As it was read, or one that is yet to be stored."""
     allowed: Filter
     delay: float
+    still_wanted: Callable[[], Awaitable[bool]] | None = None
+    """Asked once the record is stored, in case a run with this id has come and been erased meanwhile."""
 
 
 class _EndedError(Exception):
@@ -118,40 +120,18 @@ class Runs(Records[Run]):
         return Prepared(run=run, thread=thread, allowed=allowed, delay=value["after_seconds"])
 
     async def admit(self, prepared: Prepared, *, attached: bool) -> Run:
-        engine, (run, thread, allowed, delay) = self._server.engine, prepared
-        due = time.time() + delay if delay else 0
-        ticket = Ticket(run_id=run.run_id, graph_id=run.graph_id, attached=attached, due=due)
-        # A run that can start here and now is claimed first, so that one write both admits and starts it.
-        at_once = attached and not (delay or thread.line or engine.draining)
-        saved, claim = await self._save_and_claim(run) if at_once else (await self.save(run), None)
-
-        async def refuse_if_ended() -> None:
-            # A run's end is stored before it leaves the line, so this must follow each reading of the thread.
-            if (stored := await self.get(run.run_id)) and stored.ended_at:
-                raise _EndedError(stored)
-
-        def join(thread: Thread) -> Thread:
-            joined = self._join(thread, run, ticket, allowed)
-            # State can be read during a thread's first run, and that takes the run's config.
-            joined = joined if joined.graph_id else joined.used_by(run.graph_run().scope)
-            return joined.start(run.run_id) if claim else joined
-
+        """Store a prepared run, and set it going."""
+        engine, run = self._server.engine, prepared.run
+        if attached and not engine.reserve(run.run_id):
+            limit = self._server.settings.max_foreground_runs
+            detail = f"The server has its max_foreground_runs of {limit:,}. Retry, or make a background run."
+            raise ApiError(429, detail, headers={"Retry-After": "1"})
         try:
-            if saved is None:
-                await refuse_if_ended()
-            thread = await self._enter(thread, join, refuse_if_ended)
-            if claim and saved and (mine := thread.ticket(run.run_id)) and mine.turn:
-                engine.begin(thread, saved, claim)
-                claim = None
+            thread = await self._line_up(prepared, attached=attached)
         except _EndedError as ended:
             return ended.run
-        except ApiError:
-            if saved:
-                await self.delete(run.run_id)
-            raise
         finally:
-            if claim:
-                await engine.claims.release(claim)
+            engine.vacate(run.run_id)
         await engine.dispatch(thread)
         return run
 
@@ -204,6 +184,50 @@ class Runs(Records[Run]):
     def _check_rollback(self, tickets: Sequence[Ticket]) -> None:
         for graph_id in {ticket.graph_id for ticket in tickets}:
             self._server.graphs.require(graph_id, "rollback")
+
+    async def _line_up(self, prepared: Prepared, *, attached: bool) -> Thread:
+        engine, (run, thread, allowed, delay, still_wanted) = self._server.engine, prepared
+        due = time.time() + delay if delay else 0
+        ticket = Ticket(run_id=run.run_id, graph_id=run.graph_id, attached=attached, due=due)
+        # A run that can start here and now is claimed first, so that one write both admits and starts it.
+        at_once = attached and not (delay or thread.line or engine.draining)
+        saved, claim = await self._save_and_claim(run) if at_once else (await self.save(run), None)
+
+        async def refuse_if_ended() -> None:
+            # A run's end is stored before it leaves the line, so this must follow each reading of the thread.
+            if (stored := await self.get(run.run_id)) and stored.ended_at:
+                raise _EndedError(stored)
+
+        def join(thread: Thread) -> Thread:
+            joined = self._join(thread, run, ticket, allowed)
+            # State can be read during a thread's first run, and that takes the run's config.
+            joined = joined if joined.graph_id else joined.used_by(run.graph_run().scope)
+            return joined.start(run.run_id) if claim else joined
+
+        try:
+            if saved is None:
+                await refuse_if_ended()
+            elif still_wanted and not await still_wanted():
+                await self._withdraw(saved)
+                raise _EndedError(saved)
+            thread = await self._enter(thread, join, refuse_if_ended)
+            if claim and saved and (mine := thread.ticket(run.run_id)) and mine.turn:
+                engine.begin(thread, saved, claim)
+                claim = None
+        except ApiError:
+            if saved:
+                await self.delete(run.run_id)
+            raise
+        finally:
+            if claim:
+                await engine.claims.release(claim)
+        return thread
+
+    async def _withdraw(self, saved: Run) -> None:
+        """Delete a new record, unless another caller with the same id has put it in line since."""
+        thread = await self._server.threads.get(saved.thread_id)
+        if thread is None or thread.ticket(saved.run_id) is None:
+            await self.delete(saved.run_id, revision=saved.revision)
 
     async def _save_and_claim(self, run: Run) -> tuple[Run | None, Claim | None]:
         """Both at once, since a client is waiting for the first event."""

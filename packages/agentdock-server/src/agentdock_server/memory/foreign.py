@@ -10,6 +10,8 @@ from .matching import begins_with, compile_filter
 
 
 class ForeignStore:
+    """See `ItemStore` for what each method does."""
+
     def __init__(self, store: Any) -> None:
         if not hasattr(store, "abatch"):
             raise TypeError(

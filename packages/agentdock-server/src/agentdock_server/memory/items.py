@@ -16,12 +16,11 @@ from ..encoding import Json, now
 from ..errors import ApiError
 from ..records import Record, Records
 from ..search import Paging, page
+from ..settings import MAX_TTL
 from .matching import begins_with, compile_filter
 from .vectors import SemanticIndex, best_score, pack, unit
 
 MAX_LABELS = 32
-MAX_TTL = 100 * 365 * 24 * 60
-"""A century, in minutes."""
 
 
 class Item(Record, frozen=True):

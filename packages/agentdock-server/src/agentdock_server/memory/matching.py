@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..errors import ApiError
+from ..search import equal
 
 Test = Callable[[Any], bool]
 
@@ -14,7 +15,7 @@ _ORDERINGS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte
 def compile_filter(wanted: Any) -> Test:
     """A test of values. An unknown operator is refused here, whether or not there is anything to test."""
     if not isinstance(wanted, dict):
-        return lambda value: _equal(value, wanted)
+        return lambda value: equal(value, wanted)
     if any(name.startswith("$") for name in wanted):
         comparisons = [_comparison(name, operand) for name, operand in wanted.items()]
         return lambda value: all(test(value) for test in comparisons)
@@ -30,14 +31,10 @@ def begins_with(namespace: Sequence[str], pattern: Sequence[str]) -> bool:
 
 def _comparison(name: str, operand: Any) -> Test:
     if name in ("$eq", "$ne"):
-        return lambda value: _equal(value, operand) == (name == "$eq")
+        return lambda value: equal(value, operand) == (name == "$eq")
     if name not in _ORDERINGS:
         raise ApiError(422, f"filter: {name[:80]} is not one of $eq, $ne, {', '.join(_ORDERINGS)}.")
     if type(operand) not in (int, float, str):
         raise ApiError(422, f"filter: {name} compares with a number or with text.")
     kinds = (str,) if isinstance(operand, str) else (int, float)
     return lambda value: type(value) in kinds and _ORDERINGS[name](value, operand)
-
-
-def _equal(value: Any, wanted: Any) -> bool:
-    return bool(value == wanted) and isinstance(value, bool) == isinstance(wanted, bool)

@@ -10,8 +10,9 @@ from ..calls import Call, json_response, route
 from ..encoding import Json
 from ..errors import ApiError
 from ..search import Paging, Wanted
+from ..settings import MAX_TTL
 from .foreign import ForeignStore
-from .items import MAX_LABELS, MAX_TTL, Item, ItemStore
+from .items import MAX_LABELS, Item, ItemStore
 
 if TYPE_CHECKING:
     from ..server import Server

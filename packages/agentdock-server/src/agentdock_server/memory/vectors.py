@@ -15,7 +15,8 @@ class SemanticIndex(Protocol):
     async def embed_item(self, value: Json, fields: Sequence[str] | None) -> Sequence[Sequence[float]]:
         """A vector for each text at those paths, or at the index's own."""
 
-    async def embed_query(self, query: str) -> Sequence[float]: ...
+    async def embed_query(self, query: str) -> Sequence[float]:
+        """The vector that items are ranked against."""
 
 
 def unit(vector: Sequence[float]) -> tuple[float, ...]:

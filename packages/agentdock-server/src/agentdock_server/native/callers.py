@@ -2,10 +2,8 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from inspect import isawaitable, iscoroutinefunction
 from typing import Any, Literal, TypeAlias
 
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
 from agentdock_contracts import RunInfo, RunOptions
@@ -44,11 +42,3 @@ Identify: TypeAlias = Callable[[Request], Caller | Awaitable[Caller]]
 
 ContextFor: TypeAlias = Callable[[str | None, str | None], Any]
 """Gives the current context of a principal in a namespace. It may be async."""
-
-
-async def ask(function: Callable[..., Any], *arguments: object) -> Any:
-    """Call one of the host's functions. A sync one may block, so it gets a thread."""
-    if iscoroutinefunction(function):
-        return await function(*arguments)
-    answer = await run_in_threadpool(function, *arguments)
-    return await answer if isawaitable(answer) else answer

@@ -20,9 +20,10 @@ from agentdock_contracts import (
 
 from ..encoding import loads
 from ..errors import ApiError
+from ..tasks import ask
 from . import agui
 from .bodies import ResumeRequest, RunRequest, RunResponse, Stopped
-from .callers import Caller, ask
+from .callers import Caller
 from .errors import Problem
 from .service import Service
 from .streams import NDJSON, SSE, event_stream

@@ -21,8 +21,9 @@ from agentdock_contracts import (
     RunStream,
 )
 
+from ..tasks import ask
 from .bodies import Decision, RunRequest
-from .callers import Caller, ContextFor, ask
+from .callers import Caller, ContextFor
 
 _T = TypeVar("_T")
 
@@ -31,6 +32,8 @@ _REPLAY_SECONDS = 5
 
 
 class Service:
+    """One agent, under the rules of who may start, decide and continue its runs."""
+
     def __init__(self, agent: Agent, context_for: ContextFor | None) -> None:
         self.agent = agent
         self._context_for = context_for

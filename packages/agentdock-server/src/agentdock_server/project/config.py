@@ -9,8 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_
 
 from ..bodies import Body, parse
 from ..errors import ApiError
-from ..memory.items import MAX_TTL
-from ..settings import ConfigurableHeaders
+from ..settings import MAX_TTL, ConfigurableHeaders
 
 _BUILD_ONLY = {
     "$schema",
@@ -194,7 +193,10 @@ def read_config(path: Path) -> Config:
         # Given bytes, `json` also reads a byte order mark.
         given = json.loads(path.read_bytes())
     except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}. Name your langgraph.json with --config.") from None
+        raise ConfigError(
+            f"{path}: {error.strerror}. Name your langgraph.json with --config, or write one that holds "
+            '{"graphs": {"agent": "./agent.py:graph"}}.'
+        ) from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path} isn't valid JSON: {error}") from None
     if not isinstance(given, dict):

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,8 @@ def read_project(path: Path) -> Config:
 
 
 def load_project(config: Config, folder: Path) -> Project:
+    # Without the binding there is seldom a LangGraph either, and the project's imports would fail first.
+    binding_entry()
     add_import_paths(folder, config.dependencies)
 
     def optional(key: str, target: str | None, kind: type = object) -> Any:
@@ -70,13 +72,18 @@ def load_project(config: Config, folder: Path) -> Project:
     )
 
 
-def binding() -> Any:
-    """The package that knows LangGraph. An entry point names it, so this one needs no graph runtime."""
+def binding_entry() -> EntryPoint:
+    """Names the package that knows LangGraph, so that this one needs no graph runtime."""
     for entry in entry_points(group="agentdock.bindings", name="langgraph"):
-        return entry.load()
+        return entry
     raise ConfigError(
-        "Serving a langgraph.json needs the package agentdock-langgraph, which isn't installed."
+        "Serving a langgraph.json needs the package agentdock-langgraph. Install it from the same path, "
+        "wheel folder or git URL as agentdock-server."
     )
+
+
+def binding() -> Any:
+    return binding_entry().load()
 
 
 def _graphs(config: Config, folder: Path) -> dict[str, AgentGraph]:

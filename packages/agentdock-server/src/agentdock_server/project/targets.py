@@ -37,15 +37,20 @@ def load(folder: Path, key: str, target: str) -> Any:
         raise ConfigError(f"{key}: This server runs Python only.")
     file = (folder / place.replace("\\", "/")).resolve() if place.endswith(".py") else None
     if file and not file.is_file():
-        raise ConfigError(f"{key}: There is no file {file}.")
+        raise ConfigError(f"{key}: There is no file {file}. Give its path from the config's folder.")
     try:
         module = _import_file(file) if file else import_module(place)
     except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{place}.".startswith(f"{error.name}."):
+            advice = f'Install it, add its folder to dependencies, or name a file, as in "./file.py:{name}"'
+            raise ConfigError(f"{key}: There is no module {error.name!r}. {advice}.") from None
         raise ConfigError(f"{key}: Importing {place} raised {type(error).__name__}: {error}") from error
     try:
         return reduce(getattr, name.split("."), module)
     except AttributeError:
-        raise ConfigError(f"{key}: {place} has no {name!r}.") from None
+        raise ConfigError(
+            f"{key}: {place} has no {name!r}. Put the variable's name after the colon."
+        ) from None
 
 
 def _import_file(file: Path) -> ModuleType:

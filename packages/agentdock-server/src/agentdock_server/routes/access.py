@@ -7,7 +7,7 @@ from ..calls import Call
 from ..threads import Thread
 
 
-async def thread_for(call: Call, action: str, thread_id: str | None = None, **value: Any) -> Thread:
+async def thread_for(call: Call, action: str, thread_id: str | None = None, /, **value: Any) -> Thread:
     thread_id = thread_id or call.id("thread_id")
     allowed = await call.authorize("threads", action, {"thread_id": UUID(thread_id), **value})
     return await call.server.threads.find(thread_id, allowed)

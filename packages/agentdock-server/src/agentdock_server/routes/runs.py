@@ -61,14 +61,13 @@ class CancelMany(Body, frozen=True):
 
 def path_of(call: Call, run_id: str) -> str:
     """A run's address, which for a stateless one has no thread."""
-    thread = f"/threads/{call.id('thread_id')}" if "thread_id" in call.request.path_params else ""
+    thread = f"/threads/{thread_id}" if (thread_id := call.thread_id) else ""
     return call.link(f"{thread}/runs/{run_id}")
 
 
 async def start(call: Call, body: RunRequest, *, attached: bool) -> Run:
-    thread_id = call.id("thread_id") if "thread_id" in call.request.path_params else None
     return await call.server.runs.create(
-        body, thread_id=thread_id, user=call.user, attached=attached, configurable=call.configurable
+        body, thread_id=call.thread_id, user=call.user, attached=attached, configurable=call.configurable
     )
 
 
@@ -162,8 +161,7 @@ async def _ended(call: Call, thread_id: str, run_id: str) -> None:
 
 
 async def _cancellable(call: Call, thread_id: str, options: Cancel) -> Thread:
-    value: Json = {"thread_id": UUID(thread_id), "action": options.action, "metadata": {}}
-    return await call.server.threads.find(thread_id, await call.authorize("threads", "update", value))
+    return await thread_for(call, "update", thread_id, action=options.action, metadata={})
 
 
 ROUTES = [

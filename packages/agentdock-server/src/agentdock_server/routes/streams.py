@@ -78,7 +78,7 @@ async def join_thread(call: Call) -> Response:
 async def _joinable(call: Call, options: Join) -> tuple[str, str, int | None]:
     """The run's thread and id, and the highest event id that there can be."""
     run_id, server = call.id("run_id"), call.server
-    if "thread_id" in call.request.path_params:
+    if call.thread_id:
         thread = await thread_for(call, "read", run_id=UUID(run_id))
         await server.runs.find(thread, run_id)
         thread_id, metadata, newest = thread.thread_id, thread.metadata, last_id(thread.turns)

@@ -47,6 +47,8 @@ class Delivery(Scheduled, frozen=True):
 
 
 class Outbox:
+    """Adds webhooks to a server."""
+
     def __init__(self, server: "Server", policy: Webhooks) -> None:
         self._server = server
         self._policy = policy

@@ -10,7 +10,7 @@ from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
 
 from yarl import URL
 
-from ..guards import is_loopback
+from ..guards import is_loopback, refuse_bare_text
 
 _TRANSLATED = IPv6Network("64:ff9b::/96")
 _GLOBAL_UNICAST = IPv6Network("2000::/3")
@@ -37,6 +37,7 @@ class Webhooks:
     """Seconds before each further attempt."""
 
     def __post_init__(self) -> None:
+        refuse_bare_text("allowed_domains", self.allowed_domains)
         if self.secret is not None and len(self._key()) < 24:
             raise ValueError("The webhook secret must be whsec_ and then 24 or more random bytes in base64.")
         for name, value in self.headers.items():
@@ -80,6 +81,7 @@ class Webhooks:
         return public or self.allow_private
 
     def signed_headers(self, message_id: str, timestamp: int, body: bytes) -> dict[str, str]:
+        """A request's headers, with its signature if there is a `secret`."""
         headers = {"webhook-id": message_id, "webhook-timestamp": str(timestamp)}
         if self.secret is not None:
             digest = hmac.digest(self._key(), f"{message_id}.{timestamp}.".encode() + body, "sha256")
