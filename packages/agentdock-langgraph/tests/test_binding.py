@@ -1,15 +1,18 @@
 """LangGraph on both sides of the server: its graphs and savers within, and `RemoteGraph` as a client."""
 
 import asyncio
+import operator
 import sys
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple
+from functools import partial
+from typing import Annotated, NamedTuple
 from uuid import uuid4
 
 import ormsgpack
 import pytest
+from langgraph.channels import DeltaChannel
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.errors import ParentCommand
 from langgraph.func import entrypoint, task
@@ -166,6 +169,8 @@ def test_a_graph_is_presented_once_and_anything_else_is_refused():
     assert resolver["a"] is resolver["a"] is resolver["b"]
     with pytest.raises(TypeError, match="not str"):
         langgraph_agent("graph.py:graph")
+    with pytest.raises(TypeError, match=r"not <class .*Desk"):
+        langgraph_agent(Desk)
 
 
 class Size(Enum):
@@ -217,3 +222,106 @@ async def test_a_message_that_the_reducer_refuses_fails_the_run_and_spares_the_t
     assert (await client.threads.get_state(thread))["values"] == before
     assert (await client.threads.get_history(thread))[0]["values"] == before
     assert len((await client.runs.wait(thread, "chat", input={"messages": ["Again"]}))["messages"]) == 4
+
+
+class Deltas(TypedDict):
+    log: Annotated[list, DeltaChannel(lambda log, updates: sum(updates, log))]
+
+
+@pytest.mark.parametrize(
+    ("graph", "key", "unfit"),
+    [
+        (graphs.steps(), "log", {"__overwrite__": 5}),
+        (graphs.steps(), "log", {"type": "__overwrite__", "value": None}),
+        (graphs.steps, "log", {"__overwrite__": "text"}),
+        (graphs.chain(Deltas, one=graphs.note("one")), "log", {"__overwrite__": 5}),
+        (graphs.chat(), "messages", {"__overwrite__": [{"role": "user"}]}),
+    ],
+    ids=["number", "typed null", "factory", "delta channel", "messages"],
+)
+async def test_an_overwrite_that_the_reducer_cant_build_on_is_refused(serve, graph, key, unfit):
+    client = await serve({"graph": graph})
+    thread = (await client.threads.create())["thread_id"]
+    before = await client.runs.wait(thread, "graph", input={key: ["Hi"]})
+    superstep = {"updates": [{"values": {key: unfit}, "as_node": "__start__"}]}
+    for attempt in (
+        client.runs.wait(thread, "graph", input={key: unfit}),
+        client.runs.wait(thread, "graph", command={"update": {key: unfit}}),
+        client.runs.wait(thread, "graph", command={"update": [[key, unfit]]}),
+        client.threads.update_state(thread, {key: unfit}),
+        client.threads.create(graph_id="graph", supersteps=[superstep]),
+    ):
+        with pytest.raises(Exception, match=f"The reducer of '{key}'"):
+            await attempt
+    assert (await client.threads.get_state(thread))["values"] == before
+    again = await client.runs.wait(thread, "graph", input={key: {"__overwrite__": ["Again"]}})
+    assert len(again[key]) == len(before[key])
+
+
+async def test_an_overwrite_is_checked_against_the_subgraph_that_it_is_for(serve):
+    client = await serve({"outer": graphs.chain(Desk, inner=graphs.asking()).compile()})
+    thread = (await client.threads.create())["thread_id"]
+    await client.runs.wait(thread, "outer", input={})
+    inner = (await client.threads.get_state(thread))["tasks"][0]["checkpoint"]
+    with pytest.raises(UnprocessableEntityError, match="The reducer of 'log'"):
+        await client.threads.update_state(thread, {"log": {"__overwrite__": 5}}, checkpoint=inner)
+
+
+class Words(BaseModel):
+    log: Annotated[list[str], operator.add] = []
+
+
+@pytest.mark.parametrize("saver", [None, InMemorySaver()], ids=["default", "another"])
+@pytest.mark.parametrize("way", ["input", "input at exit", "update", "goto", "state", "node", "reducer"])
+async def test_a_state_that_the_graphs_model_refuses_spares_the_thread(serve, saver, way):
+    async def two(state):
+        return {"log": [5 if "spoil" in state.log else "two"]}
+
+    builder = graphs.chain(Words, one=graphs.note("one"), two=two, three=graphs.note("three"))
+    client = await serve({"graph": builder}, checkpointer=saver)
+    thread, unfit = (await client.threads.create())["thread_id"], {"log": [5]}
+    wait = partial(client.runs.wait, thread, "graph")
+    before = await wait(input={"log": ["spoil"] if way == "node" else []}, interrupt_before=["two"])
+    attempt = {
+        "input": partial(wait, input=unfit),
+        "input at exit": partial(wait, input=unfit, durability="exit"),
+        "update": partial(wait, command={"update": unfit}),
+        "goto": partial(wait, command={"update": unfit, "goto": "three"}),
+        "state": partial(client.threads.update_state, thread, unfit),
+        "node": wait,
+        "reducer": partial(wait, input={"log": 5}),
+    }[way]
+    with pytest.raises(Exception, match=r"valid string|can only concatenate"):
+        await attempt()
+    assert (await client.threads.get_state(thread))["values"] == before
+    assert (await client.threads.get_history(thread))[0]["values"] == before
+    again = await wait(input={"log": {"__overwrite__": []} if way == "node" else []})
+    assert again["log"] == [*([] if way == "node" else before["log"]), "one", "two", "three"]
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        {"input": {"log": [5]}},
+        {"input": {"log": [5]}, "durability": "exit"},
+        {"command": {"update": {"log": [5]}, "goto": "one"}},
+    ],
+    ids=["input", "input at exit", "command"],
+)
+async def test_a_thread_whose_first_state_is_refused_can_be_mended(serve, first):
+    client = await serve({"graph": graphs.chain(Words, one=graphs.note("one"))})
+    thread = (await client.threads.create())["thread_id"]
+    with pytest.raises(Exception, match="valid string"):
+        await client.runs.wait(thread, "graph", **first)
+    mended = await client.runs.wait(thread, "graph", input={"log": {"__overwrite__": ["Hi"]}})
+    assert mended == {"log": ["Hi", "one"]}
+    superstep = {"updates": [{"values": {"log": [5]}, "as_node": "__start__"}]}
+    with pytest.raises(UnprocessableEntityError, match="supersteps"):
+        await client.threads.create(graph_id="graph", supersteps=[superstep])
+
+
+async def test_a_result_that_the_reducer_refuses_takes_no_finished_step_back(serve):
+    client = await serve({"graph": graphs.chain(Words, one=graphs.note("one"), two=lambda _: {"log": 5})})
+    thread = (await client.threads.create())["thread_id"]
+    assert "__error__" in await client.runs.wait(thread, "graph", input={"log": []}, raise_error=False)
+    assert (await client.threads.get_state(thread))["values"] == {"log": ["one"]}

@@ -120,29 +120,6 @@ async def test_a_failed_run_reports_its_error_and_leaves_the_thread_usable(clien
     assert await client.runs.wait(thread, "steps", input={"log": []}) == {"log": ["one", "one", "two"]}
 
 
-async def test_the_text_of_a_librarys_exception_stays_in_the_log(serve, database, caplog):
-    async def connect(state):
-        raise ConnectionError("postgresql://app:hunter2@db/shop")
-
-    client = await serve(
-        {"graph": graphs.chain(inner=graphs.chain(connect=connect).compile()).compile()},
-        checkpoint=database.open(),
-    )
-    thread = (await client.threads.create())["thread_id"]
-    modes = ["values", "updates", "lifecycle", "tasks", "checkpoints", "debug", "events"]
-    parts = client.runs.stream(thread, "graph", input={"log": []}, stream_mode=modes, stream_subgraphs=True)
-    parts = [part async for part in parts]
-    state, history = (
-        await client.threads.get_state(thread, subgraphs=True),
-        await client.threads.get_history(thread),
-    )
-
-    assert (parts[-1].event, parts[-1].data["error"]) == ("error", "ConnectionError")
-    assert state["tasks"][0]["error"]
-    assert "hunter2" not in repr([parts, state, history, await client.threads.get(thread)])
-    assert "hunter2" in caplog.text
-
-
 async def test_the_graph_gets_the_assistants_config_under_the_runs_and_the_servers_ids(client, thread):
     assistant = (await client.assistants.create("mirror", context={"tone": "dry", "size": 1}))["assistant_id"]
     other = str(uuid4())

@@ -8,19 +8,32 @@ from typing import Any
 
 from langchain_core.utils.pydantic import create_model_v2 as create_model
 from langgraph.errors import InvalidUpdateError
+from langgraph.pregel import Pregel
 from langgraph.types import StateUpdate
 from langgraph_sdk.runtime import _ExecutionRuntime, _ReadRuntime
 
 from agentdock_checkpoint import CheckpointError
-from agentdock_server import AgentGraph, ApiError, Chunk, GraphRun, ItemStore, Json, Scope, Storage
+from agentdock_server import (
+    AgentGraph,
+    ApiError,
+    Chunk,
+    GraphRun,
+    ItemStore,
+    Json,
+    Scope,
+    Storage,
+    public_error,
+)
 
 from . import cloning, running
 from .commands import to_command
 from .factories import Compiled, Factory, compiled
+from .overwrites import check_command, check_overwrites
 from .running import config_of
 from .saving import langgraph_saver
 from .states import checkpoint_of, state_of
 from .store import StoreBridge
+from .validation import retract_if_invalid, unvalidated, validates
 
 
 def langgraph_agent(graph: object) -> AgentGraph:
@@ -62,12 +75,15 @@ class LangGraphAgent:
         ):
             if unknown := set(nodes or ()) - {*self._source.nodes, "*", "__end__"}:
                 raise ApiError(422, f"{field}: The graph has no node {min(unknown)[:80]!r}.")
+        _check_input(self._source, run)
 
     async def stream(self, run: GraphRun) -> AsyncIterator[Chunk]:
         async with (
             self._open(run.scope, "threads.create_run", run) as graph,
             aclosing(running.stream(_fenced(graph, self._saver, run), self._saver, run)) as chunks,
         ):
+            if isinstance(self._source, Factory):
+                _check_input(graph, run)
             async for chunk in chunks:
                 yield chunk
 
@@ -79,7 +95,8 @@ class LangGraphAgent:
                 raise
             except Exception:
                 # A write that a reducer refused stays pending. History shows the checkpoint without it.
-                for state in [each async for each in graph.aget_state_history(config_of(scope), limit=1)]:
+                history = unvalidated(graph).aget_state_history(config_of(scope), limit=1)
+                for state in [each async for each in history]:
                     return state_of(state)
                 raise
 
@@ -87,7 +104,7 @@ class LangGraphAgent:
         self, scope: Scope, *, limit: int, before: str | None, metadata: Json
     ) -> list[Json]:
         async with self._open(scope, "threads.read") as graph:
-            states = graph.aget_state_history(
+            states = unvalidated(graph).aget_state_history(
                 config_of(scope),
                 limit=limit,
                 before={"configurable": {"checkpoint_id": before}} if before else None,
@@ -98,12 +115,18 @@ class LangGraphAgent:
     async def update_state(self, scope: Scope, values: Any, *, as_node: str | None) -> Json:
         async with self._open(scope, "threads.update") as graph:
             config = config_of(scope)
-            config["configurable"].setdefault("checkpoint_ns", "")
+            namespace = config["configurable"].setdefault("checkpoint_ns", "")
+            check_overwrites(_addressed(graph, namespace), "values", values)
             with _refusing("values"):
-                return checkpoint_of(await graph.aupdate_state(config, values, as_node)) or {}
+                stored = await graph.aupdate_state(config, values, as_node)
+                if validates(graph) and not namespace and (error := await retract_if_invalid(graph, stored)):
+                    raise error
+            return checkpoint_of(stored) or {}
 
     async def bulk_update_state(self, scope: Scope, supersteps: Sequence[Sequence[Json]]) -> None:
         def update(given: Json) -> StateUpdate:
+            check_overwrites(graph, "supersteps", given.get("values"))
+            check_command(graph, "supersteps", given.get("command"))
             values: Any = to_command(given["command"]) if given.get("command") else given.get("values")
             return StateUpdate(values, given["as_node"])
 
@@ -112,6 +135,8 @@ class LangGraphAgent:
                 await graph.abulk_update_state(
                     config_of(scope), [[*map(update, step)] for step in supersteps]
                 )
+                if validates(graph):
+                    await graph.aget_state(config_of(scope))
 
     async def rollback(self, scope: Scope, run_id: str) -> None:
         await self._saver.adelete_for_runs([run_id])
@@ -155,6 +180,18 @@ class LangGraphAgent:
         return bound
 
 
+def _check_input(graph: Compiled, run: GraphRun) -> None:
+    check_overwrites(graph, "input", run.input)
+    check_command(graph, "command.update", run.command)
+
+
+def _addressed(graph: Compiled, namespace: str) -> Compiled:
+    """The subgraph that a `checkpoint_ns` names, or else the graph."""
+    path = "|".join(part.partition(":")[0] for part in namespace.split("|") if not part.isdigit())
+    found = graph.get_subgraphs(namespace=path, recurse=True) if path else ()
+    return next((inner for _, inner in found if isinstance(inner, Pregel)), graph)
+
+
 def _fenced(graph: Compiled, saver: cloning.Saver, run: GraphRun) -> Compiled:
     """A stalled process's checkpoint would be the newest, and so hide what later runs did."""
 
@@ -176,7 +213,9 @@ def _refusing(field: str) -> Iterator[None]:
     try:
         yield
     except (InvalidUpdateError, ValueError, TypeError, KeyError, NotImplementedError) as error:
-        raise ApiError(422, f"{field}: The graph refused the update. {error}") from error
+        raise ApiError(
+            422, f"{field}: The graph refused the update. {public_error(error)['message']}"
+        ) from error
 
 
 def _schemas(graph: Any) -> Json:

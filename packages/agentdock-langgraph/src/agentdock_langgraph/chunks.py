@@ -7,6 +7,7 @@ from langchain_core.messages import BaseMessageChunk, message_chunk_to_message
 
 from agentdock_server import Chunk, GraphRun, Json, public_error
 
+from .failures import ToolErrors, error_text
 from .states import checkpoint_of, interrupts_of
 
 Namespace = tuple[str, ...]
@@ -33,6 +34,8 @@ class Translator:
         self.modes = sorted({_SOURCES.get(mode, mode) for mode in self._wanted - {"events"}}) or ["values"]
         """What to ask LangGraph for."""
         self.subgraphs = run.subgraphs or "lifecycle" in self._wanted
+        self.tool_errors = ToolErrors() if "tools" in self._wanted else None
+        """A callback for the run, if it needs one."""
 
     def translate(self, item: Any) -> Iterator[Chunk]:
         namespace, (mode, data) = item[0] if self.subgraphs else (), item[-2:]
@@ -48,11 +51,28 @@ class Translator:
     def _payload(self, mode: str, data: Any) -> Any:
         if mode in ("values", "updates") and isinstance(data, dict) and "__interrupt__" in data:
             return {**data, "__interrupt__": interrupts_of(data["__interrupt__"])}
+        data = self._screened(mode, data)
+        return self._tool_event(data) if mode == "tools" else data
+
+    def root_event(self, event: Json) -> Chunk:
+        """The mode `events` repeats each item of the other modes, and may tell no more than they do."""
+        *place, data = event["data"]["chunk"]
+        return Chunk("events", {**event, "data": {"chunk": (*place, self._screened(place[-1], data))}})
+
+    def _screened(self, mode: str, data: Any) -> Any:
+        """Without what is the server's alone: the text of a library's exception, and a whole config."""
         if mode == "checkpoints":
             return _checkpoint(data)
-        if mode == "debug" and data["type"] == "checkpoint":
-            return {**data, "payload": _checkpoint(data["payload"])}
-        return self._tool_event(data) if mode == "tools" else data
+        if mode == "tasks":
+            return _task(data)
+        if mode == "debug":
+            return {
+                **data,
+                "payload": (_checkpoint if data["type"] == "checkpoint" else _task)(data["payload"]),
+            }
+        if mode == "tools" and self.tool_errors and data["event"] == "tool-error":
+            return {**data, "message": self.tool_errors.public(data["message"])}
+        return data
 
     def _message(self, namespace: Namespace, message: Any, metadata: Json) -> Iterator[Chunk]:
         if "messages-tuple" in self._wanted:
@@ -118,4 +138,11 @@ def _checkpoint(payload: Json) -> Json:
         "parent_config": parent and {"configurable": parent},
         "checkpoint": own,
         "parent_checkpoint": parent,
+        "tasks": [_task(task) for task in payload["tasks"]],
     }
+
+
+def _task(task: Json) -> Json:
+    if not (error := task.get("error")):
+        return task
+    return {**task, "error": error_text(error) if isinstance(error, str) else public_error(error)}

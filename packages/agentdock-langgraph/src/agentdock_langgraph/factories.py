@@ -22,7 +22,10 @@ class Factory:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        parameters = inspect.signature(function).parameters.values()
+        try:
+            parameters = inspect.signature(function).parameters.values()
+        except ValueError:
+            raise TypeError(f"Expected a LangGraph graph or a factory of one, not {function!r}.") from None
         self._takes_runtime = [
             "runtime" in f"{each.name} {each.annotation}".lower()
             for each in parameters

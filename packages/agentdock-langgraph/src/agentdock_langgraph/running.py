@@ -8,16 +8,19 @@ from typing import Any, cast
 from uuid import UUID
 
 from langchain_core.runnables import RunnableConfig
+from langgraph._internal._constants import PULL
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.errors import ParentCommand
 from langgraph.types import Command, StateSnapshot
 
+from agentdock_checkpoint import CheckpointError
 from agentdock_server import Chunk, GraphRun, Json, Scope
 
 from .chunks import Translator
 from .cloning import Saver
 from .commands import is_by_id, to_command
 from .factories import Compiled
+from .validation import retract_if_invalid, unvalidated, validate, validates
 
 _NO_TASK = str(UUID(int=0))
 """The task under which LangGraph stores a command's writes."""
@@ -71,18 +74,33 @@ async def stream(graph: Compiled, saver: Saver, run: GraphRun) -> AsyncGenerator
     except Exception as error:
         for chunk in translator.fail(error):
             yield chunk
+        if validates(graph) and not isinstance(error, CheckpointError):
+            await _leave_usable(graph, saver, run)
         raise
+
+
+async def _leave_usable(graph: Compiled, saver: Saver, run: GraphRun) -> None:
+    """Only the run's own checkpoint is taken back. An older one may be waiting for a fix to the graph."""
+    config = config_of(replace(run.scope, checkpoint={}), run)
+    saved = await saver.aget_tuple(config)
+    if saved and saved.metadata.get("run_id") == run.run_id:
+        await retract_if_invalid(graph, config)
 
 
 async def _rehearse(graph: Compiled, saver: Saver, run: GraphRun) -> None:
     """LangGraph stores an update before a reducer can refuse it, and every later read and run would fail."""
-    writes = [(_NO_TASK, channel, value) for channel, value in _command(run)._update_as_tuples()]
+    command = _command(run)
+    writes = [(_NO_TASK, channel, value) for channel, value in command._update_as_tuples()]
 
     async def with_update(config: RunnableConfig) -> CheckpointTuple | None:
         saved = await saver.aget_tuple(config)
         return saved._replace(pending_writes=copy.deepcopy(writes)) if saved else None
 
-    await with_saver(graph, saver, aget_tuple=with_update).aget_state(config_of(run.scope))
+    trial = with_saver(unvalidated(graph), saver, aget_tuple=with_update)
+    state = await trial.aget_state(config_of(run.scope))
+    due = [task.name for task in state.tasks if task.path[0] == PULL]
+    if state.created_at:
+        validate(graph, state.values, [*due, *(to for to in command.goto if isinstance(to, str))])
 
 
 def with_saver(graph: Compiled, saver: Saver, **methods: object) -> Compiled:
@@ -103,21 +121,22 @@ def _items(graph: Compiled, run: GraphRun, translator: Translator) -> AsyncGener
         "interrupt_after": run.interrupt_after,
         "durability": run.durability,
     }
-    source: Any = _with_events if "events" in run.stream_mode else type(graph).astream
-    items: AsyncGenerator[Any, None] = source(graph, given, config_of(run.scope, run), **options)
-    return items
+    config = config_of(run.scope, run)
+    if translator.tool_errors:
+        config["callbacks"] = [translator.tool_errors]
+    if "events" in run.stream_mode:
+        return _with_events(graph.astream_events(given, config, version="v2", **options), translator)
+    return cast(AsyncGenerator[Any, None], graph.astream(given, config, **options))
 
 
-async def _with_events(
-    graph: Compiled, given: Any, config: RunnableConfig, **options: Any
-) -> AsyncGenerator[Any, None]:
+async def _with_events(events: Any, translator: Translator) -> AsyncGenerator[Any, None]:
     """The other modes' items arrive as the root's own stream events."""
-    events: Any = graph.astream_events(given, config, version="v2", **options)
     async with aclosing(events):
         async for event in events:
             if event["event"] == "on_chain_stream" and not event["parent_ids"]:
                 yield event["data"]["chunk"]
-            if "langsmith:hidden" not in event.get("tags", ()):
+                yield translator.root_event(event)
+            elif "langsmith:hidden" not in event.get("tags", ()):
                 yield Chunk("events", event)
 
 

@@ -5,7 +5,9 @@ from typing import Any
 
 from langgraph.types import Interrupt, PregelTask, StateSnapshot
 
-from agentdock_server import Json, public_error
+from agentdock_server import Json
+
+from .failures import error_text
 
 
 def state_of(snapshot: StateSnapshot) -> Json:
@@ -43,17 +45,13 @@ def interrupts_of(interrupts: Iterable[Interrupt[Any]]) -> list[Json]:
     ]
 
 
-def _error_text(error: BaseException | str) -> str:
-    return public_error(repr(error) if isinstance(error, BaseException) else error)["message"]
-
-
 def _task(task: PregelTask) -> Json:
     inner = task.state
     return {
         "id": task.id,
         "name": task.name,
         "path": task.path,
-        "error": task.error and _error_text(task.error),
+        "error": task.error and error_text(task.error),
         "interrupts": interrupts_of(task.interrupts),
         "checkpoint": None if isinstance(inner, StateSnapshot) else checkpoint_of(inner),
         "state": state_of(inner) if isinstance(inner, StateSnapshot) else None,

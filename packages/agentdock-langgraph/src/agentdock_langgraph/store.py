@@ -33,6 +33,7 @@ class StoreBridge(BaseStore):
         self.ttl_config = {"default_ttl": items.default_ttl, "refresh_on_read": items.refresh_on_read}
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
+        """Apply the operations from a thread, such as a sync node's."""
         if asyncio._get_running_loop() is self._loop:
             raise RuntimeError(
                 "A blocking call to the store would freeze the event loop that has to answer it. "
@@ -41,6 +42,7 @@ class StoreBridge(BaseStore):
         return asyncio.run_coroutine_threadsafe(self.abatch(ops), self._loop).result()
 
     async def abatch(self, ops: Iterable[Op]) -> list[Result]:
+        """Apply the operations in order, from any event loop."""
         if asyncio.get_running_loop() is not self._loop:
             return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self.abatch(ops), self._loop))
         return [await self._apply(op) for op in ops]

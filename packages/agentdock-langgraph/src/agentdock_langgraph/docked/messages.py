@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from langchain_core.messages import HumanMessage, convert_to_messages
 from pydantic import TypeAdapter, ValidationError
 
-from agentdock_contracts import MediaPart, Message, Part, TextPart, ToolResult
+from agentdock_contracts import MediaPart, Message, Part, TextPart, ToolResult, text_of
 from agentdock_server import ApiError, Json
 
 _TYPES = {"user": "human", "assistant": "ai", "system": "system"}
@@ -59,8 +59,7 @@ def transcript(messages: Iterable[Message], client_ids: Mapping[str, str]) -> li
 
 
 def chat_message(message_id: str, role: str, parts: list[Part], status: str) -> Json:
-    text = "".join([part.text for part in parts if part.type == "text"])
-    message = _message(_TYPES[role], message_id, text, parts)
+    message = _message(_TYPES[role], message_id, text_of(parts), parts)
     if reasoning := "".join([part.text for part in parts if part.type == "reasoning"]):
         message["additional_kwargs"] = {"reasoning_content": reasoning}
     if status == "incomplete":

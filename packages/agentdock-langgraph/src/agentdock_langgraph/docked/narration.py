@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 
-from agentdock_contracts import AgentEvent, ApprovalRequest, Part, ToolResult
+from agentdock_contracts import AgentEvent, ApprovalRequest, Part, ToolResult, text_of
 from agentdock_server import Chunk, GraphRun, Json
 
 from .approvals import interrupt_of
@@ -48,7 +48,7 @@ class Narration:
                 for call in self._reply["tool_calls"]:
                     yield from self._tool("on_tool_start", call["id"], input=call["args"])
             case "tool.progress":
-                text = "".join([part.text for part in event.content if part.type == "text"])
+                text = text_of(event.content)
                 yield from self._tool("on_tool_event", event.tool_call_id, data=text)
                 if "custom" in self._modes:
                     yield Chunk("custom", {"tool_call_id": event.tool_call_id, "progress": text})
