@@ -182,7 +182,7 @@ async def test_another_tool_can_choose_and_call_a_child(dock, desk):
     assert (result.tool_results[0].output, desk.effects) == ("Refunded.", [("refund", "A17", 25)])
 
 
-@pytest.mark.parametrize(("share_limits", "calls"), [(True, 29), (False, 75)])
+@pytest.mark.parametrize(("share_limits", "calls"), [(True, 28), (False, 75)])
 async def test_children_that_share_limits_draw_on_the_parents_steps(family, desk, share_limits, calls):
     child = ScriptedModel(lambda request: call("lookup", {"order_id": "A"}))
     options = {"share_limits": share_limits}
@@ -192,6 +192,18 @@ async def test_children_that_share_limits_draw_on_the_parents_steps(family, desk
 
     assert (result.text, len(child.requests), result.usage.requests) == ("They gave up.", calls, calls + 2)
     assert all("agent_step_limit" in error.message for error in result.tool_errors)
+
+
+async def test_a_childs_steps_count_against_its_parent_after_a_restart(family, desk, sqlite):
+    def restarted(parent_replies, child_replies):
+        options = {"tool_options": {"share_limits": True}, "checkpoint": sqlite.open()}
+        return family(parent_replies, child_replies, *desk.tools, **options)
+
+    waiting = await restarted([DELEGATE], [REFUND]).run("Go.", session_id="s", max_steps=5)
+    agent = restarted(lambda request: call("unknown"), ["Refunded."])
+    result = await agent.resume(waiting.run_id, approve(waiting), session_id="s")
+
+    assert (result.error_code, result.steps_completed, result.usage.requests) == ("agent_step_limit", 3, 5)
 
 
 async def test_a_child_that_shares_limits_has_those_of_the_calling_run(family, desk):

@@ -64,9 +64,11 @@ def test_the_exports_are_these():
         ),
         *(
             "InvalidResumeError",
+            "RefusedError",
             "RunConflictError",
             "RunNotFoundError",
             "RunOrphanedError",
+            "Screen",
             "SessionBusyError",
         ),
     }

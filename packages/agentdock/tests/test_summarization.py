@@ -212,3 +212,15 @@ async def test_an_old_part_larger_than_the_summary_models_window_is_read_in_piec
     assert all(f"fact-{turn}; {FILLER}" in read for turn in range(len(model.requests) - 1))
     assert all(f"Summary {index}." in piece for index, piece in enumerate(pieces[1:], 1))
     assert model.requests[-1].messages[0].text.endswith(f"Summary {len(pieces)}.")
+
+
+@pytest.mark.parametrize(("window", "summarized"), [(None, True), (100_000, False)])
+async def test_a_default_window_stands_in_only_for_an_unknown_one(dock, window, summarized):
+    options = {"trigger": "auto", "default_window": 1000, "summary_model": (summarizer := summaries())}
+    model = ScriptedModel(lambda request: "Go on.", context_window=window)
+    agent = dock(model, context_management={"summarization": options})
+    for _ in range(8):
+        await agent.run(FILLER, session_id="s")
+    assert bool(summarizer.requests) == summarized
+    with pytest.raises(InvalidArgumentError, match="default_window"):
+        dock(model, context_management=summarizing(summarizer, default_window=1000))

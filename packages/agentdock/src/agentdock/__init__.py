@@ -32,6 +32,7 @@ from agentdock_contracts import (
 from .agent import AgentDock
 from .blocking import BlockingAgentDock, BlockingRunHandle
 from .runs.handle import RunHandle
+from .screening import RefusedError, Screen
 from .summarization import ContextManagement
 from .tools.context import ToolContext, ToolError
 from .tools.definition import Authorization, Tool, define_tool, tool
@@ -57,12 +58,14 @@ __all__ = [
     "InvalidResumeError",
     "MemoryCheckpoint",
     "Message",
+    "RefusedError",
     "RunConflictError",
     "RunHandle",
     "RunNotFoundError",
     "RunOptions",
     "RunOrphanedError",
     "RunResult",
+    "Screen",
     "SessionBusyError",
     "StorageError",
     "TextPart",

@@ -53,6 +53,7 @@ from .runs.lifecycle import Admit, complete, launch
 from .runs.stopping import stop
 from .runs.ticket import Order
 from .runtime import Runtime
+from .screening import Screen
 from .sessions import deletion, reading
 from .sessions.catalog import Address, look_up
 from .summarization import ContextManagement, summarizer_for
@@ -86,6 +87,7 @@ class AgentDock:
         context_management: ContextManagement | None = None,
         lease_ttl: Duration = 15,
         tracing: Observer | None = None,
+        screen: Screen | None = None,
     ) -> None:
         _expect("model", model, AgentDockModel, _MODEL_EXAMPLE)
         _expect(
@@ -94,6 +96,7 @@ class AgentDock:
         _expect("defaults", defaults, Mapping | None, 'a dict, such as {"system_prompt": "..."}')
         _expect("registry", registry, ToolRegistry | None, "ToolRegistry(tools)")
         _expect("tracing", tracing, Observer | None, "agentdock.tracing.Tracing()")
+        _expect("screen", screen, Screen | None, "Screen(prompt=..., reply=...), or a Guardrails' .screen")
         check_names(defaults or {}, _RUN_OPTIONS - {"run_id"})
         settings = settle(defaults or {}, {})
         self._namespace = settings.session_namespace
@@ -103,6 +106,7 @@ class AgentDock:
             defaults=dict(defaults or {}),
             summarizer=summarizer_for(model, context_management),
             observer=tracing or Observer(),
+            screen=screen or Screen(),
         )
         if settings.output_type is not None:
             self._blueprint.outputs.of(settings.output_type)
@@ -264,14 +268,12 @@ class AgentDock:
         """The name, description and parameters that the model sees of each tool."""
         return self._blueprint.registry.get_tool_schemas()
 
-    def as_tool(
-        self, *, name: str, description: str, share_limits: bool = False, **options: Unpack[ToolOptions]
-    ) -> Tool:
+    def as_tool(self, *, name: str, description: str, **options: Unpack[ToolOptions]) -> Tool:
         """This agent as a tool of another. It shares that one's storage, context, stop and usage limits.
 
         With `share_limits` it also has that run's other limits, and draws on its `max_steps`.
         """
-        return agent_tool(self._blueprint, name, description, share_limits, **options)
+        return agent_tool(self._blueprint, name, description, **options)
 
     async def initialize(self) -> None:
         """Connect to the database now, not at first use."""

@@ -7,6 +7,7 @@ from agentdock_models import AgentDockModel
 
 from .observer import Observer
 from .output import OutputTypes
+from .screening import Screen
 from .summarization import Summarizer
 from .tools.registry import ToolRegistry
 
@@ -18,4 +19,5 @@ class Blueprint:
     defaults: Mapping[str, object]
     summarizer: Summarizer | None
     observer: Observer
+    screen: Screen
     outputs: OutputTypes = field(default_factory=OutputTypes)

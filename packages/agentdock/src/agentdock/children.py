@@ -9,7 +9,6 @@ from typing import Annotated, Unpack
 from pydantic import Field
 
 from agentdock_contracts import AgentDockError, AgentEvent, ApprovalDecision, Json, RunResult, text_of
-from agentdock_models import AgentDockModel, ModelReply, ModelRequest, OnDelta
 
 from .blueprint import Blueprint
 from .options import prompt_parts, settle
@@ -39,44 +38,24 @@ _Task = Annotated[
 ]
 
 
-def agent_tool(
-    blueprint: Blueprint, name: str, description: str, share_limits: bool, **options: Unpack[ToolOptions]
-) -> Tool:
+def agent_tool(blueprint: Blueprint, name: str, description: str, **options: Unpack[ToolOptions]) -> Tool:
     async def run(task: _Task, ctx: ToolContext) -> Json:
         parent = ctx._phase
         if parent is None or len(parent.lineage()) > MAX_DEPTH:
             raise ToolError(f"An agent runs as a tool only inside a run, at most {MAX_DEPTH} levels deep.")
-        child = _within_limits_of(parent, blueprint) if share_limits else blueprint
-        return _answer(await _run_child(parent, child, task, ctx), ctx)
+        return _answer(await _run_child(parent, blueprint, task, ctx), ctx)
 
     # Entering it again is safe: it joins the child's run, whose own journal guards the child's tools.
     options.setdefault("idempotent", True)
     return tool(run, name=name, description=description, **options)
 
 
-def _within_limits_of(parent: Phase, blueprint: Blueprint) -> Blueprint:
-    defaults = {**blueprint.defaults, **parent.settings.model_dump(include=_SHARED_LIMITS)}
-    return replace(blueprint, defaults=defaults, model=_Rationed(blueprint.model, parent))
-
-
-class _Rationed(AgentDockModel):
-    """A child's model, which is refused once a run above it has made `max_steps` calls in all."""
-
-    def __init__(self, model: AgentDockModel, parent: Phase) -> None:
-        self.name, self.provider = model.name, model.provider
-        self._model, self._parent = model, parent
-
-    async def generate(self, request: ModelRequest, on_delta: OnDelta) -> ModelReply:
-        for above in self._parent.lineage():
-            # This call is one of those in flight.
-            if above.writer.run.usage.requests + above.calls_in_flight > (limit := above.settings.max_steps):
-                message = f"The run and its child agents have made {limit} model calls, which is max_steps."
-                raise AgentDockError(message, code="agent_step_limit")
-        return await self._model.generate(request, on_delta)
-
-
 async def _run_child(parent: Phase, blueprint: Blueprint, task: str, ctx: ToolContext) -> RunResult:
     call = parent.writer.run.turn[ctx.tool_call_id]
+    called = parent.order.blueprint.registry.get_tool(call.call.name)
+    if shares_limits := called is not None and called.share_limits:
+        shared = parent.settings.model_dump(include=_SHARED_LIMITS)
+        blueprint = replace(blueprint, defaults={**blueprint.defaults, **shared})
     child_id = call.message_id
     above = parent.order.address
     options = {"run_id": child_id, "principal": parent.settings.principal}
@@ -93,6 +72,7 @@ async def _run_child(parent: Phase, blueprint: Blueprint, task: str, ctx: ToolCo
         options=options,
         settings=settle(blueprint.defaults, options),
         parent=(parent, call),
+        shares_limits=shares_limits,
     )
     result = await _work(order, partial(admission.start, prompt=prompt_parts(task)), ctx)
     pending = [request.approval_id for request in result.approval_requests]

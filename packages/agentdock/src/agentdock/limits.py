@@ -1,4 +1,4 @@
-"""`usage_limits`: every model call of a run, of its summaries and of its children passes through here."""
+"""A run's limits: every model call of it, of its summaries and of its children passes through here."""
 
 from typing import TYPE_CHECKING
 
@@ -26,6 +26,8 @@ async def generate(
 ) -> ModelReply:
     """Call the model, if the limits of the run and of each run above it allow one more call."""
     lineage = phase.lineage()
+    if phase.order.shares_limits:
+        check_steps(phase)
     for member in lineage:
         if member.settings.usage_limits:
             _check(member, member.settings.usage_limits)
@@ -36,6 +38,22 @@ async def generate(
     finally:
         for member in lineage:
             member.calls_in_flight -= 1
+
+
+def check_steps(phase: "Phase") -> None:
+    """Refuse a call past `max_steps`. A child that shares limits leaves each run above it one, to answer."""
+    for waiting, member in enumerate(phase.lineage()):
+        run, limit = member.writer.run, member.settings.max_steps
+        used = run.steps + (waiting + member.calls_in_flight if waiting else 0)
+        if run.child_calls and any(tool.share_limits for tool in member.order.blueprint.registry.get_tools()):
+            used += run.child_calls
+        if used >= limit:
+            message = f"The model gave no final answer in {run.steps} calls, which is max_steps."
+            if used != run.steps:
+                message = f"The run and its child agents have used up max_steps, which is {limit}."
+            raise AgentDockError(message, code="agent_step_limit")
+        if not member.order.shares_limits:
+            return
 
 
 def _check(phase: "Phase", limits: UsageLimits) -> None:

@@ -1,7 +1,8 @@
 """Replaces the old part of what the model sees with a summary. The transcript never changes."""
 
+import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import ConfigDict, TypeAdapter, with_config
@@ -46,6 +47,8 @@ class SummarizationOptions(TypedDict, total=False):
     keep: TokenCount
     """A third of `trigger` by default, which for `"auto"` is 25% of the window."""
     summary_model: AgentDockModel
+    default_window: Count
+    """For `"auto"`, if the model's window is unknown. The window is then looked up only when it is needed."""
 
 
 @with_config(_STRICT)
@@ -62,33 +65,45 @@ def summarizer_for(model: AgentDockModel, management: ContextManagement | None) 
     options = checked("context_management", _OPTIONS, management or {}).get("summarization")
     if options is None:
         return None
-    if (given := options.get("trigger", "auto")) != "auto":
+    given, keep = options.get("trigger", "auto"), options["keep"]["tokens"] if "keep" in options else None
+    trigger, default_window = None, options.get("default_window")
+    if given != "auto":
         trigger = given["tokens"]
-    elif model.context_window:
+        if default_window:
+            raise InvalidArgumentError('Summarization\'s default_window is for the trigger "auto".')
+    elif default_window is None:
+        if not model.context_window:
+            raise InvalidArgumentError(
+                f'The context window of {model.name!r} is unknown, so the trigger can\'t be "auto". Set '
+                'context_window= on the model, or give the trigger as {"tokens": n}.'
+            )
         trigger = model.context_window * 3 // 4
-    else:
-        raise InvalidArgumentError(
-            f'The context window of {model.name!r} is unknown, so the trigger can\'t be "auto". Set '
-            'context_window= on the model, or give the trigger as {"tokens": n}.'
-        )
-    keep = options["keep"]["tokens"] if "keep" in options else trigger // 3
-    if keep >= trigger:
+    if keep and trigger and keep >= trigger:
         raise InvalidArgumentError(
             f"Summarization's keep ({keep:,}) must be less than its trigger ({trigger:,})."
         )
-    return Summarizer(options.get("summary_model", model), trigger=trigger, keep=keep)
+    return Summarizer(
+        options.get("summary_model", model),
+        trigger=lambda: trigger or (model.context_window or default_window or 0) * 3 // 4,
+        keep=keep,
+    )
 
 
 class Summarizer:
-    def __init__(self, model: AgentDockModel, *, trigger: int, keep: int) -> None:
+    def __init__(self, model: AgentDockModel, *, trigger: Callable[[], int], keep: int | None) -> None:
         self.model = model
-        self._trigger = trigger
+        self._find_trigger = trigger
+        self._trigger = 0
         self._keep = keep
 
     async def compact(self, phase: "Phase", overhead: int, *, overflowed: bool = False) -> bool:
         """Summarize if the request has reached the trigger or was refused. Returns whether it did."""
         state = phase.writer.state
         messages = state.conversation.messages
+        if len(messages) == 1:
+            return False
+        # The first look-up of a window loads a catalog, which would hold up every other session.
+        self._trigger = self._trigger or max(await asyncio.to_thread(self._find_trigger), 1)
         cut = self._cut(state, overhead, overflowed=overflowed)
         only_the_summary = cut == 1 and messages[0].message_id == SUMMARY_ID
         if cut == 0 or only_the_summary or (phase.summary_failed and not overflowed):
@@ -122,7 +137,8 @@ class Summarizer:
         # From here on in estimated tokens. The provider's count shows by how much they are too few.
         scale = min(estimate / max(total, 1), 1)
         room = sum(sizes) / 2 if overflowed else max(self._trigger * scale - overhead, 0)
-        cut = _first_kept(state.conversation.messages, sizes, min(self._keep * scale, room / 2), room)
+        keep = min((self._keep or self._trigger // 3) * scale, room / 2)
+        cut = _first_kept(state.conversation.messages, sizes, keep, room)
         # A summary that frees almost nothing would be made again at every step.
         return cut if overflowed or sum(sizes[:cut]) >= self._trigger * scale / 10 else 0
 

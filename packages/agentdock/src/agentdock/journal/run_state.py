@@ -84,6 +84,8 @@ class RunState:
         self.answered = False
         """The latest message is a finished reply with no calls."""
         self.steps = 0
+        self.child_calls = 0
+        """Model calls that its child agents have finished."""
         self.corrections = 0
         self.usage = _NO_USAGE
         self.unmeasured: set[str] = set()
@@ -144,6 +146,8 @@ class RunState:
                 self._resolved(entry.decisions)
             case "spent":
                 self._count(entry.usage, finished=entry.finished)
+                # The run's own summaries and refused replies come between its turns of calls.
+                self.child_calls += entry.finished and self.unanswered > 0
             case "delegated":
                 self.turn[entry.call_id].delegated[entry.key] = entry
             case "correction":

@@ -15,6 +15,7 @@ from agentdock_contracts import (
     RunResult,
 )
 
+from ..screening import screened_prompt
 from ..sessions.catalog import RUNS, SESSIONS, FoundRun, Listing, is_of, listing_of, look_up, open_run_of
 from ..sessions.leases import ADMISSION_PATIENCE
 from .decisions import resolve
@@ -28,18 +29,10 @@ _TWIN_PATIENCE = 0.25
 
 
 async def start(ticket: Ticket, gate: Gate, *, prompt: list[Part]) -> "Admission | None":
-    order = ticket.order
-    # An id that we made up can't have been used.
-    claim, found = (
-        await look_up(order.runtime.store, order.run_key) if order.settings.run_id else (None, None)
-    )
-    if claim:
-        await _refuse_other_use(order, claim, found, prompt)
-    if found:
-        return await _take_up(ticket) if found.status == "orphaned" else found
     try:
-        return await _start_new(ticket, gate, prompt, claim)
+        return await _start(ticket, gate, prompt)
     except HaltedError:
+        order = ticket.order
         return RunResult(run_id=order.run_id, session_id=order.address.session_id, status="cancelled")
 
 
@@ -65,6 +58,26 @@ async def recover(ticket: Ticket, gate: Gate) -> "Admission | None":
         await gate.wait(found.session, patience=0)
         return None
     return await _take_up(ticket) if found.status == "orphaned" else found
+
+
+async def _start(ticket: Ticket, gate: Gate, prompt: list[Part]) -> "Admission | None":
+    order, check, refusal = ticket.order, ticket.order.blueprint.screen.prompt, None
+    # An id that we made up can't have been used.
+    claim, found = (
+        await look_up(order.runtime.store, order.run_key) if order.settings.run_id else (None, None)
+    )
+    # A prompt that is stored has passed, and a check may not say the same twice.
+    if check and not (found and found.listing.prompt_digest == digest_of(prompt)):
+        ticket.screened = ticket.screened or await ticket.attempt(screened_prompt(check, prompt))
+        prompt, refusal = ticket.screened
+    if claim:
+        await _refuse_other_use(order, claim, found, prompt)
+    if found:
+        return await _take_up(ticket) if found.status == "orphaned" else found
+    phase = await _start_new(ticket, gate, prompt, claim)
+    if phase and refusal:
+        phase.fail(refusal)
+    return phase
 
 
 async def _start_new(ticket: Ticket, gate: Gate, prompt: list[Part], claim: Document | None) -> Phase | None:

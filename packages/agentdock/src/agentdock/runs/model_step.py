@@ -4,8 +4,9 @@ from agentdock_contracts import AgentDockError, InvalidValueError
 from agentdock_models import ModelError, ModelReply, ModelRequest
 
 from ..journal.entries import Corrected, Ended, Replied
-from ..limits import generate
+from ..limits import check_steps, generate
 from ..output import MAX_CORRECTIONS
+from ..screening import screened_reply
 from ..tokens import overhead_of
 from .phase import Phase
 
@@ -13,9 +14,7 @@ from .phase import Phase
 async def call_model(phase: Phase) -> None:
     writer, summarizer = phase.writer, phase.order.blueprint.summarizer
     await writer.commits.wait()
-    if writer.run.steps >= phase.settings.max_steps:
-        message = f"The model gave no final answer in {writer.run.steps} calls, which is max_steps."
-        raise AgentDockError(message, code="agent_step_limit")
+    check_steps(phase)
     overhead = None
     if summarizer:
         overhead = overhead_of(_request(phase))
@@ -61,6 +60,8 @@ def _request(phase: Phase) -> ModelRequest:
 
 
 async def _ask(phase: Phase) -> ModelReply:
+    if check := phase.order.blueprint.screen.reply:
+        return await screened_reply(phase, check, _request(phase))
     return await generate(phase, phase.order.blueprint.model, _request(phase), phase.writer.delta)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from agentdock_contracts import AgentDockError, RunResult
+from agentdock_contracts import AgentDockError, Part, RunResult
 
 from ..journal.run_state import CallState
 from ..options import Settings
@@ -44,6 +44,8 @@ class Order:
     settings: Settings
     parent: "tuple[Phase, CallState] | None" = None
     """For a child agent, the phase and the call that it works for."""
+    shares_limits: bool = False
+    """It is a child that draws on its parent's `max_steps`."""
 
     @cached_property
     def run_key(self) -> str:
@@ -66,6 +68,8 @@ class Ticket:
         """It waits for the session, and has written nothing."""
         self.halted: str | None = None
         """Why it was told to stop."""
+        self.screened: tuple[list[Part], AgentDockError | None] | None = None
+        """The prompt as the agent's screen left it, and its refusal."""
         self._work: asyncio.Task[Any] | None = None
 
     def halt(self, reason: str) -> bool:

@@ -1,4 +1,4 @@
-"""Deleting a session with all that belongs to it: its runs' listings, its children and its graph checkpoints.
+"""Deleting a session with all that belongs to it: listings, children, kept values and graph checkpoints.
 
 The session itself goes in one step. A reminder, written first, lets a later sweep remove the rest after a
 crash, or after the database expired the session on its own.
@@ -12,6 +12,7 @@ from agentdock_checkpoint import Content, Document, time_key
 from agentdock_contracts import SessionBusyError
 
 from .catalog import ALL_IDLE, RUNS, SESSIONS, Address, list_tag, open_run_of, owner_tag
+from .kept import KEPT
 from .leases import ADMISSION_PATIENCE, RETRY_INTERVAL, Hold
 
 if TYPE_CHECKING:
@@ -95,5 +96,7 @@ async def _remove_belongings(runtime: "Runtime", incarnation: str) -> None:
     async for listing in store.scan(RUNS, owner_tag(incarnation)):
         # Its run id is free again, and may have been taken since the scan.
         await store.delete(RUNS, listing.key, expected=listing.version)
+    async for value in store.scan(KEPT, owner_tag(incarnation)):
+        await store.delete(KEPT, value.key)
     await runtime.graph.forget(incarnation)
     await store.delete(_REMINDERS, incarnation)

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn
 
 from typing_extensions import TypeVar
 
-from agentdock_contracts import ApprovalRequest, RecordedDecision, ToolCall
+from agentdock_contracts import ApprovalRequest, InvalidArgumentError, Json, RecordedDecision, ToolCall
+
+from ..sessions.kept import keep
 
 if TYPE_CHECKING:
     from ..runs.phase import Phase
@@ -58,6 +60,15 @@ class ToolContext(Generic[ContextT]):
         """Send a `tool.progress` event, from any thread. The model doesn't see it."""
         if self._report is not None:
             self._report(str(text))
+
+    async def keep(self, name: str, change: Callable[[Json], Json]) -> Json:
+        """Replace a JSON value that is stored and deleted with the session, and return the new one.
+
+        `change` gets the value, at first `None`. If another call changes it meanwhile, it is called again.
+        """
+        if self._phase is None:
+            raise InvalidArgumentError("A value can be kept only inside a run.")
+        return await keep(self._phase.order.runtime.store, self._phase.writer.held, name, change)
 
     def suspend(self, question: ToolCall | ApprovalRequest, /, *more: ToolCall | ApprovalRequest) -> NoReturn:
         """Pause the run with an approval request for each question.

@@ -46,6 +46,8 @@ class ToolOptions(TypedDict, total=False):
     """Replaces the run's `tool_timeout`; `None` for no limit."""
     idempotent: bool
     """Whether a call that a crash cut off may run again, with the same `idempotency_key`."""
+    share_limits: bool
+    """Whether a child agent that it runs has the calling run's limits, and draws on its `max_steps`."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -61,6 +63,7 @@ class Tool(Generic[_P, _R]):
     authorize: Authorizer | None
     timeout: float | None
     idempotent: bool
+    share_limits: bool
 
     @property
     def name(self) -> str:
@@ -148,8 +151,9 @@ def _build(
         _check_arity(name, "requires_approval", requires_approval, "(call, context)")
     if authorize is not None:
         _check_arity(name, "authorize", authorize, "(call, context)")
-    if not isinstance(idempotent := options.get("idempotent", False), bool):
-        raise InvalidArgumentError(f"idempotent of tool {name!r} must be True or False.")
+    for flag in ("idempotent", "share_limits"):
+        if not isinstance(options.get(flag, False), bool):
+            raise InvalidArgumentError(f"{flag} of tool {name!r} must be True or False.")
     return Tool(
         schema=ToolSchema(name=name, description=clean_text(description), parameters=shape.schema),
         function=function,
@@ -158,7 +162,8 @@ def _build(
         requires_approval=requires_approval,
         authorize=authorize,
         timeout=_timeout(name, options["timeout"]) if "timeout" in options else None,
-        idempotent=idempotent,
+        idempotent=options.get("idempotent", False),
+        share_limits=options.get("share_limits", False),
     )
 
 
