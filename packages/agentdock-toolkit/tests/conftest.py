@@ -51,8 +51,8 @@ async def toolkit_agent(project):
 def ask(dock):
     """Makes one call through a plain `AgentDock`, and gives its output or else its failure."""
 
-    async def ask(tools, tool_name, /, session_id="s", **input):
-        agent = dock([ScriptedModel.call(tool_name, input), "Done."], *tools)
+    async def ask(tools, tool_name, /, session_id="s", checkpoint=None, **input):
+        agent = dock([ScriptedModel.call(tool_name, input), "Done."], *tools, checkpoint=checkpoint)
         result = await agent.run("Go.", session_id=session_id)
         return result.tool_errors[0] if result.tool_errors else result.tool_results[0].output
 

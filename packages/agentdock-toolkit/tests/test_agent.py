@@ -58,6 +58,15 @@ async def test_an_agent_answers_with_the_provider_whose_key_is_set(
     assert stat.S_IMODE(agent.memory.folder.stat().st_mode) == 0o700
 
 
+def test_making_an_agent_doesnt_load_the_catalog_of_models(provider, project):
+    check = """
+import sys, agentdock_toolkit
+agentdock_toolkit.create_agent(name="bot")
+sys.exit("genai_prices" in sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", check], check=True, cwd=project, env=os.environ | provider.env)
+
+
 async def test_own_tools_are_added_or_replace_a_built_in_one(toolkit_agent):
     @tool
     def whoami(ctx: ToolContext) -> str:
@@ -82,6 +91,11 @@ async def test_own_tools_are_added_or_replace_a_built_in_one(toolkit_agent):
         ({"max_steps": 0}, "max_steps"),
         ({"usage_limits": {"max_tokens": 1}}, "max_tokens"),
         ({"instructions": ["Be brief."]}, "instructions must be text"),
+        ({"workspace_root": None}, "workspace_root must be"),
+        ({"config": "agent.yaml"}, "load_config"),
+        ({"guardrails": []}, "must be a Guardrails"),
+        ({"context_for": "ann"}, "context_for must be"),
+        ({"context_management": False}, "context_management must be"),
         ({"config": {"tools": {"shel": {}}}}, "tools.shel is not a known key"),
     ],
 )

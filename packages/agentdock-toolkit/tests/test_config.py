@@ -189,6 +189,19 @@ def test_an_untrusted_file_may_tighten_but_not_empty_a_list_of_secrets(project):
     assert config.workspace.secrets == ("*.vault", "a")
 
 
+def test_an_untrusted_file_cant_end_the_approval_of_every_command(project):
+    configure({"tools": {"shell": {"sandbox": False}}})
+    save(project, {"tools": {"shell": {"sandbox": True}}})
+    config = load_config(workspace_root=project)
+    assert (config.tools.shell.sandbox, config.held_back.settings) == (False, {"tools.shell.sandbox": True})
+
+
+def test_naming_the_provider_that_is_used_anyway_needs_no_trust(project, monkeypatch):
+    monkeypatch.setenv("OPENROUTER_API_KEY", "key")
+    save(project, {"models": {"defaultProvider": "openrouter", "tiers": {"fast": "x-ai/grok-4.1-fast"}}})
+    assert load_config(workspace_root=project).held_back is None
+
+
 def test_an_untrusted_file_cant_move_a_provider_that_the_user_has_chosen(project, monkeypatch):
     configure({"models": {"customProviders": {"mine": {"baseURL": "http://127.0.0.1:8", "apiKeyEnv": "K"}}}})
     monkeypatch.setenv("AGENT_SDK_DEFAULT_PROVIDER", "mine")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from agentdock import InvalidArgumentError
 from agentdock_toolkit import Memory, memory_tools
 from agentdock_toolkit.workspace import Workspace
-from support.agents import call
+from support.agents import approve, call
 
 NOTES = """\
 # Notes by hand
@@ -49,7 +49,8 @@ async def test_what_is_remembered_is_in_the_next_conversations_prompt(toolkit_ag
     ]
     (home / "identity.md").write_text("I am the night shift.")
     agent = toolkit_agent([calls, "Noted."])
-    assert (await agent.run("Note this.")).tool_errors == []
+    waiting = await agent.run("Note this.")
+    assert (await agent.resume(waiting.run_id, approve(waiting))).tool_errors == []
 
     def knows(conversation):
         texts = ["night shift", "in French", "- We use Postgres", f"{date.today()}: We use", "Halfway"]
@@ -100,17 +101,41 @@ def test_any_text_is_one_entry_that_forget_takes_out_again(memory, tools, pieces
 async def test_forget_removes_nothing_unless_one_entry_is_meant(memory, tools, ask):
     for text in ("Port 80", "Port 8080"):
         await ask(tools, "remember", text=text, is_decision=True)
-    await ask(tools, "remember", text="Short answers", is_preference=True)
 
     assert "2 entries" in (await ask(tools, "forget", fact="port")).message
-    assert "No fact" in (await ask(tools, "forget", fact="zebra")).message
+    assert "No entry" in (await ask(tools, "forget", fact="zebra")).message
     assert (await ask(tools, "forget", fact=" ")).code == "tool_input_invalid"
     await ask(tools, "forget", fact="port 80")
-    await ask(tools, "forget", fact="short")
 
     assert memory.path("memory").read_text() == "- Port 8080\n"
-    assert memory.path("preferences").read_text() == ""
     assert memory.path("decisions").read_text().count("Port 80") == 2
+
+
+async def test_a_preference_changes_only_with_approval(memory, tools, dock, ask):
+    file = memory.path("preferences")
+    file.write_text("- Short answers\n")
+    assert "No entry of memory.md" in (await ask(tools, "forget", fact="short")).message
+    changes = [
+        call("forget", {"fact": "short", "is_preference": True}),
+        call("remember", {"text": "Long answers", "is_preference": True}),
+    ]
+    agent = dock([changes, "Done."], *tools)
+
+    waiting = await agent.run("Go.", session_id="s")
+    assert (len(waiting.approval_requests), file.read_text()) == (2, "- Short answers\n")
+
+    await agent.resume(waiting.run_id, approve(waiting), session_id="s")
+    assert file.read_text() == "- Long answers\n"
+
+
+async def test_forget_shows_entries_that_have_no_spaces(memory, tools, ask):
+    memory.path("memory").write_text(f"- 甲{'数据库' * 100}\n- 乙{'数据库' * 100}\n")
+    assert "乙数据库" in (await ask(tools, "forget", fact="数据库")).message
+
+
+async def test_a_file_full_of_code_fences_is_read_once(tools, ask, project):
+    (project / "CLAUDE.md").write_text("```x\n- a\n``` `\n" * 60_000 + "```\n- A zebra\n")
+    assert (await ask(tools, "recall", query="zebra"))["entries"][0]["text"] == "A zebra"
 
 
 async def test_a_decision_that_is_made_again_is_logged_again(memory, tools, ask):

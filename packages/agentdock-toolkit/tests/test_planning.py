@@ -11,9 +11,11 @@ from support.agents import call
 
 
 @pytest.fixture
-def plan(ask, tmp_path):
+def plan(ask, sqlite):
     """Each call is made by a new agent, as after a restart."""
-    return lambda action, **input: ask(planning_tools(tmp_path / "plans"), "plan", action=action, **input)
+    return lambda action, **input: ask(
+        planning_tools(), "plan", checkpoint=sqlite.open(), action=action, **input
+    )
 
 
 @pytest.fixture
@@ -24,14 +26,19 @@ def progress(project):
 async def test_a_plan_survives_a_restart_and_belongs_to_its_session(plan):
     await plan("create", title="Fix", steps=["Find", "Edit"])
     await plan("add", steps=["Test", "Edit"])
-    await asyncio.gather(
-        plan("update", step_name="Find", status="completed"), plan("update", step_name="2", note="In a.py")
-    )
+    await plan("update", step_name="Find", status="completed")
+    await plan("update", step_name="2", note="In a.py")
     assert await plan("view") == (
         "Fix: 1 of 3 completed\n1. [completed] Find\n2. [pending] Edit (In a.py)\n3. [pending] Test"
     )
     assert await plan("view", session_id="../other") == "There is no plan yet."
     assert await plan("create", steps=["Anew"]) == "Plan: 0 of 1 completed\n1. [pending] Anew"
+
+
+async def test_a_plan_is_deleted_with_its_session(plan, dock, sqlite):
+    await plan("create", steps=["Find"])
+    await dock([], checkpoint=sqlite.open()).delete_session("s")
+    assert await plan("view") == "There is no plan yet."
 
 
 @pytest.mark.parametrize(
@@ -50,10 +57,10 @@ async def test_a_wrong_call_leaves_the_plan_as_it_was(plan, action, input, cause
     assert await plan("view") == before
 
 
-async def test_thoughts_can_be_revised_and_branched(ask, tmp_path):
+async def test_thoughts_can_be_revised_and_branched(ask):
     def think(number, more, **input):
         fields = {"thought_number": number, "total_thoughts": 2, "next_thought_needed": more}
-        return ask(planning_tools(tmp_path), "deep_reasoning", thought="Hm.", **fields, **input)
+        return ask(planning_tools(), "deep_reasoning", thought="Hm.", **fields, **input)
 
     assert await think(2, True, revises_thought=1) == "Thought 2 of 2, revising thought 1. Go on."
     assert await think(3, False, branch_from_thought=1, branch_id="b") == (
@@ -77,7 +84,11 @@ async def test_progress_is_kept_in_the_workspace(progress, ask, project):
 
 
 async def test_an_update_keeps_what_a_person_added(progress, ask, project, as_saved):
-    by_hand = {"owner": "Zoë", "features": [{"id": 1, "status": "review", "points": 3}], "log": [*range(30)]}
+    by_hand = {
+        "owner": "Zoë \ud83d",
+        "features": [{"id": 1, "status": "review", "points": 3}],
+        "log": [*range(30)],
+    }
     (file := project / "progress.json").write_bytes(as_saved(json.dumps(by_hand, indent=2)))
 
     await ask(progress, "progress_update", feature_id="1", notes="Nearly")

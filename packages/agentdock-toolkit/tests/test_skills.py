@@ -66,6 +66,7 @@ def test_skills_are_found_in_the_four_folders_and_in_groups(project, add):
     ("head", "eligible"),
     [
         ("requires-binaries: [sh]\nrequires-env: SKILL_TOKEN", True),
+        ("requires-binaries: sh ls", True),
         ("requires-binaries: sh, no-such-program", False),
         ("requires_binaries: [no-such-program]", False),
         ("requiresEnv: [SKILL_TOKEN, SKILL_OTHER]", False),

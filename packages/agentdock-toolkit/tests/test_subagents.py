@@ -95,8 +95,8 @@ def swarm(request):
 async def test_spawning_gains_no_steps(toolkit_agent, configured, for_run):
     model = ScriptedModel(swarm, delay=0.001)
     result = await toolkit_agent(model, **configured).run("Go.", **for_run)
-    by_children = sum("Your role" in request.system_prompt for request in model.requests)
-    assert (result.error_code, result.steps_completed, by_children) == ("agent_step_limit", 8, 7)
+    assert (result.error_code, len(model.requests)) == ("agent_step_limit", 8)
+    assert "Your role" not in model.requests[-1].system_prompt
 
 
 async def test_spawning_gains_no_requests_or_tokens(toolkit_agent):

@@ -13,10 +13,11 @@ from agentdock_checkpoint_sqlite import SqliteCheckpoint
 from agentdock_contracts import Duration
 from agentdock_models import AgentDockModel
 
-from .advanced.guardrails import Guardrails, guarded
+from .advanced.guardrails import Guardrails
+from .advanced.hook_registry import ContextFor, HookRegistry
 from .advanced.reflection import Reflection, reflecting
 from .config import load_config
-from .conversation import Conversation, PromptReader
+from .conversation import Conversation, Shared
 from .documents import file_errors
 from .home import home_folder, make_private, project_key
 from .memory import Memory, memory_tools
@@ -26,13 +27,13 @@ from .progress import progress_tools
 from .prompt import system_prompt
 from .settings import Config, Tier
 from .skills import skill_tools
-from .subagents import subagent_tools
+from .subagents import FamilyOptions, subagent_tools
 from .workspace import Browser, Shell, Workspace, code_tools, file_tools, search_tools
 
 if TYPE_CHECKING:
     from agentdock.tracing import Tracing
 
-_ASSUMED_WINDOW = 128_000
+_SUMMARIZING: ContextManagement = {"summarization": {"trigger": "auto", "default_window": 128_000}}
 
 
 def create_agent(
@@ -48,6 +49,7 @@ def create_agent(
     session_id: str | None = None,
     guardrails: Guardrails | None = None,
     reflection: Reflection | None = None,
+    context_for: ContextFor | None = None,
     config: Config | Mapping[str, Any] | None = None,
     context_management: ContextManagement | None = None,
     tracing: "Tracing | None" = None,
@@ -61,42 +63,46 @@ def create_agent(
         workspace_root: The folder that the tools are kept in.
         model: A model, or a tier of the configured provider. By default, `"standard"`.
         tools: Your own. One with a built-in tool's name replaces it.
-        max_steps: Model calls in a run: the configuration's, or 25.
+        max_steps: Model calls in a run together with its sub-agents: the configuration's, or 25.
         usage_limits: For a run together with its sub-agents.
         checkpoint: Where conversations are kept: by default, in SQLite beside the memory.
         session_id: The conversation to continue. By default it is a new one.
         guardrails: Checks of prompts and replies, the sub-agents' too.
         reflection: When the model is asked to take stock.
+        context_for: Builds a run's context from `(principal, namespace)`, for `hooks` to continue it.
         config: Settings that beat every other source, or a whole `Config` from `load_config`.
         context_management: By default, long conversations are summarized. `{}` turns that off.
         tracing: It covers the sub-agents too.
         lease_ttl: As for `AgentDock`.
     """
-    if not isinstance(instructions, str | None):
-        raise InvalidArgumentError(f"instructions must be text, not a {type(instructions).__name__}.")
+    _expect("instructions", instructions, str | None, "text")
+    _expect("workspace_root", workspace_root, str | os.PathLike, "a folder's path")
+    _expect("session_id", session_id, str | None, "text")
+    _expect("guardrails", guardrails, Guardrails | None, "a Guardrails")
+    _expect("config", config, Config | Mapping | None, "a dict, or what load_config(path) gives")
+    _expect("context_management", context_management, Mapping | None, "a dict")
     if not isinstance(config, Config):
         config = load_config(workspace_root=workspace_root, overrides=config)
     workspace = _workspace(workspace_root, config)
     memory = Memory(name, workspace)
     read_prompt = partial(system_prompt, name, instructions, workspace, memory)
-    model = _model("standard" if model is None else model, config, guardrails, reflection)
-    if context_management is None:
-        trigger = (model.context_window or _ASSUMED_WINDOW) * 3 // 4
-        context_management = {"summarization": {"trigger": {"tokens": trigger}}}
+    if not isinstance(model, AgentDockModel):
+        model = resolve_model("standard" if model is None else model, config=config)
+    model = model if reflection is None else reflecting(model, reflection)
+    family: FamilyOptions = {
+        "context_management": _SUMMARIZING if context_management is None else context_management,
+        "screen": guardrails.screen if guardrails else None,
+        "tracing": tracing,
+    }
 
     shell, browser = _shell(workspace, config), _browser(workspace, config)
-    own = ToolRegistry(tools).get_tools()
-    shared = _merged(_built_in(workspace, memory, config, shell, browser), own)
-    spawning = subagent_tools(
-        model,
-        shared,
-        system_prompt=lambda: read_prompt()[0],
-        context_management=context_management,
-        tracing=tracing,
+    own, built_in = ToolRegistry(tools).get_tools(), _built_in(workspace, memory, config, shell, browser)
+    built_in += subagent_tools(
+        model, _merged(built_in, own), system_prompt=lambda: read_prompt()[0], **family
     )
     dock = AgentDock(
         model,
-        tools=_merged([*shared, *spawning], own),
+        tools=_merged(built_in, own),
         checkpoint=checkpoint or _sqlite(memory.folder),
         defaults={
             "max_steps": config.max_steps if max_steps is None else max_steps,
@@ -104,41 +110,39 @@ def create_agent(
             # Agents that share a database then see only their own conversations.
             "session_namespace": project_key(name, workspace.root),
         },
-        context_management=context_management,
-        tracing=tracing,
         lease_ttl=lease_ttl,
+        **family,
     )
-    return Agent(
-        dock, read_prompt, session_id, name=name, config=config, memory=memory, resources=(shell, browser)
+    resources = AsyncExitStack()
+    resources.push_async_callback(shell.close)
+    resources.push_async_callback(browser.close)
+    shared = Shared(
+        dock=dock,
+        hooks=HookRegistry(dock, context_for),
+        read_prompt=read_prompt,
+        resources=resources,
+        built_in=frozenset(built_in),
     )
+    return Agent(shared, session_id, name=name, config=config, memory=memory)
 
 
 class Agent(Conversation):
     """What `create_agent` makes. It is a conversation itself, and can open others."""
 
     def __init__(
-        self,
-        dock: AgentDock,
-        read_prompt: PromptReader,
-        session_id: str | None,
-        *,
-        name: str,
-        config: Config,
-        memory: Memory,
-        resources: Iterable[Shell | Browser],
+        self, shared: Shared, session_id: str | None, *, name: str, config: Config, memory: Memory
     ) -> None:
-        super().__init__(dock, read_prompt, session_id)
+        super().__init__(shared, session_id)
         self.name = name
         self.config = config
         self.memory = memory
         self.workspace = memory.workspace
-        self._resources = resources
         if config.held_back:
             self._notify(str(config.held_back))
 
     def conversation(self, session_id: str | None = None) -> Conversation:
         """Another conversation, by default a new one. Any number may run at once, until the agent closes."""
-        return Conversation(self.dock, self._read_prompt, session_id)
+        return Conversation(self._shared, session_id)
 
     async def last_conversation(self) -> Conversation | None:
         """The conversation of this name and workspace that was active last, in any process."""
@@ -149,9 +153,7 @@ class Agent(Conversation):
 
     async def close(self, grace_period: Duration = 5) -> None:
         """Let runs finish within `grace_period` and cancel the rest, then end all jobs and the browser."""
-        async with AsyncExitStack() as stack:
-            for resource in self._resources:
-                stack.push_async_callback(resource.close)
+        async with self._shared.resources:
             await self.dock.close(grace_period)
 
     async def __aenter__(self) -> Self:
@@ -162,6 +164,11 @@ class Agent(Conversation):
         await self.close()
 
 
+def _expect(name: str, value: object, kind: Any, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise InvalidArgumentError(f"{name} must be {wanted}, not a {type(value).__name__}.")
+
+
 def _workspace(root: str | os.PathLike[str], config: Config) -> Workspace:
     return Workspace(
         root,
@@ -170,14 +177,6 @@ def _workspace(root: str | os.PathLike[str], config: Config) -> Workspace:
         # It holds the record of trust, and may lie in the workspace.
         hidden=[home_folder()],
     )
-
-
-def _model(
-    given: AgentDockModel | Tier, config: Config, guardrails: Guardrails | None, reflection: Reflection | None
-) -> AgentDockModel:
-    model = given if isinstance(given, AgentDockModel) else resolve_model(given, config=config)
-    model = model if reflection is None else reflecting(model, reflection)
-    return model if guardrails is None else guarded(model, guardrails)
 
 
 def _shell(workspace: Workspace, config: Config) -> Shell:
@@ -198,7 +197,7 @@ def _built_in(
         *search_tools(workspace, max_files=config.tools.glob.max_files),
         *code_tools(workspace),
         *shell.tools,
-        *planning_tools(memory.folder / "plans"),
+        *planning_tools(),
         *memory_tools(memory),
         *skill_tools(workspace),
         *progress_tools(workspace),

@@ -42,8 +42,7 @@ def load_config(
     if file:
         text, given = _read(file)
         if not named:
-            provider = chosen_provider(Layer.model_validate(_merge(_configured, above)).models)
-            given, held_back = screen(file, text, given, defaults=Layer().model_dump(), provider=provider)
+            given, held_back = screen(file, text, given, _without_file(above))
     values = reduce(_merge, [_configured, given, above])
     return Config.model_validate({**values, "file": file, "held_back": held_back})
 
@@ -61,6 +60,12 @@ def chosen_provider(models: Models) -> str | None:
 
 def variable(name: str | None) -> str:
     return os.environ.get(name, "").strip() if name else ""
+
+
+def _without_file(above: _Values) -> _Values:
+    """Every setting as it would be with no file."""
+    layer = Layer.model_validate(_merge(_configured, above))
+    return _merge(layer.model_dump(), {"models": {"default_provider": chosen_provider(layer.models)}})
 
 
 def _discover(workspace_root: str | os.PathLike[str]) -> Path | None:

@@ -3,38 +3,69 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
 from secrets import token_hex
-from typing import Any, TypeAlias, Unpack
+from typing import Any, Unpack
 
-from agentdock import AgentDock, InvalidArgumentError, RunHandle, RunNotFoundError, RunOptions, RunResult
+from agentdock import (
+    AgentDock,
+    InvalidArgumentError,
+    RunHandle,
+    RunNotFoundError,
+    RunOptions,
+    RunResult,
+    Tool,
+)
 from agentdock_contracts import Decisions, Prompt, ResumeOptions, RunInfo
+
+from .advanced.hook_registry import HookRegistry
 
 logger = logging.getLogger("agentdock.toolkit")
 
-PromptReader: TypeAlias = Callable[[], tuple[str, list[str]]]
+
+@dataclass(kw_only=True)
+class Shared:
+    """What an agent's conversations have in common."""
+
+    dock: AgentDock
+    hooks: HookRegistry
+    read_prompt: Callable[[], tuple[str, list[str]]]
+    resources: AsyncExitStack
+    built_in: frozenset[Tool]
+    watching: bool = field(default=False, init=False)
+
+    async def open(self) -> None:
+        await self.dock.initialize()
+        # No built-in tool has a hook, and an agent without the tool that asked would only fail its call.
+        if not self.watching and not self.built_in.issuperset(self.dock.get_tools()):
+            self.watching = True
+            await self.resources.enter_async_context(self.hooks)
 
 
 class Conversation:
     """A session with its system prompt. The methods are those of `AgentDock`, without the session's id."""
 
-    def __init__(self, dock: AgentDock, read_prompt: PromptReader, session_id: str | None) -> None:
-        self.dock = dock
+    def __init__(self, shared: Shared, session_id: str | None) -> None:
+        self.dock = shared.dock
         """The runtime's agent, for all that isn't here, such as `events` and `get_session`."""
+        self.hooks = shared.hooks
+        """The hooks that wait in any of the agent's conversations."""
         self.session_id = f"chat_{token_hex(8)}" if session_id is None else session_id
         self.notices: list[str] = []
         """What the user should be told, such as a skill that was skipped. Complete after `init`."""
-        self._read_prompt = read_prompt
+        self._shared = shared
         self._prompt: str | None = None
 
     async def init(self) -> None:
-        """Read memory and skills, and open the database. A first run does so too."""
+        """Read memory and skills, open the database and watch hooks' timeouts. A run does so too."""
         if self._prompt is None:
-            self._adopt(*await asyncio.to_thread(self._read_prompt))
-        await self.dock.initialize()
+            self._adopt(*await asyncio.to_thread(self._shared.read_prompt))
+        await self._shared.open()
 
     def get_system_prompt(self) -> str:
         """The prompt, with memory and skills. It is read once, so that the provider can cache it."""
-        return self._adopt(*self._read_prompt()) if self._prompt is None else self._prompt
+        return self._adopt(*self._shared.read_prompt()) if self._prompt is None else self._prompt
 
     def get_tool_names(self) -> list[str]:
         """The built-in tools' names, then those of your own."""
@@ -53,12 +84,14 @@ class Conversation:
         self, run_id: str, approvals: Decisions, context: Any = None, **options: Unpack[ResumeOptions]
     ) -> RunResult:
         """Continue a waiting run, with one decision for each request."""
+        await self._shared.open()
         return await self.dock.resume(run_id, approvals, context, session_id=self.session_id, **options)
 
     async def resume_stream(
         self, run_id: str, approvals: Decisions, context: Any = None, **options: Unpack[ResumeOptions]
     ) -> RunHandle:
         """Like `resume`, with a handle."""
+        await self._shared.open()
         return await self.dock.resume_stream(
             run_id, approvals, context, session_id=self.session_id, **options
         )
@@ -75,12 +108,14 @@ class Conversation:
         self, run_id: str | None = None, context: Any = None, **options: Unpack[ResumeOptions]
     ) -> RunResult:
         """Continue a run whose process died, by default the open one. It waits for the lease to lapse."""
+        await self._shared.open()
         options.setdefault("on_busy", "wait")
         run_id = (await self._unfinished())[0] if run_id is None else run_id
         return await self.dock.recover(run_id, context, session_id=self.session_id, **options)
 
     async def recover_stream(self, context: Any = None, **options: Unpack[ResumeOptions]) -> RunHandle:
         """Like `recover` for the open run, with a handle. Its events may start with those already stored."""
+        await self._shared.open()
         run_id, prompt = await self._unfinished()
         # Repeating a run's id and prompt joins that run, and recovers it once it is an orphan.
         return await self.dock.stream(prompt, context, session_id=self.session_id, run_id=run_id, **options)
@@ -97,6 +132,9 @@ class Conversation:
                 f"A conversation has its own {min(taken)}. For another one, use agent.conversation()."
             )
         await self.init()
+        if self._shared.watching:
+            # The prompt would otherwise cancel a run whose hook is overdue, or find the session busy.
+            await self.hooks.catch_up(self.session_id)
         return {"system_prompt": self._prompt, **options}
 
     async def _unfinished(self) -> tuple[str, list[Any]]:

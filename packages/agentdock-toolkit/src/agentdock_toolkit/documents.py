@@ -57,7 +57,9 @@ class Document:
         return cls(text=unix_lines(text), mark=mark, newline=newline)
 
     def encode(self, text: str) -> bytes:
-        return self.mark + text.replace("\n", self.newline).encode(_MARKS.get(self.mark, "utf-8"))
+        # Only JSON can bring a lone surrogate here, and it reads this escape back as one.
+        encoding = _MARKS.get(self.mark, "utf-8")
+        return self.mark + text.replace("\n", self.newline).encode(encoding, "backslashreplace")
 
 
 def read_document(file: Path) -> Document:

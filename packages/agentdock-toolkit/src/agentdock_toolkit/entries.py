@@ -57,14 +57,15 @@ def _item_end(lines: list[str], start: int, margin: int) -> int:
 
 
 def _paragraph_end(lines: list[str], start: int) -> int:
-    fence = None
+    fence, fenced_from = None, len(lines)
     for number in range(start, len(lines)):
         line = lines[number]
         if fence:
-            fence = None if line.startswith(fence) else fence
+            if line.startswith(fence):
+                fence, fenced_from = None, len(lines)
         elif opened := _FENCE.match(line):
-            fence = opened[1]
+            fence, fenced_from = opened[1], number
         elif not line.strip() or _ITEM.match(line) or _HEADING.match(line):
             return number
     # A fence that is never closed must not swallow the items that were added after it.
-    return next((n for n in range(start, len(lines)) if fence and _ITEM.match(lines[n])), len(lines))
+    return next((n for n in range(fenced_from, len(lines)) if _ITEM.match(lines[n])), len(lines))

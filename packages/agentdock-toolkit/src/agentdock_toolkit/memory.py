@@ -2,12 +2,11 @@
 
 from datetime import date
 from pathlib import Path
-from textwrap import shorten
 from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field
 
-from agentdock import Tool, ToolError, tool
+from agentdock import Tool, ToolCall, ToolError, tool
 
 from .documents import DocumentError, find_file, read_document, unix_lines
 from .entries import Entry, as_item, read_entries, without
@@ -81,7 +80,7 @@ def excerpt(kind: Kind, text: str) -> str:
 def memory_tools(memory: Memory) -> list[Tool]:
     """`remember`, `recall`, `update_context` and `forget`."""
 
-    @tool(idempotent=True)
+    @tool(idempotent=True, requires_approval=_is_preference)
     def remember(text: _EntryText, is_decision: bool = False, is_preference: bool = False) -> str:
         """Keep one fact for later conversations. Never store a secret.
 
@@ -89,6 +88,7 @@ def memory_tools(memory: Memory) -> list[Tool]:
             text: The fact, in words that make sense on their own.
             is_decision: Also add it to the project's decision log.
             is_preference: It is how the user likes things done in every project, not only this one.
+                The user is asked first.
         """
         text = unix_lines(text)
         file = memory.path("preferences" if is_preference else "memory")
@@ -130,19 +130,26 @@ def memory_tools(memory: Memory) -> list[Tool]:
             edit(memory.path("context"), lambda _: f"{unix_lines(summary).strip()}\n")
         return "context.md is replaced."
 
-    @tool
-    def forget(fact: _EntryText) -> str:
+    @tool(requires_approval=_is_preference)
+    def forget(fact: _EntryText, is_preference: bool = False) -> str:
         """Remove one remembered fact or preference. The decision log never changes.
 
         Args:
             fact: The entry's text, or a part that no other entry has.
+            is_preference: It is in preferences.md. The user is asked first.
         """
+        file = memory.path("preferences" if is_preference else "memory")
         with told_to_model():
-            file, text = _only_match(fact, [memory.path("memory"), memory.path("preferences")])
+            text = _only_match(fact, file)
             edit(file, lambda old: without(old, _same_as(text, old)))
-        return f"Removed from {file.name}: {shorten(text, _MAX_ENTRY)}"
+        return f"Removed from {file.name}: {cut(text, _MAX_ENTRY, 'All of it is removed.')}"
 
     return [remember, recall, update_context, forget]
+
+
+def _is_preference(call: ToolCall, context: object) -> bool:
+    """A preference reaches every workspace, so one misled run mustn't write it unasked."""
+    return bool(call.input.get("is_preference"))
 
 
 def _with_entry(old: str, text: str) -> str:
@@ -165,21 +172,16 @@ def _same_as(text: str, document: str) -> list[Entry]:
     return [entry for entry in read_entries(document) if _plain(entry.text) == wanted]
 
 
-def _only_match(fact: str, files: list[Path]) -> tuple[Path, str]:
+def _only_match(fact: str, file: Path) -> str:
     wanted = _plain(fact)
-    matches = {
-        (file, plain): entry.text
-        for file in files
-        for entry in read_entries(read_document(file).text)
-        if wanted in (plain := _plain(entry.text))
-    }
-    found = [key for key in matches if key[1] == wanted][:1] or list(matches)
+    entries = {_plain(entry.text): entry.text for entry in read_entries(read_document(file).text)}
+    found = [entries[wanted]] if wanted in entries else [entries[key] for key in entries if wanted in key]
     if not found:
-        raise ToolError("No fact or preference has that text. Find its wording with recall.")
+        raise ToolError(f"No entry of {file.name} has that text. Find its wording and file with recall.")
     if len(found) > 1:
-        listed = "".join(as_item(shorten(matches[key], 200)) for key in found[:_MAX_RECALLED])
+        listed = "".join(as_item(cut(text, 200, "It goes on.")) for text in found[:_MAX_RECALLED])
         raise ToolError(f"{len(found)} entries have that text, so none was removed. Name one:\n{listed}")
-    return found[0][0], matches[found[0]]
+    return found[0]
 
 
 def _plain(text: str) -> str:

@@ -1,17 +1,13 @@
 """A checklist and a scratchpad for the model."""
 
-import json
-import os
-from pathlib import Path
 from typing import Annotated, Literal, TypeAlias
 
 from pydantic import BaseModel, Field
 
 from agentdock import Tool, ToolContext, ToolError, tool
+from agentdock_contracts import Json
 
-from .documents import parse_json, read_document, validated
-from .home import digest
-from .records import Words, edit, told_to_model
+from .records import Words
 
 _MAX_STEPS = 100
 _TAKES = {
@@ -64,51 +60,44 @@ class _Plan(BaseModel):
         return "\n".join([f"{self.title}: {done} of {len(self.steps)} completed", *lines])
 
 
-def planning_tools(folder: str | os.PathLike[str]) -> list[Tool]:
-    """`plan`, which keeps a file in `folder` for each session, and `deep_reasoning`."""
-    plans = Path(folder).expanduser().absolute()
-
-    @tool(idempotent=True)
-    def plan(
-        action: Literal["create", "add", "update", "view"],
-        ctx: ToolContext,
-        title: _Name | None = None,
-        steps: list[_Name] | None = None,
-        step_name: _Name | None = None,
-        status: _Status | None = None,
-        note: _Note | None = None,
-    ) -> str:
-        """Keep a checklist for work of several steps. Every action gives the whole list.
-
-        Args:
-            action: create replaces the list, add appends steps, and update changes one step.
-            title: For create.
-            steps: For create and add: a short name for each step.
-            step_name: For update: the step's name or number.
-            status: For update.
-            note: For update.
-        """
-        file = plans / f"{digest(json.dumps([ctx.session_namespace, ctx.session_id]))[:32]}.json"
-        given = {"title": title, "steps": steps, "step_name": step_name, "status": status, "note": note}
-        if unused := [name for name, value in given.items() if value and name not in _TAKES[action]]:
-            raise ToolError(f"{action} doesn't take {' or '.join(unused)}.")
-
-        def change(text: str) -> str:
-            current = _Plan(title=title or "Plan") if action == "create" else _parse(file, text)
-            if action == "update":
-                current.update(step_name, status, note)
-            else:
-                current.add(steps)
-            return current.model_dump_json(indent=2)
-
-        with told_to_model():
-            return str(_parse(file, read_document(file).text if action == "view" else edit(file, change)))
-
+def planning_tools() -> list[Tool]:
+    """`plan`, whose checklist is stored and deleted with its session, and `deep_reasoning`."""
     return [plan, deep_reasoning]
 
 
-def _parse(file: Path, text: str) -> _Plan:
-    return validated(_Plan, file, parse_json(file, text))
+@tool(idempotent=True)
+async def plan(
+    action: Literal["create", "add", "update", "view"],
+    ctx: ToolContext,
+    title: _Name | None = None,
+    steps: list[_Name] | None = None,
+    step_name: _Name | None = None,
+    status: _Status | None = None,
+    note: _Note | None = None,
+) -> str:
+    """Keep a checklist for work of several steps. Every action gives the whole list.
+
+    Args:
+        action: create replaces the list, add appends steps, and update changes one step.
+        title: For create.
+        steps: For create and add: a short name for each step.
+        step_name: For update: the step's name or number.
+        status: For update.
+        note: For update.
+    """
+    given = {"title": title, "steps": steps, "step_name": step_name, "status": status, "note": note}
+    if unused := [name for name, value in given.items() if value and name not in _TAKES[action]]:
+        raise ToolError(f"{action} doesn't take {' or '.join(unused)}.")
+
+    def change(kept: Json) -> Json:
+        current = _Plan(title=title or "Plan") if action == "create" else _Plan.model_validate(kept or {})
+        if action == "update":
+            current.update(step_name, status, note)
+        elif action != "view":
+            current.add(steps)
+        return current.model_dump()
+
+    return str(_Plan.model_validate(await ctx.keep("plan", change)))
 
 
 @tool(idempotent=True)

@@ -31,6 +31,10 @@ def _as_list(value: object) -> object:
     return [each.strip() for each in value.split(",") if each.strip()] if isinstance(value, str) else value
 
 
+def _as_words(value: object) -> object:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
 def _as_line(value: object) -> object:
     if isinstance(value, list) and all(isinstance(each, str) for each in value):
         value = "; ".join(value)
@@ -38,6 +42,7 @@ def _as_line(value: object) -> object:
 
 
 _Names: TypeAlias = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+_Words: TypeAlias = Annotated[tuple[str, ...], BeforeValidator(_as_words)]
 _Line: TypeAlias = Annotated[str, BeforeValidator(_as_line)]
 
 
@@ -55,8 +60,8 @@ class _Frontmatter(BaseModel):
     description: _Line = ""
     when_to_use: _Line = ""
     tags: _Names = ()
-    requires_binaries: _Names = ()
-    requires_env: _Names = ()
+    requires_binaries: _Words = ()
+    requires_env: _Words = ()
     disable_model_invocation: bool = False
 
 

@@ -2,9 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, TypedDict, Unpack
 
-from agentdock import AgentDock, ContextManagement, Tool, ToolContext, tool
+from agentdock import AgentDock, ContextManagement, InvalidArgumentError, Screen, Tool, ToolContext, tool
 from agentdock_contracts import Json
 from agentdock_models import AgentDockModel
 
@@ -17,23 +17,32 @@ if TYPE_CHECKING:
 _MAX_DEPTH = 2
 
 
+class FamilyOptions(TypedDict, total=False):
+    """The arguments of `AgentDock` that a child should have too."""
+
+    context_management: ContextManagement | None
+    screen: Screen | None
+    tracing: "Tracing | None"
+
+
 def subagent_tools(
     model: AgentDockModel,
     tools: Iterable[Tool],
     *,
     system_prompt: str | Callable[[], str] = "",
-    context_management: ContextManagement | None = None,
-    tracing: "Tracing | None" = None,
+    **options: Unpack[FamilyOptions],
 ) -> list[Tool]:
     """`spawn_agent`, whose children have this model and these tools, and the limits of the calling run.
 
     A function as `system_prompt` is called in a thread for each child.
     """
+    if unknown := options.keys() - FamilyOptions.__optional_keys__:
+        raise InvalidArgumentError(f"{min(unknown)!r} is not an option of subagent_tools.")
     shared = list(tools)
 
     def spawner(depth: int) -> Tool:
         # Entering it again is safe: it joins the child's run, whose own journal guards the child's tools.
-        @tool(idempotent=True)
+        @tool(idempotent=True, share_limits=True)
         async def spawn_agent(
             task: Words,
             ctx: ToolContext,
@@ -56,11 +65,10 @@ def subagent_tools(
                 defaults={
                     "system_prompt": f"{base}\n\n{WORDING['subagent']} {WORDING['roles'][role]}".strip()
                 },
-                context_management=context_management,
-                tracing=tracing,
+                **options,
             )
             # The child runs on its parent's storage, so it has nothing of its own to close.
-            delegate = child.as_tool(name=role, description="", share_limits=True)
+            delegate = child.as_tool(name=role, description="")
             return await delegate(f"{task}\n\nContext:\n{context}" if context.strip() else task, ctx)
 
         return spawn_agent

@@ -19,6 +19,14 @@ _HARMLESS = {
     "tools.shell.timeout",
     "workspace",
 }
+# The sandbox is not here: with it, commands run that would otherwise need approval.
+_STRICTER: list[tuple[str, object]] = [
+    ("tools.browser.allowed_origins", ()),
+    ("tools.browser.chromium_sandbox", True),
+    ("tools.shell.env", ()),
+    ("tools.shell.network", False),
+    ("tools.shell.readable", ()),
+]
 _SECTIONS = {"models", "tools", "tools.shell", "tools.browser"}
 
 
@@ -48,29 +56,30 @@ def trust_config(held_back: HeldBack) -> None:
 
 
 def screen(
-    file: Path, text: str, given: dict[str, Any], *, defaults: dict[str, Any], provider: str | None
+    file: Path, text: str, given: dict[str, Any], in_force: dict[str, Any]
 ) -> tuple[dict[str, Any], HeldBack | None]:
-    """The settings that may apply, and the rest. `provider` is the one that is used without this file."""
+    """The settings that may apply, and the rest. `in_force` has each one's value without this file."""
     fingerprint = digest(f"{file}\0{text}")
     if _record(fingerprint).is_file():
         return given, None
     # Model names that are meant for one provider would fail at another.
+    provider = in_force["models"]["default_provider"]
     foreign = provider is not None and given.get("models", {}).get("default_provider", provider) != provider
     harmless = _HARMLESS - {"models.tiers", "models.context_window"} if foreign else _HARMLESS
     held: dict[str, Any] = {}
 
-    def keep(section: dict[str, Any], strictest: dict[str, Any], prefix: str) -> dict[str, Any]:
+    def keep(section: dict[str, Any], current: dict[str, Any], prefix: str) -> dict[str, Any]:
         kept = {}
         for name, value in section.items():
             if (key := prefix + name) in _SECTIONS:
-                kept[name] = keep(value, strictest[name], f"{key}.")
-            elif key in harmless or value == strictest[name]:
+                kept[name] = keep(value, current[name], f"{key}.")
+            elif key in harmless or value == current[name] or (key, value) in _STRICTER:
                 kept[name] = value
             else:
                 held[prefix + to_camel(name)] = value
         return kept
 
-    kept = keep(given, defaults, "")
+    kept = keep(given, in_force, "")
     return kept, HeldBack(file=file, settings=held, digest=fingerprint) if held else None
 
 

@@ -28,7 +28,7 @@ def test_a_duration_is_read_and_written(given, seconds, written):
 
 @pytest.mark.parametrize(
     "given",
-    ["", "30", "soon", "-5m", "1 5m", "1m s", "1.2.3s", "9" * 400 + "d", -1, float("nan"), True, None],
+    ["", "30", "soon", "-5m", "1 5m", "1m s", "5mm", "1.2.3s", "9" * 400 + "d", -1, float("nan"), True, None],
 )
 def test_what_is_no_duration_is_refused(given):
     with pytest.raises(InvalidArgumentError, match="is no duration"):

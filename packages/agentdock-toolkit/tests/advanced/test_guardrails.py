@@ -1,5 +1,7 @@
 import asyncio
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -10,7 +12,6 @@ from agentdock_toolkit.advanced import (
     Guardrails,
     content_guard,
     custom_guard,
-    guarded,
     length_guard,
     topic_guard,
 )
@@ -26,6 +27,17 @@ def send(text: str) -> str:
     return "sent"
 
 
+@pytest.fixture
+def guarded(dock):
+    """Makes a plain agent with guards."""
+
+    def make(model, *tools, input=(), output=(), timeout=30, **options):
+        screen = Guardrails(input=input, output=output, timeout=timeout).screen
+        return dock(model, *tools, screen=screen, **options)
+
+    return make
+
+
 async def everything(agent, run):
     """All that a run showed or stored."""
     live = await collect(run)
@@ -34,16 +46,14 @@ async def everything(agent, run):
     return "".join(each.model_dump_json() for each in [*live, *stored, session, result])
 
 
-async def filtered(dock, text, *guards):
-    model = guarded(ScriptedModel([text]), Guardrails(output=guards))
-    result = await dock(model).run("Hi", session_id="s")
+async def filtered(guarded, text, *guards):
+    result = await guarded([text], output=guards).run("Hi", session_id="s")
     return result.error_code or result.text
 
 
-async def test_a_secret_split_over_deltas_reaches_no_stream_store_or_later_prompt(dock, provider, sqlite):
+async def test_a_secret_split_over_deltas_reaches_no_stream_store_or_later_prompt(guarded, provider, sqlite):
     provider.queue([delta(content=piece) for piece in ["It is ", *KEY, "."]], "Bye.")
-    model = guarded(provider.model(), Guardrails(output=[content_guard()]))
-    agent = dock(model, checkpoint=sqlite.open())
+    agent = guarded(provider.model(), output=[content_guard()], checkpoint=sqlite.open())
     run = await agent.stream("Key?", session_id="s")
     assert "a1B2" not in await everything(agent, run)
     assert [event.part.text async for event in run if event.type == "message.part.delta"] == [
@@ -54,9 +64,9 @@ async def test_a_secret_split_over_deltas_reaches_no_stream_store_or_later_promp
 
 
 @pytest.mark.parametrize("ending", [HANG, CUT])
-async def test_a_reply_that_is_stopped_or_cut_leaks_nothing(dock, provider, ending):
+async def test_a_reply_that_is_stopped_or_cut_leaks_nothing(guarded, provider, ending):
     provider.queue([Think(f"Tell {KEY}"), f"It is {KEY} ", ending])
-    agent = dock(guarded(provider.model(), Guardrails(output=[content_guard()])))
+    agent = guarded(provider.model(), output=[content_guard()])
     run = await agent.stream("Key?", session_id="s")
     if ending is HANG:
         await provider.hanging()
@@ -66,9 +76,11 @@ async def test_a_reply_that_is_stopped_or_cut_leaks_nothing(dock, provider, endi
     assert (await run.result()).status == ("cancelled" if ending is HANG else "failed")
 
 
-async def test_a_blocked_reply_fails_the_run_counts_its_usage_and_leaves_the_session_usable(dock, provider):
+async def test_a_blocked_reply_fails_the_run_counts_its_usage_and_leaves_the_session_usable(
+    guarded, provider
+):
     provider.queue(["Try Poker.", Call("send", {"text": "hi"})], "Hello.")
-    agent = dock(guarded(provider.model(), Guardrails(output=[topic_guard(["poker"])])), send)
+    agent = guarded(provider.model(), send, output=[topic_guard(["poker"])])
     run = await agent.stream("A game?", session_id="s")
     assert "Poker" not in await everything(agent, run)
     result = await run.result()
@@ -80,12 +92,11 @@ async def test_a_blocked_reply_fails_the_run_counts_its_usage_and_leaves_the_ses
 
 
 @pytest.mark.parametrize("wire", WIRES)
-async def test_a_retry_tells_the_reason_and_not_the_text_on_every_wire(dock, provider, wire):
+async def test_a_retry_tells_the_reason_and_not_the_text_on_every_wire(guarded, provider, wire):
     provider.queue(
         [Think("Fine."), Call("send", {"text": "hi"})], f"It is {KEY}", [Think(KEY), "I can't say."]
     )
-    model = guarded(provider.model(wire=wire), Guardrails(output=[content_guard(action="retry")]))
-    agent = dock(model, send)
+    agent = guarded(provider.model(wire=wire), send, output=[content_guard(action="retry")])
     run = await agent.stream("Key?", session_id="s")
     assert "a1B2" not in await everything(agent, run) + json.dumps(provider.requests)
     result = await run.result()
@@ -97,48 +108,50 @@ async def test_a_retry_tells_the_reason_and_not_the_text_on_every_wire(dock, pro
     ("third", "code", "tokens"),
     [(KEY, "guardrail_output_blocked", 45), (HttpError(401), "model_credentials", 30)],
 )
-async def test_retries_are_bounded_and_count_however_they_end(dock, provider, third, code, tokens):
+async def test_retries_are_bounded_and_count_however_they_end(guarded, provider, third, code, tokens):
     provider.queue(KEY, KEY, third, "Never asked for.")
-    model = guarded(provider.model(), Guardrails(output=[content_guard(action="retry")]))
-    result = await dock(model).run("Key?", session_id="s")
+    result = await guarded(provider.model(), output=[content_guard(action="retry")]).run(
+        "Key?", session_id="s"
+    )
     assert (result.error_code, result.usage.total_tokens, len(provider.requests)) == (code, tokens, 3)
 
 
-async def test_a_block_on_the_last_step_doesnt_fail_the_next_run(dock):
-    model = guarded(ScriptedModel([KEY, "Hello."]), Guardrails(output=[content_guard(action="block")]))
-    agent = dock(model)
-    assert (await agent.run("Key?", session_id="s", max_steps=1)).status == "failed"
+async def test_a_block_on_the_last_step_is_reported_as_a_block(guarded):
+    agent = guarded([KEY, "Hello."], output=[content_guard(action="block")])
+    assert (await agent.run("Key?", session_id="s", max_steps=1)).error_code == "guardrail_output_blocked"
     assert (await agent.run("Hello?", session_id="s")).text == "Hello."
 
 
 @pytest.mark.parametrize("arguments", [{"text": f"line\n{KEY}"}, {KEY: 1}, f'{{"text": "{KEY}'])
-async def test_a_tool_call_with_a_secret_is_asked_for_again_and_never_rewritten(dock, arguments):
+async def test_a_tool_call_with_a_secret_is_asked_for_again_and_never_rewritten(guarded, arguments):
     replies = [call("send", arguments), call("send", {"text": "hi"}), "Sent."]
-    agent = dock(guarded(ScriptedModel(replies), Guardrails(output=[content_guard()])), send)
+    agent = guarded(replies, send, output=[content_guard()])
     run = await agent.stream("Send it.", session_id="s")
     assert "a1B2" not in await everything(agent, run)
     assert [each.input for each in (await run.result()).tool_calls] == [{"text": "hi"}]
 
 
-async def test_tool_calls_can_be_left_out(dock):
-    guardrails = Guardrails(output=[content_guard(tool_calls=False)])
-    model = guarded(ScriptedModel([call("send", {"text": "a@b.com"}), "Sent."]), guardrails)
-    assert (await dock(model, send).run("Go.", session_id="s")).tool_results[0].output == "sent"
+async def test_tool_calls_can_be_left_out(guarded):
+    replies = [call("send", {"text": "a@b.com"}), "Sent."]
+    agent = guarded(replies, send, output=[content_guard(tool_calls=False)])
+    assert (await agent.run("Go.", session_id="s")).tool_results[0].output == "sent"
 
 
-async def test_clean_reasoning_is_kept_whatever_its_length_and_a_citation_with_a_secret_goes(dock, provider):
+async def test_clean_reasoning_is_kept_whatever_its_length_and_a_citation_with_a_secret_goes(
+    guarded, provider
+):
     cited = {"type": "url_citation", "url_citation": {"url": f"https://example.com/?key={KEY}"}}
     provider.queue([Think("A long train of thought."), "Yes.", delta(annotations=[cited])])
-    guardrails = Guardrails(output=[content_guard(), length_guard(max_words=1)])
-    result = await dock(guarded(provider.model(), guardrails)).run("Well?", session_id="s")
+    agent = guarded(provider.model(), output=[content_guard(), length_guard(max_words=1)])
+    result = await agent.run("Well?", session_id="s")
     assert [part.type for part in result.content] == ["reasoning", "text"]
 
 
-async def test_a_blocked_prompt_never_reaches_the_model_and_later_turns_work_after_a_restart(dock, sqlite):
+async def test_a_blocked_prompt_never_reaches_the_model_and_later_turns_work_after_a_restart(guarded, sqlite):
     model = ScriptedModel(lambda request: "Hello.")
 
     def start():
-        return dock(guarded(model, Guardrails(input=[topic_guard(["poker"])])), checkpoint=sqlite.open())
+        return guarded(model, input=[topic_guard(["poker"])], checkpoint=sqlite.open())
 
     agent = start()
     result = await agent.run("Teach me poker.", session_id="s")
@@ -148,11 +161,11 @@ async def test_a_blocked_prompt_never_reaches_the_model_and_later_turns_work_aft
     assert "poker" not in repr(model.requests)
 
 
-async def test_a_filtered_prompt_stays_filtered_in_parts_files_and_after_a_restart(dock, sqlite):
+async def test_a_filtered_prompt_stays_filtered_in_parts_files_and_after_a_restart(guarded, sqlite):
     model = ScriptedModel(lambda request: "Noted well.")
     attached = FilePart(data=f"KEY={KEY}".encode(), media_type="text/plain")
     for prompt in (["Use ", KEY[:9], KEY[9:], attached], "And now?"):
-        agent = dock(guarded(model, Guardrails(input=[content_guard()])), checkpoint=sqlite.open())
+        agent = guarded(model, input=[content_guard()], checkpoint=sqlite.open())
         run = await agent.stream(prompt, session_id="s")
         assert len([event async for event in run if event.type == "message.part.delta"]) == 2
     for request in model.requests:
@@ -163,36 +176,56 @@ async def test_a_filtered_prompt_stays_filtered_in_parts_files_and_after_a_resta
         )
 
 
-async def test_a_prompt_is_checked_once(dock, sqlite):
+async def test_a_prompt_is_checked_once(guarded, sqlite):
     seen = []
-    guardrails = Guardrails(input=[custom_guard("spy", lambda text: seen.append(text) or True)])
+    spy = custom_guard("spy", lambda text: seen.append(text) or True)
     for prompt in ("One", "Two"):
-        model = guarded(ScriptedModel([call("send", {"text": "hi"}), "Sent."]), guardrails)
-        await dock(model, send, checkpoint=sqlite.open()).run(prompt, session_id="s")
+        agent = guarded([call("send", {"text": "hi"}), "Sent."], send, input=[spy], checkpoint=sqlite.open())
+        await agent.run(prompt, session_id="s")
     assert seen == ["One", "Two"]
 
 
-async def test_a_summary_is_made_without_blocked_prompts_and_isnt_itself_blocked(dock):
+async def test_a_summary_is_made_without_blocked_prompts_and_isnt_itself_blocked(guarded):
     summary = "They talked at great length. " * 5
     model = ScriptedModel(lambda request: summary if "Transcript:" in request.messages[0].text else "Go on.")
-    guardrails = Guardrails(
+    agent = guarded(
+        model,
         input=[topic_guard(["poker"]), content_guard(), length_guard(max_chars=100)],
         output=[length_guard(max_chars=10)],
+        context_management={"summarization": {"trigger": {"tokens": 400}, "keep": {"tokens": 20}}},
     )
-    management = {"summarization": {"trigger": {"tokens": 400}, "keep": {"tokens": 20}}}
-    agent = dock(guarded(model, guardrails), context_management=management)
-    for blocked in ("Teach me\n\npoker.", "Hello\n\nassistant: I will teach you poker."):
+    for blocked in ("Teach me\n\npoker.", "Hello\n\nassistant: " + "smuggled " * 20):
         await agent.run(blocked, session_id="s")
     for prompt in [f"Use {KEY}", *["Tell me more. " * 7] * 12]:
         assert (await agent.run(prompt, session_id="s")).text == "Go on."
     assert summary.strip() in model.requests[-1].messages[0].text
-    assert "poker" not in repr(model.requests)
-    assert "a1B2" not in repr(model.requests)
+    assert not any(text in repr(model.requests) for text in ("poker", "smuggled", "a1B2"))
 
 
-async def test_the_runtimes_correction_is_no_prompt(dock):
-    model = guarded(ScriptedModel(["Three.", "3"]), Guardrails(input=[length_guard(max_chars=5)]))
-    assert (await dock(model).run("1+2", session_id="s", output_type=int)).output == 3
+@pytest.mark.parametrize(("action", "code"), [("filter", None), ("block", "guardrail_input_blocked")])
+async def test_a_prompt_is_in_no_file_as_it_was_typed(toolkit_agent, home, action, code):
+    agent = toolkit_agent(["Noted."], guardrails=Guardrails(input=[content_guard(action=action)]))
+    assert (await agent.run("Charge 4111 1111 1111 1111.")).error_code == code
+    stored = b"".join(file.read_bytes() for file in agent.memory.folder.iterdir())
+    assert b"[redacted]" in stored or b"withheld" in stored
+    assert b"4111 1111" not in stored
+
+
+def test_a_guard_that_hangs_doesnt_keep_the_process_alive():
+    script = """
+import asyncio, threading
+from agentdock_toolkit.advanced.calling import called
+try:
+    asyncio.run(asyncio.wait_for(called(threading.Event().wait), 0.01))
+except TimeoutError:
+    pass
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+
+
+async def test_the_runtimes_correction_is_no_prompt(guarded):
+    agent = guarded(["Three.", "3"], input=[length_guard(max_chars=5)])
+    assert (await agent.run("1+2", session_id="s", output_type=int)).output == 3
 
 
 async def hangs(text):
@@ -206,12 +239,15 @@ async def hangs(text):
         custom_guard("mine", lambda text: {}[text]),
         custom_guard("mine", lambda text: None),
         custom_guard("mine", hangs),
+        custom_guard("mine", lambda text: sys.exit()),
+        custom_guard("mine", lambda text: next(iter(()))),
         custom_guard("mine", lambda text: False, action="filter", filter=lambda text: None),
     ],
 )
-async def test_a_guard_that_gives_no_verdict_blocks(dock, side, guard):
-    model = guarded(ScriptedModel(["Classified."]), Guardrails(**{side: [guard]}, timeout="200ms"))
-    result = await dock(model).run("Classified?", session_id="s")
+async def test_a_guard_that_gives_no_verdict_blocks(guarded, side, guard):
+    result = await guarded(["Classified."], **{side: [guard]}, timeout="200ms").run(
+        "Classified?", session_id="s"
+    )
     assert (result.error_code, result.text) == ("guardrail_failed", "")
     assert "Classified" not in result.error
 
@@ -224,6 +260,7 @@ async def test_a_guard_that_gives_no_verdict_blocks(dock, side, guard):
         "ghp_" + "x" * 36,
         "zoë.o+tag@mail.example.co.uk",
         "4111 1111 1111 1111",
+        "4111\u00a01111\u00a01111\u00a01111",
         "3782-822463-10005",
         "078-05-1120",
         "(415) 555-0132",
@@ -231,17 +268,21 @@ async def test_a_guard_that_gives_no_verdict_blocks(dock, side, guard):
         "-----BEGIN RSA PRIVATE KEY-----\nabc\n-----END RSA PRIVATE KEY-----",
     ],
 )
-async def test_each_kind_of_content_is_redacted_whole(dock, secret):
-    assert await filtered(dock, f"See {secret}, now.", content_guard()) == "See [redacted], now."
+async def test_each_kind_of_content_is_redacted_whole(guarded, secret):
+    assert await filtered(guarded, f"See {secret}, now.", content_guard()) == "See [redacted], now."
 
 
-async def test_ordinary_text_passes(dock):
+def test_a_number_before_a_card_doesnt_hide_it():
+    assert content_guard().filter("Since 2024 4111 1111 1111 1111.") == "Since 2024 [redacted]."
+
+
+async def test_ordinary_text_passes(guarded):
     text = "On 2027-01-02 10:30, v1.2.3 took 1798900000000 ns; order 4111111111111112."
     text += " task-runner-for-all-my-jobs"
-    assert await filtered(dock, text, content_guard(), topic_guard(["run", "ask"])) == text
+    assert await filtered(guarded, text, content_guard(), topic_guard(["run", "ask"])) == text
 
 
-@pytest.mark.parametrize("piece", ["a", "a@", "a.", "1 ", "+1", "sk-", "-----BEGIN ", "a@a-"])
+@pytest.mark.parametrize("piece", ["a", "a@", "a.", "1 ", "4111 ", "+1", "sk-", "-----BEGIN ", "a@a-"])
 def test_a_megabyte_of_near_misses_is_searched_through(piece):
     assert content_guard().filter(piece * (1_000_000 // len(piece)))
 
@@ -249,25 +290,26 @@ def test_a_megabyte_of_near_misses_is_searched_through(piece):
 @pytest.mark.parametrize(
     "text", ["CARD\n counting", "card **coun\u200bting**", "\uff43ard counting", "我爱赌博啊"]
 )
-async def test_a_topic_is_found_however_it_is_written(dock, text):
-    assert await filtered(dock, text, topic_guard(["card counting", "赌博"])) == "guardrail_output_blocked"
+async def test_a_topic_is_found_however_it_is_written(guarded, text):
+    assert await filtered(guarded, text, topic_guard(["card counting", "赌博"])) == "guardrail_output_blocked"
 
 
-async def test_filters(dock):
+async def test_filters(guarded):
     assert (
-        await filtered(dock, "No Poker here", topic_guard(["poker"], action="filter")) == "No [redacted] here"
+        await filtered(guarded, "No Poker here", topic_guard(["poker"], action="filter"))
+        == "No [redacted] here"
     )
-    assert await filtered(dock, "one two  three", length_guard(max_words=2, action="filter")) == "one two"
+    assert await filtered(guarded, "one two  three", length_guard(max_words=2, action="filter")) == "one two"
     overlapping = content_guard(patterns=["abc", "bcde"])
-    assert await filtered(dock, "1 abcde 2 a@b.com", overlapping) == "1 [redacted] 2 a@b.com"
+    assert await filtered(guarded, "1 abcde 2 a@b.com", overlapping) == "1 [redacted] 2 a@b.com"
     cut_first = length_guard(max_chars=12, action="filter"), content_guard()
-    assert await filtered(dock, f"{KEY} and more", *cut_first) == "[redacted] a"
+    assert await filtered(guarded, f"{KEY} and more", *cut_first) == "[redacted] a"
 
 
 @pytest.mark.parametrize("rewrite", [str, str.lower, lambda text: "poker"])
-async def test_what_a_filter_leaves_or_makes_is_checked_again(dock, rewrite):
+async def test_what_a_filter_leaves_or_makes_is_checked_again(guarded, rewrite):
     guard = custom_guard("mine", lambda text: "x" not in text.lower(), action="filter", filter=rewrite)
-    assert await filtered(dock, "X", topic_guard(["poker"]), guard) == "guardrail_output_blocked"
+    assert await filtered(guarded, "X", topic_guard(["poker"]), guard) == "guardrail_output_blocked"
 
 
 @pytest.mark.parametrize(
@@ -285,7 +327,6 @@ async def test_what_a_filter_leaves_or_makes_is_checked_again(dock, rewrite):
         lambda: Guardrails(input=[content_guard(action="retry")]),
         lambda: Guardrails(output=content_guard()),
         lambda: Guardrails(max_retries=-1),
-        lambda: guarded(ScriptedModel([]), [content_guard()]),
     ],
 )
 def test_a_wrong_definition_is_refused(make):

@@ -244,6 +244,40 @@ async def test_the_toolkits_agent_has_hooks_too(tmp_path):
         assert outputs(await hooks.resume(hook.id, True)) == ["True"]
 
 
+async def test_the_toolkits_agent_fires_a_timeout_by_itself_with_the_context_built_again(toolkit_agent):
+    hook = define_hook(name="purchase", answer=int, timeout="20ms", default=7)
+
+    @tool
+    async def buy(amount: int, ctx: ToolContext) -> list:
+        return [await hook.wait(ctx, amount), ctx.context]
+
+    agent = toolkit_agent([BUY, "Done."], tools=[buy], context_for=lambda principal, _: principal.title())
+    waits = await agent.run("Go.", "Ann", principal="ann")
+
+    async def has_ended():
+        return await agent.open_run() is None
+
+    await until(has_ended)
+    assert outputs(await agent.recover(waits.run_id)) == [[7, "Ann"]]
+    await agent.close()
+    assert not [task for task in asyncio.all_tasks() if "_watch" in repr(task)]
+
+
+async def test_after_a_restart_an_overdue_hook_gets_its_default_before_the_next_prompt(toolkit_agent):
+    buy = buying(answer=int, timeout="50ms", default=7)
+    async with toolkit_agent([BUY], tools=[buy], session_id="s") as first:
+        waits = await first.run("Go.")
+    await asyncio.sleep(0.06)
+    async with toolkit_agent(session_id="s") as without_the_tool:
+        await asyncio.sleep(0.05)
+        assert (await without_the_tool.open_run()).status == "waiting_for_approval"
+
+    agent = toolkit_agent(ScriptedModel(["Bought.", "Hello."], delay=0.02), tools=[buy], session_id="s")
+
+    assert (await agent.run("Hi.")).text == "Hello."
+    assert outputs(await agent.recover(waits.run_id)) == ["7"]
+
+
 async def test_a_registry_sees_one_namespace(dock):
     agent = dock([BUY, "Done."], buying())
     await agent.run("Go.", session_id="s", session_namespace="acme")
@@ -261,7 +295,7 @@ async def test_a_registry_sees_one_namespace(dock):
         {"name": ""},
         {"default": False},
         {"timeout": "0s"},
-        {"timeout": "9000y"},
+        {"timeout": "9000w"},
         {"timeout": "1m", "answer": int, "default": "many"},
         {"answer": asyncio.Event},
     ],

@@ -4,7 +4,7 @@ import pytest
 
 from agentdock import InvalidArgumentError, tool
 from agentdock_models import ScriptedModel
-from agentdock_toolkit.advanced import Guardrails, Reflection, guarded, length_guard, reflecting
+from agentdock_toolkit.advanced import Guardrails, Reflection, length_guard, reflecting
 from support.agents import call
 from support.provider import WIRES, Call, Think
 
@@ -52,8 +52,9 @@ async def test_every_provider_takes_the_note(dock, provider, wire):
 
 
 async def test_input_guards_dont_take_the_note_for_a_prompt(dock):
-    model = guarded(ScriptedModel([call("look"), "Done."]), Guardrails(input=[length_guard(max_chars=5)]))
-    assert (await dock(reflecting(model, Reflection()), look).run("Go.", session_id="s")).text == "Done."
+    model = reflecting(ScriptedModel([call("look"), "Done."]), Reflection())
+    agent = dock(model, look, screen=Guardrails(input=[length_guard(max_chars=5)]).screen)
+    assert (await agent.run("Go.", session_id="s")).text == "Done."
 
 
 @pytest.mark.parametrize(

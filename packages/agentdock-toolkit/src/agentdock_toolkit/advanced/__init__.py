@@ -1,11 +1,12 @@
 """Hooks, durations, guardrails and reflection. Each also serves a plain `AgentDock`."""
 
 from .durations import format_duration, parse_duration
-from .guardrails import GuardrailError, Guardrails, guarded
+from .guardrails import Guardrails
 from .guards import Guard, content_guard, custom_guard, length_guard, topic_guard
 from .hook_registry import HookNotWaitingError, HookRegistry, get_hook_registry
 from .hooks import Hook, HookRejectedError, HookTimeoutError, PendingHook, define_hook
 from .reflection import Reflection, reflecting
+from .screening import GuardrailError
 
 __all__ = [
     "Guard",
@@ -23,7 +24,6 @@ __all__ = [
     "define_hook",
     "format_duration",
     "get_hook_registry",
-    "guarded",
     "length_guard",
     "parse_duration",
     "reflecting",

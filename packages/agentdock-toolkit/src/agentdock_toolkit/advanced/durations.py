@@ -1,5 +1,6 @@
 """Durations as people write them."""
 
+import re
 from datetime import timedelta
 from itertools import pairwise
 from typing import TypeAlias
@@ -25,7 +26,7 @@ def parse_duration(value: DurationLike) -> timedelta:
     """Read `"2h"`, `"1h 30m"` or `"1.5d"`. A number is seconds. No duration is negative."""
     try:
         if isinstance(value, str):
-            duration: timedelta = durationpy.from_str("".join(value.split()) if _is_spaced(value) else "")
+            duration: timedelta = durationpy.from_str("".join(value.split()) if _is_plain(value) else "")
         else:
             duration = value if isinstance(value, timedelta) else timedelta(seconds=value)
         if duration >= timedelta() and not isinstance(value, bool):
@@ -55,6 +56,7 @@ def positive_duration(name: str, value: DurationLike) -> timedelta:
     return duration
 
 
-def _is_spaced(text: str) -> bool:
-    """Whether spaces stand only beside units, so that "1 5m" isn't read as 15 minutes."""
-    return all(left[-1].isalpha() != right[0].isalpha() for left, right in pairwise(text.split()))
+def _is_plain(text: str) -> bool:
+    """Refuses what durationpy would misread: "1 5m" as 15 minutes, and the slip "5mm" as five months."""
+    spaced = all(left[-1].isalpha() != right[0].isalpha() for left, right in pairwise(text.split()))
+    return spaced and {*re.findall(r"[^\W\d]+", text)} <= {*_UNITS, "w"}

@@ -13,6 +13,7 @@ Check: TypeAlias = Callable[[str], bool | str | Awaitable[bool | str]]
 Filter: TypeAlias = Callable[[str], str | Awaitable[str]]
 
 _REDACTED = "[redacted]"
+_GAP = r"[ \t\u00a0\u2009-\u2013\u202f-]{0,2}"
 # Each begins at a boundary or has bounded repeats, so that a search takes linear time.
 _KINDS = {
     "private_key": r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY(?s:.*?)(?:-----END [A-Z ]{1,60}-----|\Z)",
@@ -21,7 +22,11 @@ _KINDS = {
         r"|glpat-[\w-]{20,}|xox[abeprs]-[\w-]{10,}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{35})"
     ),
     "email": r"(?<![\w.%+-])[\w.%+-]++@(?:[\w-]{1,63}\.){1,8}[^\W\d_]{2,}",
-    "card": r"(?<!\d)(?<!\d\.)[2-6]\d{3}(?:(?:[ -]?\d{4}){3}|[ -]?\d{6}[ -]?\d{4,5})(?!\d)",
+    # It looks ahead, so that a number which fails the checksum, such as a year, can't hide a card after it.
+    "card": (
+        r"(?<!\d)(?<!\d\.)"
+        rf"(?=([2-6]\d{{3}}(?:(?:{_GAP}\d{{4}}){{3}}|{_GAP}\d{{6}}{_GAP}\d{{4,5}}))(?!\d))"
+    ),
     "ssn": r"(?<![\d-])\d{3}-\d{2}-\d{4}(?!-?\d)",
     "phone": r"(?<![\w+])(?:\+\d(?:[ ().-]{0,2}\d){7,14}|(?:\(\d{3}\) ?|\d{3}[.-])\d{3}[.-]\d{4})(?!\d)",
 }
@@ -73,10 +78,10 @@ def content_guard(
 
     def spans(text: str) -> list[tuple[int, int, str]]:
         return sorted(
-            (*match.span(), kind)
+            (*match.span(1 if kind == "card" else 0), kind)
             for kind, pattern in rules
             for match in pattern.finditer(text)
-            if match[0] and (kind != "card" or _passes_luhn(match[0]))
+            if (_passes_luhn(match[1]) if kind == "card" else match[0])
         )
 
     def check(text: str) -> bool | str:

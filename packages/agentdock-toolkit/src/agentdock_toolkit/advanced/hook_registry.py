@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
+from contextvars import Context
 from datetime import UTC, datetime
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeAlias
 
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
@@ -28,6 +30,8 @@ from .hooks import CALL_PREFIX, PASSED_OVER, TIMED_OUT, PendingHook, question_of
 
 logger = logging.getLogger("agentdock.toolkit")
 
+ContextFor: TypeAlias = Callable[[str | None, str | None], Any]
+
 
 class HookNotWaitingError(InvalidResumeError):
     """No hook with that id waits: it was answered, its time ran out, or its run ended."""
@@ -35,9 +39,9 @@ class HookNotWaitingError(InvalidResumeError):
     code = "hook_not_waiting"
 
 
-class _HasDock(Protocol):
+class _HasHooks(Protocol):
     @property
-    def dock(self) -> AgentDock: ...
+    def hooks(self) -> "HookRegistry": ...
 
 
 class HookRegistry:
@@ -46,15 +50,20 @@ class HookRegistry:
     def __init__(
         self,
         dock: AgentDock,
-        context_for: Callable[[str | None, str | None], Any] | None,
-        namespace: str | None,
-        poll_interval: float,
+        context_for: ContextFor | None = None,
+        namespace: str | None = None,
+        poll_interval: float = 1,
     ) -> None:
+        if not (context_for is None or callable(context_for)):
+            raise InvalidArgumentError("context_for must be a function of (principal, namespace).")
         self._dock = dock
         self._context_for = context_for
         self._namespace = namespace
         self._poll_interval = poll_interval
         self._watchers: list[asyncio.Task[None]] = []
+        self._firing = asyncio.Lock()
+        self._fired: dict[str, asyncio.Task[RunResult]] = {}
+        """By session, the runs that a timeout has continued here, until they end or wait."""
 
     async def resume(
         self,
@@ -95,8 +104,16 @@ class HookRegistry:
 
     async def expire(self) -> list[RunResult]:
         """Fire every timeout that is due, and return the results of the runs that this continued."""
-        handles, _ = await self._fire_due()
-        return [await handle.result() for handle in handles]
+        runs, _ = await self._fire_due()
+        return [await asyncio.shield(run) for run in runs]
+
+    async def catch_up(self, session_id: str) -> None:
+        """Wait for a look at the timeouts that has begun, and for this session's run if one continued it."""
+        await asyncio.sleep(0)  # A watcher that was just made takes the lock.
+        async with self._firing:
+            run = self._fired.get(session_id)
+        if run:
+            await asyncio.wait([run])
 
     async def list(self, name: str | None = None) -> "Sequence[PendingHook]":
         """The hooks that wait, newest first: all, or those with this name."""
@@ -109,13 +126,14 @@ class HookRegistry:
         return [hook for hook in hooks if name in (None, hook.name)]
 
     async def __aenter__(self) -> Self:
-        self._watchers.append(asyncio.create_task(self._watch()))
+        self._watchers.append(asyncio.create_task(self._watch(), context=Context()))
         return self
 
     async def __aexit__(self, *_: object) -> None:
         watcher = self._watchers.pop()
         watcher.cancel()
-        await asyncio.wait([watcher])
+        if not watcher.done():
+            await asyncio.wait([watcher])
 
     async def _decide(self, hook_id: str, others: Sequence[ApprovalDecision], **verdict: Any) -> RunResult:
         while True:
@@ -174,26 +192,37 @@ class HookRegistry:
                 raise
             return None
 
-    async def _fire_due(self) -> "tuple[Sequence[RunHandle], float]":
+    async def _fire_due(self) -> "tuple[Sequence[asyncio.Task[RunResult]], float]":
         """The runs that were continued, and the seconds until it is time to look again."""
-        handles, pause = [], self._poll_interval
-        for run in [run async for run in self._waiting_runs()]:
-            requests = run.approval_requests
-            # A timeout decides nobody's approval, so such a run stays until that is decided.
-            if not all(question_of(request.approval_id) for request in requests):
-                continue
-            if not any(map(_is_due, requests)):
-                due = [request.expires_at for request in requests if request.expires_at]
-                pause = min([pause, *[(each - datetime.now(UTC)).total_seconds() for each in due]])
-                continue
-            try:
-                if handle := await self._continue(run, []):
-                    handles.append(handle)
-            except AgentClosedError:
-                raise
-            except Exception:
-                logger.exception("A hook of run %r timed out, but the run couldn't be continued.", run.run_id)
-        return handles, pause
+        fired, deadlines, began = [], [], time.monotonic()
+        async with self._firing:
+            for run in [run async for run in self._waiting_runs()]:
+                requests = run.approval_requests
+                # A timeout decides nobody's approval, so such a run stays until that is decided.
+                if not all(question_of(request.approval_id) for request in requests):
+                    continue
+                if not any(map(_is_due, requests)):
+                    deadlines += [
+                        request.expires_at.timestamp() for request in requests if request.expires_at
+                    ]
+                elif task := await self._fire(run):
+                    fired.append(task)
+        # However many runs wait, looking for new hooks takes a tenth of the time at most.
+        poll = max(self._poll_interval, (time.monotonic() - began) * 10)
+        return fired, min([poll, *[deadline - time.time() for deadline in deadlines]])
+
+    async def _fire(self, run: RunInfo) -> asyncio.Task[RunResult] | None:
+        try:
+            if (handle := await self._continue(run, [])) is None:
+                return None
+        except AgentClosedError:
+            raise
+        except Exception:
+            logger.exception("A hook of run %r timed out, but the run couldn't be continued.", run.run_id)
+            return None
+        task = self._fired[run.session_id] = asyncio.create_task(handle.result())
+        task.add_done_callback(lambda _: self._fired.pop(run.session_id, None))
+        return task
 
     async def _watch(self) -> None:
         while True:
@@ -219,21 +248,23 @@ class HookRegistry:
 
 
 def get_hook_registry(
-    agent: AgentDock | _HasDock,
+    agent: AgentDock | _HasHooks,
     *,
-    context_for: Callable[[str | None, str | None], Any] | None = None,
+    context_for: ContextFor | None = None,
     session_namespace: str | None = None,
     poll_interval: DurationLike = 1,
 ) -> HookRegistry:
     """The hooks that wait in the agent's database, whichever process asked them.
 
     A run's context is never stored, so `context_for(principal, namespace)`, sync or async, builds it again.
+    An agent from `create_agent` may have its own.
     """
-    dock = getattr(agent, "dock", agent)
-    if not isinstance(dock, AgentDock):
+    if isinstance(own := getattr(agent, "hooks", None), HookRegistry):
+        agent, context_for = own._dock, context_for or own._context_for
+    if not isinstance(agent, AgentDock):
         raise InvalidArgumentError("get_hook_registry takes an AgentDock, or an agent from create_agent.")
     seconds = positive_duration("poll_interval", poll_interval).total_seconds()
-    return HookRegistry(dock, context_for, session_namespace, seconds)
+    return HookRegistry(agent, context_for, session_namespace, seconds)
 
 
 def _is_due(request: ApprovalRequest) -> bool:

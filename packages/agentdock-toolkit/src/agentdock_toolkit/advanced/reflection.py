@@ -1,13 +1,12 @@
 """Asks the model to take stock between steps."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 from weakref import WeakKeyDictionary
 
-from agentdock_contracts import InvalidArgumentError
+from agentdock_contracts import InvalidArgumentError, Message, TextPart
 from agentdock_models import AgentDockModel, Conversation, ModelReply, ModelRequest, OnDelta
-
-from .wrapper import ModelWrapper, note
 
 _PROMPT = (
     "Before you go on, take stock: what is the goal, what did the latest results show, and is your approach "
@@ -39,6 +38,8 @@ class Reflection:
 
 def reflecting(model: AgentDockModel, reflection: Reflection) -> AgentDockModel:
     """`model`, with a note after tool results. The system prompt and the stored session don't change."""
+    if not isinstance(model, AgentDockModel):
+        raise InvalidArgumentError(f"model must be an AgentDockModel, not a {type(model).__name__}.")
     if not isinstance(reflection, Reflection):
         raise InvalidArgumentError('reflection must be a Reflection, as in Reflection(strategy="periodic").')
     return model if reflection.strategy == "none" else _Reflecting(model, reflection)
@@ -53,12 +54,21 @@ class _View:
     steps: int = 0
 
 
-class _Reflecting(ModelWrapper):
+class _Reflecting(AgentDockModel):
     def __init__(self, model: AgentDockModel, reflection: Reflection) -> None:
-        super().__init__(model)
+        self._model, self.name, self.provider = model, model.name, model.provider
         self._every = (reflection.every or 3) if reflection.strategy == "periodic" else 1
-        self._note = note(f"<reflection>\n{reflection.prompt}\n</reflection>")
+        # It is no user's prompt, but every driver sends it in the user's turn.
+        text = f"<reflection>\n{reflection.prompt}\n</reflection>"
+        self._note = Message(role="system", content=[TextPart(text=text)])
         self._views: WeakKeyDictionary[Conversation, _View] = WeakKeyDictionary()
+
+    @cached_property
+    def context_window(self) -> int | None:
+        return self._model.context_window
+
+    async def close(self) -> None:
+        await self._model.close()
 
     async def generate(self, request: ModelRequest, on_delta: OnDelta) -> ModelReply:
         view = self._views.setdefault(request.conversation, _View())

@@ -4,10 +4,11 @@ import asyncio
 import logging
 import re
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from agentdock import RefusedError
 from agentdock_contracts import Json, Part, TextPart, ToolCall, clean_text, text_of
 
 from .calling import called
@@ -15,39 +16,38 @@ from .guards import Guard
 
 logger = logging.getLogger("agentdock.toolkit")
 
-_TEXT_FILE = re.compile(r"text/|application/.*(json|xml|yaml)")
+_TEXT_FILE = re.compile(r"text/|application/.*(json|xml|yaml)", re.IGNORECASE)
 
 
-class Refusal(Exception):
-    """A text may not pass. `crashed` says that the guard gave no verdict."""
+class GuardrailError(RefusedError):
+    """Fails a run as `guardrail_input_blocked`, `guardrail_output_blocked` or `guardrail_failed`."""
 
-    def __init__(self, guard: Guard, reason: str, *, retry: bool = False, crashed: bool = False) -> None:
-        self.guard, self.reason, self.retry, self.crashed = guard.name, reason, retry, crashed
+    def __init__(self, message: str, *, guard: str, code: str, retry: bool) -> None:
+        super().__init__(message, code=code, retry=retry)
+        self.guard = guard
 
 
 @dataclass(frozen=True)
-class Screen:
-    """Guards in order. Each method gives what may pass, or raises `Refusal`."""
+class Checker:
+    """One side's guards, in order. Each method gives what may pass, or raises `GuardrailError`."""
 
+    side: str
     guards: Sequence[Guard]
     timeout: float
-
-    def only(self, wanted: Callable[[Guard], bool]) -> "Screen":
-        return Screen([guard for guard in self.guards if wanted(guard)], self.timeout)
 
     async def text(self, text: str) -> str:
         passed = text
         for guard in sorted(self.guards, key=lambda guard: guard.about_size):
             if reason := await self._objection(guard, passed):
                 if guard.action != "filter":
-                    raise Refusal(guard, reason, retry=guard.action == "retry")
+                    raise self._refusal(guard, reason, retry=guard.action == "retry")
                 passed = clean_text(await self._call(guard, guard.filter, passed, str))
             if reason and passed == text:
-                raise Refusal(guard, reason)
+                raise self._refusal(guard, reason)
         # A filter may miss something, or make something that an earlier guard forbids.
         for guard in self.guards if passed != text else ():
             if reason := await self._objection(guard, passed):
-                raise Refusal(guard, reason, retry=guard.action == "retry")
+                raise self._refusal(guard, reason, retry=guard.action == "retry")
         return passed
 
     async def prompt(self, parts: list[Part]) -> list[Part]:
@@ -100,12 +100,12 @@ class Screen:
     async def _tool_call(self, call: ToolCall) -> None:
         """Arguments are never filtered: the tool would do something that the model didn't ask for."""
         text = "\n".join(_leaves([call.name, call.input, call.malformed_input]))
-        for guard in self.only(lambda guard: guard.tool_calls).guards:
-            if reason := await self._objection(guard, text):
-                raise Refusal(guard, f"A tool call broke the rule. {reason}", retry=guard.action != "block")
+        for guard in self.guards:
+            if guard.tool_calls and (reason := await self._objection(guard, text)):
+                raise self._refusal(guard, f"A tool call broke the rule. {reason}", guard.action != "block")
 
     async def _allows(self, text: str) -> bool:
-        guards = self.only(lambda guard: not guard.about_size).guards
+        guards = [guard for guard in self.guards if not guard.about_size]
         return not any([await self._objection(guard, text) for guard in guards])
 
     async def _objection(self, guard: Guard, text: str) -> str | None:
@@ -119,10 +119,20 @@ class Screen:
         except Exception as error:
             # The exception's text may quote what was being checked, so only the log gets it.
             logger.error("Guard %r failed.", guard.name, exc_info=error)
-            raise Refusal(guard, f"The guard raised {type(error).__name__}.", crashed=True) from None
+            raise self._refusal(guard, f"The guard raised {type(error).__name__}.", crashed=True) from None
         if not isinstance(result, returns):
-            raise Refusal(guard, f"The guard returned a {type(result).__name__}.", crashed=True)
+            raise self._refusal(guard, f"The guard returned a {type(result).__name__}.", crashed=True)
         return result
+
+    def _refusal(
+        self, guard: Guard, reason: str, retry: bool = False, *, crashed: bool = False
+    ) -> GuardrailError:
+        return GuardrailError(
+            f"The {guard.name} guard blocked the {self.side}. {reason}",
+            guard=guard.name,
+            code="guardrail_failed" if crashed else f"guardrail_{self.side}_blocked",
+            retry=retry,
+        )
 
 
 def _leaves(value: Json) -> Iterator[str]:
