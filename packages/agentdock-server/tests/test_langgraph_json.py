@@ -312,7 +312,6 @@ def test_a_file_that_is_no_json_object_is_named(project, text):
 
 
 async def test_an_index_names_its_model_by_provider(project):
-    pytest.importorskip("langchain", reason="LangGraph reads provider:model through it.")
     models = set()
 
     async def embed(request):
