@@ -17,6 +17,7 @@ from agentdock_contracts import (
     AudioPart,
     FilePart,
     ImagePart,
+    InvalidValueError,
     TextPart,
     ToolCall,
     ToolErrorCode,
@@ -28,7 +29,7 @@ from agentdock_contracts import (
 from ..journal.entries import CallAnswered, CallStarted, CallSuspended
 from ..journal.run_state import CallState
 from ..tools.context import Suspension, ToolContext, ToolError
-from ..values import InvalidValueError, normalize
+from ..values import normalize
 from .answers import failure
 from .checks import CheckedCall
 from .phase import Phase
@@ -99,6 +100,7 @@ def _context(phase: Phase, call: CheckedCall, key: str) -> ToolContext:
         session_id=order.address.session_id,
         session_namespace=order.address.namespace,
         decisions=tuple(call.state.decisions),
+        all_decisions=tuple(call.state.all_decisions),
         _report=_reporter(phase, call.state),
         _phase=phase,
     )
