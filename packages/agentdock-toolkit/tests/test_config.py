@@ -69,6 +69,7 @@ def test_an_empty_file_sets_nothing(project, name, text):
         ("yaml", b"modles:", "modles is not a known key"),
         ("yaml", b"held_back: x", "held_back is not a known key"),
         ("yaml", b"maxSteps: 0", "maxSteps: Input should be greater"),
+        ("yaml", b"models: {contextWindow: 1}", "contextWindow: Input should be greater"),
         ("yaml", b"maxSteps: yes", "maxSteps: Input should be a valid integer"),
         ("yaml", b"maxSteps: 1\nmaxSteps: 2", "'maxSteps' is given twice"),
         ("yaml", b"maxSteps: 1\nmax_steps: 2", "'max_steps' is given twice"),

@@ -224,3 +224,10 @@ async def test_a_default_window_stands_in_only_for_an_unknown_one(dock, window, 
     assert bool(summarizer.requests) == summarized
     with pytest.raises(InvalidArgumentError, match="default_window"):
         dock(model, context_management=summarizing(summarizer, default_window=1000))
+
+
+async def test_a_summary_ends_however_small_the_window(dock):
+    management = summarizing(summaries(context_window=1), trigger=2)
+    agent = dock(["Hello.", "Bye."], context_management=management)
+    await agent.run("Hi.", session_id="s")
+    assert (await agent.run("Again.", session_id="s", usage_limits={"max_requests": 50})).text == "Bye."

@@ -69,7 +69,8 @@ class Models(_Section):
     default_provider: _Text | None = None
     tiers: Tiers = Tiers()
     custom_providers: dict[str, CustomProvider] = Field(default_factory=dict)
-    context_window: _Count | None = None
+    context_window: Annotated[int, Field(ge=4096, le=10**9, strict=True)] | None = None
+    """A tiny one would have each summary made a few characters at a time, with a model call for each."""
 
     @field_validator("custom_providers")
     @classmethod

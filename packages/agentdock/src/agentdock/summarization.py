@@ -147,7 +147,7 @@ class Summarizer:
         window = self.model.context_window or self._trigger
         words = max(min(window // 12, self._trigger // 10, 1500), 30)
         transcript = "\n\n".join(f"{each.role}: {' '.join(map(_written, each.content))}" for each in messages)
-        summary, start, tokens = "", 0, window // 2
+        summary, start, tokens = "", 0, max(window // 2, 1)
         while start < len(transcript):
             piece = transcript[start : start + tokens * 4]
             while text_tokens(piece) > tokens + 1:
