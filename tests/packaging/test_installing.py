@@ -4,8 +4,10 @@ import json
 import re
 from pathlib import Path
 
+import httpx
 import pytest
 
+from support import hub
 from support.provider import Call
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(900)]
@@ -101,3 +103,45 @@ def test_the_server_serves_a_run_with_no_graph_runtime(install, job):
 def test_the_binding_serves_a_langgraph_graph(install, job):
     install("agentdock-langgraph")
     assert job("binding") == "Hello"
+
+
+def test_the_toolkit_reads_a_file_and_names_its_missing_extras(install, newcomer, provider):
+    assert install("agentdock-toolkit").isdisjoint({"playwright", "ast-grep-py"})
+    (newcomer.folder / "note.txt").write_text("Water the plants.")
+    calls = [
+        Call("file_read", {"path": "note.txt"}),
+        Call("ast_grep_search", {"pattern": "x", "lang": "python"}),
+    ]
+
+    def answer(body):
+        results = [message["content"] for message in body["messages"] if message["role"] == "tool"]
+        return "\n".join(results) if results else calls
+
+    provider.script = answer
+    said = newcomer.run("agentdock-agent", "Read the note.", **provider.env)
+    assert "Water the plants." in said
+    assert "Install agentdock-toolkit with its `ast` extra" in said
+
+
+def test_the_hub_serves_its_pages_with_no_runtime(install, newcomer, monkeypatch):
+    assert install("agentdock-hub").isdisjoint({"agentdock", "langgraph", "langchain-core"})
+    monkeypatch.setattr(hub, "COMMAND", newcomer.bin / "agentdock-hub")
+    with hub.HubServer() as server, httpx.Client(base_url=server.url, trust_env=False) as http:
+        key = newcomer.run("agentdock-hub", "keys", "create", "shop", "--database", server.database).strip()
+        stops = http.post(
+            "/api/v1/stops", json={"sessionIds": ["s1"]}, headers={"authorization": f"Bearer {key}"}
+        )
+        assert stops.json() == {"stopped": []}
+        assets = re.findall(r'(?:src|href)="([^"#]+)"', http.get("/").text)
+        assert {http.get(asset).status_code for asset in assets} == {200}
+
+
+def test_the_wrapper_reports_a_call_with_only_what_anthropic_brings(install, job, provider):
+    anthropic = install("anthropic")
+    assert install("agentdock-sdk") - anthropic == {"agentdock-sdk"}
+    provider.script = lambda body: "Hello."
+    with hub.HubServer() as server:
+        assert job("wrapper", AGENTDOCK_API_KEY=server.key(), AGENTDOCK_BASE_URL=server.url) == "Hello."
+        assert [(each["name"], each["status"]) for each in server.reviewer().sessions()] == [
+            ("Greeting", "done")
+        ]
