@@ -69,7 +69,7 @@ nav:
       - toolkit-advanced.md
       - toolkit-evals.md
       - toolkit-terminal.md
-  - The hub: [hub.md, sdk.md]
+  - The hub: [hub.md, hub-api.md, sdk.md]
   - API reference:
       - reference/runtime.md
       - reference/contracts.md
