@@ -1,7 +1,6 @@
 """A model's answer as plain data, taken from a whole message or put together from a stream."""
 
 import json
-import re
 from collections import defaultdict
 from typing import Any
 
@@ -12,8 +11,9 @@ from .events import TOKENS
 
 _BY_CHOICE = ("tool_use", "end_turn", "pause_turn")
 _DELTAS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
-DELTA = re.compile(rb'event: content_block_delta\ndata: (\{"type": ?"content_block_delta".*)\n\n')
-"""The form of nearly every frame. Such a frame starts nothing, so it can be parsed later, with the others."""
+_DELTA_HEAD = b"event: content_block_delta\ndata: "
+DELTA_STARTS = tuple(b'%b{"type":%b"content_block_delta"' % (_DELTA_HEAD, gap) for gap in (b"", b" "))
+"""How nearly every frame starts. Such a frame opens no block, so it can be parsed later, with the others."""
 _decode = json.JSONDecoder().decode
 
 
@@ -63,12 +63,11 @@ def _data(frame: bytes) -> Any:
 
 
 def _pieces(deltas: list[bytes]) -> defaultdict[int, list[str]]:
-    """What the deltas add to each block."""
-    data = b"[%b]" % b",".join(deltas)
+    """What the frames add to each block."""
     try:
-        events = jiter.from_json(data)
-    except ValueError:  # The quick parser refuses a lone surrogate, which the client accepts.
-        events = json.loads(data)
+        events = jiter.from_json(b"[%b]" % b",".join(deltas).replace(_DELTA_HEAD, b""))
+    except ValueError:  # The client accepts more, such as a lone surrogate or data on several lines.
+        events = filter(None, map(_data, deltas))
     pieces = defaultdict(list)
     for event in events:
         delta = event["delta"]
@@ -84,7 +83,7 @@ class Answer:
         self.blocks: list[Json] = []
         self.error: str | None = None
         self.deltas: list[bytes] = []
-        """The JSON of each `content_block_delta` event."""
+        """The frames of `content_block_delta` events."""
         self._model = ""
         self._stop_reason: str | None = None
         self._usage: Json = {}
@@ -102,13 +101,13 @@ class Answer:
         self._usage = message.get("usage") or {}
 
     def take_frame(self, frame: bytes) -> None:
-        if delta := DELTA.fullmatch(frame):
-            self.deltas.append(delta[1])
+        if frame.startswith(DELTA_STARTS):
+            self.deltas.append(frame)
             return
         event = _data(frame) or {}
         match event.get("type"):
             case "content_block_delta":
-                self.deltas.append(json.dumps(event).encode())
+                self.deltas.append(frame)
             case "content_block_start":
                 self._unfinished.add(len(self.blocks))
                 self.blocks.append(event["content_block"])

@@ -8,11 +8,11 @@ import httpx2
 from anthropic import APIRequest
 
 from . import events
-from .answers import DELTA, Answer, Frames
+from .answers import DELTA_STARTS, Answer, Frames
 from .api import Json
 from .approvals import Policy, Review
 from .errors import NotReviewableError
-from .outbox import logger
+from .outbox import cannot_report, logger
 from .sessions import Record
 
 
@@ -30,7 +30,7 @@ class Call:
         self._flowing = self._unreadable = self._finished = self._failed = False
         self._counting = threading.RLock()
         if not request.retries_taken:
-            self._report(lambda: events.of_request(request.json))
+            self._report_now(lambda: events.of_request(request.json))
 
     @contextmanager
     def watched(self) -> Iterator[None]:
@@ -58,8 +58,8 @@ class Call:
 
     def feed(self, chunk: bytes) -> bytes:
         """Take part of a stream. Everything from the start of a write on is held, to keep the order."""
-        if self._flowing and (delta := DELTA.fullmatch(chunk)):
-            self._answer.deltas.append(delta[1])
+        if self._flowing and chunk.startswith(DELTA_STARTS) and chunk.find(b"\n\n") == len(chunk) - 2:
+            self._answer.deltas.append(chunk)
             return chunk
         if not self._finished:
             self._record.before_end.add(self._count)
@@ -109,7 +109,8 @@ class Call:
         """Report the answer as far as it has come."""
         if not self._finished:
             self._finished = True
-            self._report(lambda: events.of_blocks(self._answer.content()[0], self._policy.write_tools))
+            answer, writes = self._answer, self._policy.write_tools
+            self._record.report(lambda: events.of_blocks(answer.content()[0], writes), self._secrets)
             self._record.before_end.discard(self._count)
         self._count()
         if self._answer.error:
@@ -122,7 +123,7 @@ class Call:
     def _report_error(self, error: Exception | str) -> None:
         if not self._failed:
             self._failed = True
-            self._report(lambda: [events.of_error(error)])
+            self._report_now(lambda: [events.of_error(error)])
 
     def _writes(self, blocks: Iterable[Json]) -> list[Json]:
         return [block for block in blocks if events.is_write(block, self._policy.write_tools)]
@@ -130,18 +131,15 @@ class Call:
     def _count(self) -> None:
         """Also called early, from any thread, if the session ends while the stream is open."""
         with self._counting:
-            self._report(
-                lambda: [
-                    {"type": "cost_recorded", "model": model, **tokens}
-                    for model, tokens in self._answer.new_tokens().items()
-                ]
-            )
+            self._report_now(lambda: events.of_tokens(self._answer.new_tokens()), essential=True)
 
-    def _report(self, make: Callable[[], Iterable[Json]]) -> None:
+    def _report_now(self, make: Callable[[], Iterable[Json]], *, essential: bool = False) -> None:
+        """For events that are made from what may yet change."""
         try:
-            self._record.report(make(), self._secrets)
+            if made := list(make()):
+                self._record.report(made.copy, self._secrets, essential=essential)
         except Exception as error:
-            logger.warning("[AgentDock] Part of a call couldn't be reported (%s).", type(error).__name__)
+            cannot_report(error)
 
     def _cannot_read(self, error: Exception) -> None:
         problem = f"The response isn't a message that can be read ({type(error).__name__})"

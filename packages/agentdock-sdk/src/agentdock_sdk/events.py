@@ -40,10 +40,10 @@ def redacted(data: bytes, secrets: Sequence[str]) -> bytes:
     return data
 
 
-def packed(event: Json, secrets: Sequence[str] = ()) -> bytes:
-    """The event as it is queued: timed, bounded, and out of reach of later changes to its parts."""
+def packed(event: Json, at: float, secrets: Sequence[str]) -> bytes:
+    """The event as it is queued: timed, bounded and redacted."""
     event = _clipped(event, MAX_DEPTH, secrets)
-    event["at"] = datetime.now(UTC).isoformat()
+    event["at"] = datetime.fromtimestamp(at, UTC).isoformat()
     data = encode(event)
     if len(data) > MAX_EVENT:
         data = encode(event | {"input": {"omitted": f"{len(data):,} bytes"}})
@@ -112,6 +112,10 @@ def of_blocks(blocks: Sequence[Json], write_tools: Collection[str]) -> Iterator[
             yield {"type": "reasoning", "text": block["thinking"]}
         elif block["type"].endswith("tool_use"):
             yield {"type": "file_write" if is_write(block, write_tools) else "tool_call", **of_call(block)}
+
+
+def of_tokens(by_model: Mapping[str, Json]) -> list[Json]:
+    return [{"type": "cost_recorded", "model": model, **tokens} for model, tokens in by_model.items()]
 
 
 def of_error(error: BaseException | str) -> Json:

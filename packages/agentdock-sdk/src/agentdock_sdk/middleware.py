@@ -109,8 +109,10 @@ class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
         return getattr(self._source, "elapsed", None)
 
     def __iter__(self) -> Iterator[bytes]:
+        source = self._decoder.iter_bytes() if self._decoder else self._source
         with self._call.watched():
-            yield from map(self._call.feed, self._decoder.iter_bytes() if self._decoder else self._source)
+            for chunk in source:
+                yield self._call.feed(chunk)
             self._source.close()  # Other calls may need the connection during the wait.
             _approve(self._call)
         yield self._call.release()

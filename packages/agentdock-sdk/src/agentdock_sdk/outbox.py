@@ -4,11 +4,13 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from queue import SimpleQueue
+from typing import NamedTuple
 
-from .api import Api, RequestFailedError
+from .api import Api, Json, RequestFailedError
+from .events import packed
 
 logger = logging.getLogger("agentdock_sdk")
 
@@ -17,9 +19,23 @@ MAX_BYTES = 64_000_000
 BATCH_EVENTS = 500
 BATCH_BYTES = 4_000_000
 SENDERS = 4
-LINGER = 0.25
+LINGER = 0.1
 RETRY = 1.0
 FLUSH = 3.0
+
+
+def cannot_report(error: Exception) -> None:
+    logger.warning("[AgentDock] Part of a call couldn't be reported (%s).", type(error).__name__)
+
+
+class Draft(NamedTuple):
+    """Events that are made and encoded later, so that a call doesn't wait for that."""
+
+    session_id: str
+    sequence: Iterator[int]
+    make: Callable[[], Iterable[Json]]
+    secrets: Sequence[str]
+    essential: bool
 
 
 class Outbox:
@@ -28,39 +44,69 @@ class Outbox:
     def __init__(self, api: Api, on_stop: Callable[[str], None]) -> None:
         self._api = api
         self._on_stop = on_stop
-        # Both are reentrant, as they must be: the garbage collector reports dropped streams and sessions.
+        # Adding to these takes no lock: the garbage collector reports dropped streams and sessions.
+        self._drafts: deque[tuple[Draft, float]] = deque()
+        self._bell: SimpleQueue[bool] = SimpleQueue()
+        self._packing = threading.RLock()
         self._changed = threading.Condition()
         self._due: SimpleQueue[tuple[float, str] | None] = SimpleQueue()
         self._queues: dict[str, deque[bytes]] = {}
         self._events = self._bytes = self._failures = self._flushes = 0
-        self._down = self._full = self._closed = False
-        self._senders = [
-            threading.Thread(target=self._run, name="agentdock-events", daemon=True) for _ in range(SENDERS)
-        ]
+        self._rung = self._down = self._full = self._closed = False
 
     def start(self) -> None:
-        for sender in self._senders:
-            sender.start()
+        for work in (self._keep_packing, *[self._keep_sending] * SENDERS):
+            threading.Thread(target=work, name="agentdock-events", daemon=True).start()
 
-    def put(self, session_id: str, sequence: Iterator[int], event: bytes, *, essential: bool) -> None:
-        """Queue an event, or drop it. Half of the room is kept for essential ones."""
-        share = 1 if essential else 0.5
+    def put(self, draft: Draft) -> None:
+        if not self._closed and self._has_room(draft, len(self._drafts), 0):
+            self._drafts.append((draft, time.time()))
+            if not self._rung:
+                self._rung = True
+                self._bell.put(True)
+
+    def _has_room(self, draft: Draft, events: int, size: int) -> bool:
+        """Half of the room is kept for essential events."""
+        share = 1 if draft.essential else 0.5
+        if events < MAX_EVENTS * share and size <= MAX_BYTES * share:
+            return True
+        if not self._full:
+            self._full = True
+            logger.warning("[AgentDock] The queue for the hub is full, so events are being dropped.")
+        return False
+
+    def _keep_packing(self) -> None:
+        while self._bell.get():
+            time.sleep(LINGER)
+            self._rung = False
+            self._pack()
+
+    def _pack(self) -> None:
+        with self._packing:
+            while self._drafts:
+                draft, at = self._drafts.popleft()
+                try:
+                    for event in draft.make():
+                        self._queue(draft, packed(event, at, draft.secrets))
+                except Exception as error:
+                    cannot_report(error)
+
+    def _queue(self, draft: Draft, event: bytes) -> None:
+        session_id = draft.session_id
         with self._changed:
-            if self._events >= MAX_EVENTS * share or self._bytes + len(event) > MAX_BYTES * share:
-                if not self._full:
-                    self._full = True
-                    logger.warning("[AgentDock] The queue for the hub is full, so events are being dropped.")
+            if not self._has_room(draft, self._events, self._bytes + len(event)):
                 return
-            empty: deque[bytes] = deque()
-            queue = self._queues.setdefault(session_id, empty)
-            queue.append(event := b'{"sequence":%d,%b' % (next(sequence), event[1:]))
+            if session_id not in self._queues:
+                self._queues[session_id] = deque()
+                self._due.put((time.monotonic() + LINGER, session_id))
+            event = b'{"sequence":%d,%b' % (next(draft.sequence), event[1:])
+            self._queues[session_id].append(event)
             self._events += 1
             self._bytes += len(event)
-            if queue is empty:
-                self._due.put((time.monotonic() + LINGER, session_id))
 
     def flush(self, session_id: str | None = None) -> None:
         """Wait briefly until one session's events, or all, are sent, or an attempt fails."""
+        self._pack()
         with self._changed:
             if session_id and self._down:
                 return
@@ -85,10 +131,11 @@ class Outbox:
             self._changed.notify_all()
             if self._events:
                 logger.warning("[AgentDock] %d events never reached the hub.", self._events)
-        for _ in self._senders:
+        self._bell.put(False)
+        for _ in range(SENDERS):
             self._due.put(None)
 
-    def _run(self) -> None:
+    def _keep_sending(self) -> None:
         while due := self._due.get():
             when, session_id = due
             self._wait(when - time.monotonic())

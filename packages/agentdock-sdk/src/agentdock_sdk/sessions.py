@@ -13,14 +13,11 @@ from uuid import uuid4
 
 from .api import Api, Json
 from .errors import SessionStoppedError
-from .events import packed
-from .outbox import FLUSH, Outbox
+from .outbox import FLUSH, Draft, Outbox
 from .stops import Stops
 
 SessionStatus = Literal["done", "failed", "terminated"]
 """How a session ended."""
-
-_ESSENTIAL = ("session_started", "cost_recorded", "session_ended")
 
 
 class Link:
@@ -56,14 +53,16 @@ class Link:
             self._reviews.remove(review)
             review.set_result(None)
 
-    def put(self, session_id: str, sequence: Iterator[int], event: Json, secrets: Sequence[str] = ()) -> None:
+    def put(self, draft: Draft) -> None:
         # A fork inherits its parent's sessions and streams, which aren't its to report.
         if self.pid == os.getpid():
-            if event["type"] == "session_ended":
-                self._open.pop(session_id, None)
-            self.outbox.put(
-                session_id, sequence, packed(event, secrets), essential=event["type"] in _ESSENTIAL
-            )
+            self.outbox.put(draft)
+
+    def end(
+        self, session_id: str, sequence: Iterator[int], ending: Json, secrets: Sequence[str] = ()
+    ) -> None:
+        self._open.pop(session_id, None)
+        self.put(Draft(session_id, sequence, lambda: [{"type": "session_ended", **ending}], secrets, True))
 
     def close(self) -> None:
         """Withdraw the waiting changes, end the open sessions, flush, and let the threads go."""
@@ -103,11 +102,10 @@ class Record:
         self._details = details
         self._sequence = count(1)
         self._forks: dict[int, Record] = {}
-        last = {"type": "session_ended", "status": "terminated"}
-        self._ending = weakref.finalize(self, link.put, self.id, self._sequence, last)
+        self._ending = weakref.finalize(self, link.end, self.id, self._sequence, {"status": "terminated"})
         self._ending.atexit = False
         link.open(self)
-        self.report([{"type": "session_started", **details}])
+        self.report(lambda: [{"type": "session_started", **details}], essential=True)
 
     @property
     def ended(self) -> bool:
@@ -128,16 +126,18 @@ class Record:
         if self.stopped:
             raise SessionStoppedError("The session was stopped in the hub.")
 
-    def report(self, events: Iterable[Json], secrets: Sequence[str] = ()) -> None:
-        for event in events:
-            self.link.put(self.id, self._sequence, event, secrets)
+    def report(
+        self, make: Callable[[], Iterable[Json]], secrets: Sequence[str] = (), *, essential: bool = False
+    ) -> None:
+        """`make` runs later, in another thread."""
+        self.link.put(Draft(self.id, self._sequence, make, secrets, essential))
 
     def end(self, status: SessionStatus, error: str | None = None) -> None:
         if self._ending.detach():
             for report in self.before_end.copy():
                 report()
             detail = {} if error is None else {"error": error}
-            self.report([{"type": "session_ended", "status": status, **detail}], self.secrets)
+            self.link.end(self.id, self._sequence, {"status": status, **detail}, self.secrets)
 
     def flush(self) -> None:
         if self.link.pid == os.getpid():
