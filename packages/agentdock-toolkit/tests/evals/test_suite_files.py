@@ -19,12 +19,15 @@ cases:
       approve: [shell]
       expect:
           - contains: {text: Paris, ignoreCase: true}
+          - not_contains: >
+                a secret
           - calls_tool: {name: grep, times: 2}
           - calls_tools_in_order: [grep, shell]
           - {maxSteps: 3, judged: It is kind.}
 """
 NAMES = [
     "contains 'Paris'",
+    "doesn't contain 'a secret'",
     "calls grep 2 time(s)",
     "calls grep, then shell",
     "takes at most 3 steps",

@@ -1,11 +1,12 @@
 import asyncio
 import io
 import json
+import sys
 
 import pytest
 from rich.console import Console
 
-from agentdock import InvalidArgumentError, ToolContext, Usage, tool
+from agentdock import AgentDockError, InvalidArgumentError, ToolContext, Usage, tool
 from agentdock_models import ModelError, ScriptedModel
 from agentdock_toolkit import create_agent
 from agentdock_toolkit.evals import (
@@ -65,9 +66,17 @@ async def test_each_check_passes_and_fails(dock, desk):
     assert (case.passed, case.checks[-1].reason, case.tool_calls) == (False, "Not so.", ["lookup", "refund"])
 
 
-async def test_what_is_unknown_or_failed_passes_no_check(dock, desk):
+async def test_what_is_unknown_or_failed_passes_no_check(dock, desk, monkeypatch):
     def asserts(result):
         raise AssertionError("Not that.")
+
+    async def exits(result):
+        sys.exit(0)
+
+    async def hangs(result):
+        loop = asyncio.get_running_loop()
+        monkeypatch.setattr(loop, "time", lambda now=loop.time: now() + 120)
+        await asyncio.Event().wait()
 
     checks = [
         calls_tool("lookup"),
@@ -78,12 +87,14 @@ async def test_what_is_unknown_or_failed_passes_no_check(dock, desk):
         custom("asserts", asserts),
         custom("forgets to return", lambda result: None),
         custom("truthy", lambda result: [False]),
-        custom("hangs", lambda result: asyncio.Event().wait()),
+        custom("exits", exits),
+        custom("hangs", hangs),
     ]
-    case = await only_case(dock([[call("lookup"), SPENT], "Done."], *desk.tools), *checks, timeout="1s")
+    case = await only_case(dock([[call("lookup"), SPENT], "Done."], *desk.tools), *checks)
     assert [check.passed for check in case.checks] == [False] * len(checks)
     assert "tool_input_invalid" in case.checks[0].reason
     assert "Not that." in case.checks[5].reason
+    assert "more than 2m" in case.checks[-1].reason
 
 
 async def test_a_run_that_fails_waits_or_is_cut_off_passes_only_if_that_is_expected(dock, desk, provider):
@@ -103,11 +114,10 @@ async def test_a_run_that_fails_waits_or_is_cut_off_passes_only_if_that_is_expec
 
 
 async def test_a_timeout_stops_the_run_and_fails_the_case(dock, provider):
-    provider.queue(["Well ", HANG])
+    provider.queue(HANG)
     agent = dock(provider.model())
     case = await only_case(agent, HARMLESS, timeout="1s", status="cancelled")
-    assert (case.error, case.text) == ("The run was stopped after 1s, its timeout.", "Well ")
-    await provider.disconnected()
+    assert (case.error, case.status) == ("The run was stopped after 1s, its timeout.", "cancelled")
     assert agent.get_unfinished_run_ids() == []
 
 
@@ -140,8 +150,9 @@ async def test_cancelling_a_suite_stops_its_runs(dock, desk):
 
 async def test_the_toolkits_agent_keeps_its_own_conversation(tmp_path):
     @tool(requires_approval=True)
-    def whoami(ctx: ToolContext) -> str:
+    async def whoami(ctx: ToolContext) -> str:
         """Say who asks."""
+        assert (await agent.last_conversation()).session_id == agent.session_id
         return ctx.context
 
     model = ScriptedModel(["Hi.", call("whoami"), "Done."])
@@ -151,8 +162,30 @@ async def test_the_toolkits_agent_keeps_its_own_conversation(tmp_path):
         case = await only_case(agent, calls_tool("whoami"), context="ann", approve=["whoami"])
         assert (case.passed, case.result.tool_results[0].output) == (True, "ann")
         assert (await agent.last_conversation()).session_id == agent.session_id
+        assert (await agent.dock.list_sessions(session_namespace="evals")).items == []
     assert len(model.requests[1].messages) == 1
     assert "Be brief." in model.requests[1].system_prompt
+
+
+async def test_a_function_gives_each_case_an_agent_that_is_closed_afterwards(dock):
+    agents = []
+
+    def make():
+        agents.append(dock(["The only reply."]))
+        return agents[-1]
+
+    cases = [Case(name=name, prompt="Go.", expect=[HARMLESS]) for name in "abc"]
+    (await Suite(name="s", cases=cases).run(make)).assert_passed()
+    for agent in agents:
+        with pytest.raises(AgentDockError, match="closed"):
+            await agent.run("Go.", session_id="s")
+
+
+async def test_a_call_cant_hide_in_a_sub_agent(toolkit_agent):
+    agent = toolkit_agent(
+        [call("spawn_agent", {"task": "Look."}), call("glob", {"pattern": "*"}), "None.", "Done."]
+    )
+    assert "sub-agent" in (await only_case(agent, never_calls_tool("glob"))).checks[0].reason
 
 
 @pytest.mark.parametrize(

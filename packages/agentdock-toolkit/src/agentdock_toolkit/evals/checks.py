@@ -89,13 +89,19 @@ def calls_tool(name: str, *, input: Mapping[str, Json] | None = None, times: int
 
 
 def never_calls_tool(name: str) -> Check:
-    """The model never asked for the tool. A call that was refused or failed counts too."""
+    """The model never asked for the tool. A call that was refused or failed counts too.
+
+    It fails if the run spawned a sub-agent, whose calls are unknown.
+    """
     text_argument("never_calls_tool", name)
-    return _check(
-        f"never calls {name}",
-        lambda result: all(call.name != name for call in result.tool_calls) or _calls_of(result),
-        name,
-    )
+
+    def test(result: RunResult) -> bool | str:
+        names = {call.name for call in result.tool_calls}
+        if name in names:
+            return _calls_of(result)
+        return "spawn_agent" not in names or "It spawned a sub-agent, whose calls are unknown."
+
+    return _check(f"never calls {name}", test, name)
 
 
 def calls_tools_in_order(*names: str) -> Check:

@@ -108,13 +108,20 @@ def _check(name: str, value: object) -> Check:
     """A mapping gives the arguments by name, a list in their order, and anything else is the first one."""
     if (make := _CHECKS.get(to_snake(name))) is None:
         raise InvalidArgumentError(f"There is no check {name!r}. There are {', '.join(_CHECKS)}.")
-    named = {to_snake(str(key)): each for key, each in value.items()} if isinstance(value, dict) else {}
-    ordered = [] if named else value if isinstance(value, list) else [value]
+    named = (
+        {to_snake(str(key)): _trimmed(each) for key, each in value.items()} if isinstance(value, dict) else {}
+    )
+    ordered = [] if named else value if isinstance(value, list) else [_trimmed(value)]
     try:
         inspect.signature(make).bind(*ordered, **named)
     except TypeError as error:
         raise InvalidArgumentError(f"{name}: {error}.") from None
     return make(*ordered, **named)
+
+
+def _trimmed(value: object) -> object:
+    """YAML's `|` and `>` end a text with a line break, which would let `not_contains` miss it."""
+    return value.removesuffix("\n") or value if isinstance(value, str) else value
 
 
 def _from_python(file: Path) -> SuiteFile:
@@ -134,6 +141,7 @@ def _from_python(file: Path) -> SuiteFile:
         raise DocumentError(file, f"{place} raised {type(error).__name__}: {error}") from error
     if not isinstance(suite := getattr(module, "suite", None), Suite):
         raise DocumentError(file, "it must set suite = Suite(...).")
-    if not isinstance(agent := getattr(module, "agent", None), AgentDock | Agent | None):
-        raise DocumentError(file, "its agent must be an AgentDock, or come from create_agent.")
+    agent = getattr(module, "agent", None)
+    if not (isinstance(agent, AgentDock | Agent | None) or callable(agent)):
+        raise DocumentError(file, "its agent must be an AgentDock, come from create_agent, or make either.")
     return SuiteFile(suite=suite, agent=agent)

@@ -4,7 +4,8 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from secrets import token_hex
 from typing import Any, TypeAlias, get_args
@@ -24,7 +25,8 @@ from .reports import CaseReport, CheckReport, Report
 
 logger = logging.getLogger("agentdock.toolkit")
 
-Subject: TypeAlias = AgentDock | Agent
+Subject: TypeAlias = AgentDock | Agent | Callable[[], AgentDock | Agent]
+"""An agent that the cases share, or a function that makes one for each."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,14 +97,15 @@ class Suite:
         cases = [case for case in self.cases if only in (None, case.name)]
         if not cases:
             raise InvalidArgumentError(f"Suite {self.name!r} has no case {only!r}.")
-        self._refuse_mistakes(_dock_of(agent))
+        async with _opened(agent) as sample:
+            self._refuse_mistakes(_dock_of(sample))
         began, slots = time.monotonic(), asyncio.Semaphore(self.concurrency)
         with _progress_bar(shown=progress) as bar:
             row = bar.add_task(printable(self.name), total=len(cases))
 
             async def run(case: Case) -> CaseReport:
-                async with slots:
-                    report = await _Attempt(agent, case, self).report()
+                async with slots, _opened(agent) as opened:
+                    report = await _Attempt(opened, case, self).report()
                 bar.advance(row)
                 return report
 
@@ -128,10 +131,12 @@ class Suite:
 class _Attempt:
     """One run of one case, in a conversation that is deleted afterwards."""
 
-    def __init__(self, agent: Subject, case: Case, suite: Suite) -> None:
+    def __init__(self, agent: AgentDock | Agent, case: Case, suite: Suite) -> None:
         self._agent, self._dock, self._case, self._judge = agent, _dock_of(agent), case, suite.judge
         self._seconds = positive_duration("timeout", case.timeout or suite.timeout).total_seconds()
         self._id = f"eval_{token_hex(12)}"
+        # Not even a case that is running, or was killed, may be the agent's last conversation.
+        self._namespace = "evals" if isinstance(agent, Agent) else None
 
     async def report(self) -> CaseReport:
         began = time.monotonic()
@@ -139,10 +144,8 @@ class _Attempt:
             result, error = await self._outcome()
         except AgentDockError as refusal:
             return CaseReport(name=self._case.name, seconds=time.monotonic() - began, error=str(refusal))
-        seconds, trial = (
-            time.monotonic() - began,
-            Trial(result=result, judge=self._judge, judge_usage=Usage()),
-        )
+        seconds = time.monotonic() - began
+        trial = Trial(result=result, judge=self._judge, judge_usage=Usage())
         return CaseReport(
             name=self._case.name,
             seconds=seconds,
@@ -164,39 +167,37 @@ class _Attempt:
             result = await self._run(late)
         finally:
             timer.cancel()
-            await self._dock.stop(self._id)
-            await self._dock.delete_session(self._id)
+            await self._dock.stop(self._id, session_namespace=self._namespace)
+            await self._dock.delete_session(self._id, session_namespace=self._namespace)
         if late.is_set():
             return result, f"The run was stopped after {format_duration(self._seconds)}, its timeout."
         return result, _wrong_end(result, self._case.status)
 
     async def _run(self, abort: asyncio.Event) -> RunResult:
         case, agent = self._case, self._agent
-        if isinstance(agent, AgentDock):
-            start = agent.run(
-                case.prompt, case.context, session_id=self._id, run_id=self._id, abort_signal=abort
-            )
-        else:
-            start = agent.conversation(self._id).run(
-                case.prompt, case.context, run_id=self._id, abort_signal=abort
-            )
-        result = await start
+        options: dict[str, Any] = {"session_id": self._id, "abort_signal": abort}
+        first: dict[str, Any] = {"run_id": self._id}
+        if isinstance(agent, Agent):
+            await (conversation := agent.conversation()).init()
+            options["session_namespace"] = self._namespace
+            first["system_prompt"] = conversation.get_system_prompt()
+        result = await self._dock.run(case.prompt, case.context, **first, **options)
         while (requests := result.approval_requests) and all(
             r.tool_call.name in case.approve for r in requests
         ):
             decisions = [ApprovalDecision(approval_id=each.approval_id, approved=True) for each in requests]
-            result = await self._dock.resume(
-                self._id, decisions, case.context, session_id=self._id, abort_signal=abort
-            )
+            result = await self._dock.resume(self._id, decisions, case.context, **options)
         return result
 
     async def _verdict(self, check: Check, trial: Trial) -> CheckReport:
         try:
-            async with asyncio.timeout(self._seconds):
+            async with asyncio.timeout(self._seconds) as limit:
                 verdict: object = await check.test(trial)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             logger.debug("The check %r raised.", check.name, exc_info=error)
             verdict = f"The check raised {type(error).__name__}. {error}".strip()
+            if limit.expired():
+                verdict = f"The check took more than {format_duration(self._seconds)}, the timeout."
         if not isinstance(verdict, bool | str):
             verdict = f"The check returned {verdict!r:.80}. To pass, it must return True."
         reason = clean_text(verdict) if isinstance(verdict, str) else None
@@ -215,9 +216,22 @@ def _wrong_end(result: RunResult, expected: ResultStatus) -> str | None:
     return f"The run's status is {result.status}, not {expected}."
 
 
-def _dock_of(agent: Subject) -> AgentDock:
+@asynccontextmanager
+async def _opened(subject: Subject) -> AsyncIterator[AgentDock | Agent]:
+    """The agent, which is closed afterwards if it was made here."""
+    agent = subject() if callable(subject) else subject
     if not isinstance(agent, AgentDock | Agent):
-        raise InvalidArgumentError("A suite runs on an AgentDock, or on an agent from create_agent.")
+        raise InvalidArgumentError(
+            "A suite runs on an AgentDock, an agent from create_agent, or a function that makes either."
+        )
+    try:
+        yield agent
+    finally:
+        if agent is not subject:
+            await agent.close(0)
+
+
+def _dock_of(agent: AgentDock | Agent) -> AgentDock:
     return agent.dock if isinstance(agent, Agent) else agent
 
 
