@@ -10,13 +10,13 @@ import pytest
 class Terminal:
     """The client in a pseudo-terminal, with the screen that a user would see."""
 
-    def __init__(self, arguments, folder, rows):
-        environment = {**os.environ, "TERM": "xterm-256color"}
+    def __init__(self, arguments, folder, rows, under, variables):
+        environment = {**os.environ, "TERM": "xterm-256color", **variables}
         for name in ("COLUMNS", "LINES", "NO_COLOR"):
             environment.pop(name, None)
-        command = ["-m", "agentdock_toolkit.cli", *arguments]
+        program, *command = [*under, sys.executable, "-m", "agentdock_toolkit.cli", *arguments]
         self.process = pexpect.spawn(
-            sys.executable, command, cwd=folder, env=environment, dimensions=(rows, 80), encoding="utf-8"
+            program, command, cwd=folder, env=environment, dimensions=(rows, 80), encoding="utf-8"
         )
         self.process.delaybeforesend = None
         self.screen = pyte.Screen(80, rows)
@@ -72,11 +72,11 @@ def workspace(tmp_path, home, provider, monkeypatch):
 
 @pytest.fixture
 def terminal(workspace):
-    """Starts the client with these arguments."""
+    """Starts the client with these arguments and environment variables, perhaps `under` another command."""
     started = []
 
-    def start(*arguments, rows=70):
-        started.append(Terminal(arguments, workspace, rows))
+    def start(*arguments, rows=70, under=(), **variables):
+        started.append(Terminal(arguments, workspace, rows, under, variables))
         return started[-1]
 
     yield start

@@ -50,7 +50,7 @@ def blocks_of(*pieces):
 def printed(text, width=60):
     console = Console(file=io.StringIO(), width=width, force_terminal=True, color_system="standard")
     for block in blocks_of(text):
-        console.print(rendered(block))
+        console.print(rendered(block, width))
     return re.sub(r"\x1b\[[\d;]*m", "", console.file.getvalue())
 
 
@@ -87,12 +87,23 @@ def test_a_block_ends_where_markdown_ends_it(block):
         ("[red]x[/red] :smile:", "[red]x[/red] :smile:"),
         ("| [red]x | b |\n|-|-|\n| [/] | d |", "[red]x"),
         ("| a | b |\n|-|-|\n| " + "x" * 70 + "end | d |", "end"),
+        ("| a | b |\n|-|-|\n| `x || y` | kept |", "kept"),
+        ("> " * 45 + "deep", "deep"),
+        ("- " * 30 + "deep", "deep"),
         ("1. a\n\n2. b", "2 b"),
         ("👩\u200d💻 a\u200cb", "👩\u200d💻 a\u200cb"),
     ],
 )
 def test_no_text_is_lost(text, shown):
     assert shown in printed(text)
+
+
+@given(st.lists(st.sampled_from(["> ", "- ", "10. "]), max_size=12), st.integers(0, 14), st.integers(8, 80))
+def test_no_nesting_or_table_is_too_wide_to_be_shown(nesting, columns, width):
+    indent = "".join(mark if mark == "> " else " " * len(mark) for mark in nesting)
+    table = f"{'|漢漢' * columns}|\n{indent}{'|-' * columns}|\n{indent}{'|漢漢漢' * columns}|"
+    text = "".join(nesting) + (table if columns else "漢漢漢")
+    assert printed(text, width).count("漢") == text.count("漢")
 
 
 @pytest.mark.parametrize("start", ["", "```python\n"])

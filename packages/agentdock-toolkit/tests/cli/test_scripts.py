@@ -17,6 +17,7 @@ from support.provider import HANG, Call, HttpError, Reply
 
 TOUCH = Call("shell", {"command": "touch made", "outside_sandbox": True})
 CLIENT = [sys.executable, "-m", "agentdock_toolkit.cli"]
+PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
 
 
 @pytest.fixture
@@ -132,6 +133,8 @@ def test_mistakes_exit_with_2_and_a_message(client, workspace, monkeypatch):
 
     assert "Give a prompt" in refusal()
     assert "does not exist" in refusal("-w", "nowhere", "Hi")
+    assert "no conversation to continue" in refusal("--continue")
+    assert "Put eval before the options" in refusal("--json", "eval", "suite.yaml")
     assert "no such file" in refusal("eval", "nothing.yaml")
     for name in ("OPENAI_API_KEY", "OPENROUTER_API_KEY"):
         monkeypatch.delenv(name)
@@ -171,6 +174,35 @@ def test_a_suites_exit_code_follows_its_result(client, provider, workspace, answ
     assert asked["model"] == "a/b" != judging["model"]
 
 
+def test_each_case_has_its_own_copy_of_the_memory_and_leaves_nothing(client, provider, workspace, home):
+    def files():
+        return {
+            file: file.read_bytes()
+            for file in home.rglob("*")
+            if file.is_file() and file.parent.name != "locks"
+        }
+
+    (home / "preferences.md").write_text("- Tea is green.\n")
+    (workspace / "skills/bad").mkdir(parents=True)
+    (workspace / "skills/bad/SKILL.md").write_text("---\n[\n---\n")
+    cases = [
+        {"name": name, "prompt": "Go", "approve": ["remember"], "expect": {"equals": "Done."}}
+        for name in "ab"
+    ]
+    (workspace / "suite.json").write_text(json.dumps({"concurrency": 1, "cases": cases}))
+    writes = [
+        Call("remember", {"text": "Tea is hot.", "is_preference": True, "is_decision": True}),
+        Call("update_context", {"summary": "Tea is served."}),
+        Call("plan", {"action": "create", "title": "Tea", "steps": ["Boil"]}),
+    ]
+    provider.queue(writes, "Done.", Call("recall", {"query": "tea"}), "Done.")
+    before, done = files(), client("eval", "suite.json")
+    assert (done.code, done.err.count("SKILL.md"), files()) == (0, 1, before)
+    assert "It is in preferences.md" in json.dumps(provider.requests[1])
+    assert "green" in provider.requests[3]["messages"][-1]["content"]
+    assert "Tea is hot" not in json.dumps(provider.requests[3])
+
+
 def test_a_python_suite_brings_its_own_agent(client, workspace, monkeypatch):
     for name in ("OPENAI_API_KEY", "OPENROUTER_API_KEY"):
         monkeypatch.delenv(name)
@@ -178,22 +210,39 @@ def test_a_python_suite_brings_its_own_agent(client, workspace, monkeypatch):
         "from agentdock import AgentDock\n"
         "from agentdock_models import ScriptedModel\n"
         "from agentdock_toolkit.evals import Case, Suite, equals\n"
-        "agent = AgentDock(ScriptedModel(lambda request: 'a'))\n"
+        "agent = AgentDock(ScriptedModel(lambda request: print('Asked.') or 'a'))\n"
         "suite = Suite(name='s', cases=[Case(name=n, prompt='?', expect=[equals(n)]) for n in 'ab'])\n"
     )
-    assert client("eval", "suite.py").code == 1
+    assert json.loads(client("eval", "suite.py", "--json").out)["passed"] is False
     assert "1 of 1 passed" in client("eval", "suite.py", "--only", "a").out
     assert client("eval", "suite.py", "--only", "z").code == 2
     assert "would do nothing" in client("eval", "suite.py", "-m", "a/b").err
 
 
-def test_an_interrupt_ends_the_events_with_a_cancellation(workspace, provider):
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_the_events_with_a_cancellation(workspace, provider, ending):
     provider.queue(["Once ", HANG])
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([*CLIENT, "--json", "A story"], **pipes) as process:
+    with subprocess.Popen([*CLIENT, "--json", "A story"], **PIPES) as process:
         assert any(b"Once" in line for line in process.stdout)
-        process.send_signal(signal.SIGINT)
+        process.send_signal(ending)
         assert json.loads(process.stdout.readlines()[-1])["type"] == "run.cancelled"
+    assert process.returncode == 130
+
+
+def test_a_run_under_nohup_outlasts_a_hangup(workspace, provider):
+    provider.queue(["Once ", HANG, "more."])
+    with subprocess.Popen(["nohup", *CLIENT, "--json", "A story"], **PIPES) as process:
+        assert any(b"Once" in line for line in process.stdout)
+        process.send_signal(signal.SIGHUP)
+        provider.release()
+        process.stdout.read()
+    assert process.returncode == 0
+
+
+def test_a_reader_that_leaves_stops_the_client(workspace, provider):
+    provider.queue("Hello.")
+    with subprocess.Popen([*CLIENT, "Hi"], stderr=subprocess.STDOUT, **PIPES) as process:
+        process.stdout.close()
     assert process.returncode == 130
 
 

@@ -1,10 +1,20 @@
 """The client in a real pseudo-terminal."""
 
+import asyncio
+import io
 import json
+import os
 import re
+import select
 import signal
+import sys
+import time
+
+import pytest
+from rich.console import Console
 
 from agentdock_toolkit import load_config
+from agentdock_toolkit.cli.terminal import Keyboard
 from support.provider import HANG, Call, HttpError, Reply, delta
 
 ASKS = "say why not]"
@@ -35,30 +45,39 @@ def test_a_chat_shows_markdown_as_it_comes_tool_activity_and_usage(terminal, pro
     chat.type("What is in app.py?\r")
     chat.see("And so")
     assert "Writing… Ctrl-C stops" in chat.text
+    provider.queue("Bye.", "Hello.")
+    assert chat.raw.rfind("\x1b[?2004h") > chat.raw.rfind("\x1b[?2004l")
+    chat.process.send("\x1b[200~Two\rpasted\x1b[201~")
     provider.release()
     chat.see("1,210 tokens in, 35 out · $0.0125")
-    provider.queue("Bye.", "Hello.")
-    chat.type("Two\x1b\rlines\r")
+    chat.type("\x1b\rlines\r", at="pasted")
     chat.see("so far: 1,220 tokens in")
     chat.type("/new\r")
     chat.type("Hi\r")
     chat.type(CTRL_D)
     assert chat.exit_code() == 0
     assert "Let me look.\n\n✓ file_read app.py\n" in chat.text
-    assert "… 17 more lines" in chat.text
+    assert "... 17 more lines" in chat.text
     assert (
         "Findings\n\nIt has twenty lines.\n\n • one\n • two\n\n  x = 1\n\n  y = 2\n\nAnd so on.\n"
         in chat.text
     )
     assert "Ctrl-C stops\n" not in chat.text
-    assert [prompts(body) for body in provider.requests[2:]] == [["What is in app.py?", "Two\nlines"], ["Hi"]]
+    assert [prompts(body) for body in provider.requests[2:]] == [
+        ["What is in app.py?", "Two\npasted\nlines"],
+        ["Hi"],
+    ]
 
 
 def test_ctrl_c_stops_a_reply_a_command_or_a_question_and_keeps_the_conversation(
     terminal, provider, workspace
 ):
     provider.queue(
-        ["Once upon ", HANG], command("echo begun; sleep 60"), command("touch never"), "Still here."
+        ["Once upon ", HANG],
+        command("echo begun; sleep 60"),
+        command("touch never"),
+        command("touch never"),
+        "Still here.",
     )
     chat = terminal()
     chat.type("A story\r")
@@ -70,14 +89,17 @@ def test_ctrl_c_stops_a_reply_a_command_or_a_question_and_keeps_the_conversation
     chat.process.send(CTRL_C)
     chat.type("Touch\r")
     chat.type(CTRL_C, at=ASKS)
+    chat.type("Again\r")
+    chat.until(lambda: chat.text.endswith(ASKS))
+    chat.process.kill(signal.SIGINT)
     chat.type(f"a draft{CTRL_C}")
     chat.type("There?\r")
     chat.see("Still here.")
     chat.type("/exit\r")
     assert chat.exit_code() == 0
-    assert chat.text.count("Stopped. The conversation is kept.") == 3
+    assert chat.text.count("Stopped. The conversation is kept.") == 4
     assert not (workspace / "never").exists()
-    assert prompts(provider.requests[-1]) == ["A story", "Wait", "Touch", "There?"]
+    assert prompts(provider.requests[-1]) == ["A story", "Wait", "Touch", "Again", "There?"]
     assert provider.requests[-1]["messages"][2]["content"] == "Once upon "
 
 
@@ -135,6 +157,22 @@ def test_continue_asks_again_and_recovers_a_killed_run_without_repeating_a_comma
     fourth.see("> Log it\n\nThe whole answer.\n\n>")
 
 
+def test_of_two_clients_at_a_sub_agents_question_the_first_decides(terminal, provider, workspace):
+    provider.queue(Call("spawn_agent", {"task": "Log it"}), command("echo once >> log"), "Logged.", "Done.")
+    first = terminal("Go")
+    first.see("command: echo once >> log")
+    second = terminal("--continue", TERM="dumb")
+    second.see(ASKS)
+    first.type("y\r", at=ASKS)
+    assert first.exit_code() == 0
+    second.type("y\r", at=ASKS)
+    second.type(CTRL_D)
+    assert second.exit_code() == 0
+    assert "\x1b" not in second.raw
+    assert re.search(r"\] y\nRun .* was resumed or has ended: it is now\scompleted.\n\n>$", second.text)
+    assert (workspace / "log").read_text() == "once\n"
+
+
 def test_no_escape_sequence_or_markup_takes_effect_whatever_carries_it(terminal, provider, workspace):
     (workspace / f"name{HOSTILE.replace('/', '')}").write_text(HOSTILE)
     (workspace / "skills" / "bad\x1b]0;owned\x07").mkdir(parents=True)
@@ -177,6 +215,52 @@ def test_being_terminated_restores_the_terminal(terminal, provider):
     chat.until(chat.process.eof)
     assert chat.process.getecho()
     assert (chat.exit_code(), chat.screen.cursor.hidden) == (130, False)
+
+
+@pytest.mark.parametrize(("reply", "shown"), [(["Once upon ", HANG], "Once upon"), (command("ls"), ASKS)])
+def test_closing_the_terminal_ends_the_client_quietly(terminal, provider, workspace, reply, shown):
+    provider.queue(reply)
+    # As a shell does, this passes the hangup on.
+    shell = '"$@" <&0 2>errors & trap "kill -HUP $!" HUP; wait; wait $!; echo $? >code; mv code done'
+    chat = terminal("A story", under=["bash", "-c", shell, "-"])
+    chat.see(shown)
+    chat.process.ptyproc.fileobj.close()
+    deadline = time.monotonic() + 60
+    while not (workspace / "done").exists():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    assert (workspace / "errors").read_text() == ""
+    # The signal may come only as the client exits.
+    assert int((workspace / "done").read_text()) in (130, 128 + signal.SIGHUP)
+
+
+def test_a_background_job_isnt_suspended_and_a_terminal_without_unicode_isnt_garbled(terminal, provider):
+    provider.queue(["Café " * 30, HANG, command("echo 漢")])
+    job = terminal("Go", under=["bash", "-c", 'timeout 100 "$@"; exit $?', "-"], PYTHONIOENCODING="ascii")
+    job.see("* Writing~ Ctrl-C stops")
+    provider.release()
+    assert job.exit_code() == 3
+    assert job.text.count("Caf\\xe9") == 30
+    assert "+ shell needs approval\n| command: echo \\u6f22\n" in job.text
+
+
+def test_a_question_waits_until_typing_has_paused(monkeypatch):
+    keys, tty = os.openpty()
+    unread = [b"re", b"tr", b"y\r"]
+
+    async def pause(seconds):
+        if unread:
+            os.write(keys, unread.pop(0))
+            select.select([tty], [], [])
+
+    async def ask(*arguments, **options):
+        return unread, select.select([tty], [], [], 0)[0]
+
+    with open(keys), open(tty) as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        monkeypatch.setattr(asyncio, "sleep", pause)
+        monkeypatch.setattr("prompt_toolkit.PromptSession.prompt_async", ask)
+        assert asyncio.run(Keyboard(Console(file=io.StringIO())).answer("Allow?")) == ([], [])
 
 
 def test_trust_shows_the_settings_and_asks(terminal, workspace):

@@ -18,19 +18,8 @@ from .text import one_line
 
 _FRAME_SECONDS = 0.1
 _RUNNING_CALLS = 4
-_SUBJECTS = (
-    "command",
-    "pattern",
-    "path",
-    "url",
-    "query",
-    "task",
-    "thought",
-    "text",
-    "title",
-    "summary",
-    "fact",
-)
+_SUBJECTS = "command pattern path url query task thought text title summary fact".split()  # noqa: SIM905
+"""The argument that best says what a call is about."""
 
 
 class Activity:
@@ -67,6 +56,8 @@ class Activity:
                 self.status = "Working" if self._calls else "Thinking"
             case "message.completed":
                 self.write(self._blocks.finish())
+                if event.status == "discarded" and self._answers:
+                    self._console.print(Text("\nAn unfinished reply is dropped.", "dim"))
             case "tool.called":
                 self.status = "Working"
                 self._calls[event.tool_call.tool_call_id] = event.tool_call
@@ -107,7 +98,9 @@ class Activity:
 
     def _lines(self, block: str, options: ConsoleOptions, last: int = 0) -> list[Segment]:
         """A block's lines, or the `last` few, without rich's blank lines around them or its padding."""
-        lines = self._console.render_lines(rendered(block), options.update(height=None), pad=False)
+        lines = self._console.render_lines(
+            rendered(block, options.max_width), options.update(height=None), pad=False
+        )
         for line in lines:
             while line and not line[-1].text.strip():
                 line.pop()
@@ -123,7 +116,7 @@ class Activity:
         lines = output.strip().splitlines()
         if len(lines) > 4:
             # The last line has a command's exit code, or says that the output was cut.
-            lines = [*lines[:2], f"… {len(lines) - 3:,} more lines", lines[-1]]
+            lines = [*lines[:2], f"... {len(lines) - 3:,} more lines", lines[-1]]
         shown = [_indented(line, "dim" if ok else "red") for line in lines]
         mark = Text("✓ ", "green") if ok else Text("✗ ", "red")
         self._console.print(Group(Text(), _headline(mark, name, call), *shown))

@@ -35,7 +35,8 @@ Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the traceba
 
 def ask(
     prompt: Annotated[
-        list[str] | None, typer.Argument(help="Run this once. A lone - stands for standard input.")
+        list[str] | None,
+        typer.Argument(help="Run this once. A lone - stands for standard input. Put -- before a dash."),
     ] = None,
     resume: Annotated[
         bool, typer.Option("--continue", "-c", help="Continue the last conversation, also after a crash.")
@@ -50,7 +51,10 @@ def ask(
     verbose: Verbose = False,
 ) -> None:
     """Chat with an agent that works in this folder, or give it one prompt."""
-    from . import commands
+    # As a prompt, `--json eval suite.yaml` would run no case, and exit with 0.
+    if prompt and prompt[0] in ("eval", "trust") and "--" not in sys.argv:
+        raise typer.BadParameter(f"Put {prompt[0]} before the options, or else -- before the prompt.")
+    from . import commands, process
 
     options = Options(
         workspace=workspace,
@@ -60,7 +64,7 @@ def ask(
         model=model,
         max_steps=max_steps,
     )
-    with commands.reporting(verbose=verbose):
+    with process.reporting(verbose=verbose):
         raise SystemExit(commands.ask(options, prompt or [], resume=resume, json=json))
 
 
@@ -76,10 +80,10 @@ def evaluate(
     verbose: Verbose = False,
 ) -> None:
     """Run a suite of cases. The exit code is 0 if all pass, 1 if one fails, and 2 if the suite is wrong."""
-    from . import commands
+    from . import commands, process
 
     options = Options(workspace=workspace, name=name, tier=tier.value, model=model, max_steps=max_steps)
-    with commands.reporting(verbose=verbose):
+    with process.reporting(verbose=verbose):
         raise SystemExit(commands.evaluate(options, file, only=only, json=json))
 
 
@@ -88,9 +92,9 @@ def trust(
     yes: Annotated[bool, typer.Option("--yes", help="Trust it without being asked.")] = False,
 ) -> None:
     """Show what the workspace's configuration file would loosen, and let it apply until the file changes."""
-    from . import commands
+    from . import commands, process
 
-    with commands.reporting(verbose=False):
+    with process.reporting(verbose=False):
         raise SystemExit(commands.trust(workspace, yes=yes))
 
 

@@ -3,10 +3,12 @@
 import asyncio
 import signal
 import sys
-from collections.abc import Awaitable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Awaitable
+from contextlib import nullcontext
 
-from agentdock import AgentDockError, ApprovalDecision, RunHandle, RunResult, Usage
+from rich.text import Text
+
+from agentdock import AgentDockError, ApprovalDecision, InvalidArgumentError, RunHandle, RunResult, Usage
 
 from ..agent import Agent
 from ..conversation import Conversation
@@ -14,8 +16,9 @@ from ..evals.reports import describe_usage
 from .activity import Activity
 from .markdown import Blocks
 from .options import Exit
+from .process import handling
 from .review import decide, show_request
-from .terminal import Keyboard, make_console, say
+from .terminal import Keyboard, attended, make_console, say
 from .text import harmless, harmless_json, one_line
 
 _HELP = """\
@@ -35,12 +38,14 @@ class Client:
         self._on_screen = sys.stdout.isatty() and not json
         self._console = make_console(stderr=not self._on_screen)
         self._activity = Activity(self._console, answers=self._on_screen)
-        attended = sys.stdin.isatty() and self._console.file.isatty() and not json
-        self._keyboard = Keyboard(self._console) if attended else None
+        self._keyboard = Keyboard(self._console) if attended(self._console) and not json else None
+        self._interrupted = asyncio.Event()
         self._total = Usage()
 
-    async def once(self, prompt: str | None, *, resume: bool) -> Exit:
+    async def once(self, prompt: str, *, resume: bool) -> Exit:
         """Finish what the conversation left open, and then run the prompt."""
+        if not prompt and await self._agent.last_conversation() is None:
+            raise InvalidArgumentError("There is no conversation to continue for this name and workspace.")
         result = await self._take_up() if resume else None
         if prompt and (result is None or result.status in ("completed", "failed")):
             result = await self._turn(self._conversation.stream(prompt))
@@ -55,14 +60,16 @@ class Client:
 
     async def chat(self, *, resume: bool, model: str) -> Exit:
         assert self._keyboard is not None
-        title = f"{self._agent.name} · {model} · {self._agent.workspace.root}"
-        self._console.print(one_line(title, "bold"), no_wrap=True, overflow="ellipsis")
+        facts = (self._agent.name, model, str(self._agent.workspace.root))
+        title = Text(" · ", "bold").join(one_line(fact) for fact in facts)
+        self._console.print(title, no_wrap=True, overflow="ellipsis")
         say(self._console, "Ctrl-C stops a run, Ctrl-D leaves, /help says more.", "dim")
         result = None
         while True:
             try:
                 if resume:
-                    resume, result = False, await self._take_up(recap=True)
+                    resume = False
+                    result = await self._take_up(recap=True)
                 # A run is left waiting only by Ctrl-D at its question.
                 if result and result.status == "waiting_for_approval":
                     return Exit.waiting_for_approval
@@ -109,61 +116,70 @@ class Client:
         return await self._turn(last.recover_stream())
 
     async def _turn(self, start: Awaitable[RunHandle]) -> RunResult:
-        return await self._settle(await self._follow(start))
-
-    async def _settle(self, result: RunResult) -> RunResult:
-        """Ask for decisions until the run ends or nobody is there to give them, and say how it went."""
-        while result.status == "waiting_for_approval":
-            try:
-                decisions = await self._review(result)
-            except KeyboardInterrupt:
-                result = await self._stopped(result)
-                continue
-            if decisions is None:
-                break
-            result = await self._follow(self._conversation.resume_stream(result.run_id, decisions))
+        """Show a run, and ask for decisions until it ends or nobody is there to give them."""
+        self._interrupted = asyncio.Event()
+        # A reader of events is told of the end, whichever signal brings it.
+        signals = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP] if self._json else [signal.SIGINT]
         self._activity.forget()
+        with handling(self._interrupted.set, *signals):
+            result = await self._follow(start)
+            while result.status == "waiting_for_approval":
+                decisions = await self._unless_interrupted(self._review(result))
+                if self._interrupted.is_set():
+                    await self._conversation.stop(result.run_id)
+                    result = await self._conversation.recover(result.run_id)
+                elif decisions:
+                    result = await self._follow(self._conversation.resume_stream(result.run_id, decisions))
+                else:
+                    break
         self._conclude(result)
         return result
 
-    async def _review(self, result: RunResult) -> list[ApprovalDecision] | None:
+    async def _review(self, result: RunResult) -> list[ApprovalDecision]:
+        """A decision for each request, or none at all."""
         decisions = []
-        for request in [] if self._json else result.approval_requests:
-            rows = await show_request(self._console, self._agent.workspace, request)
-            if self._keyboard:
-                try:
+        try:
+            for request in [] if self._json else result.approval_requests:
+                rows = await show_request(self._console, self._agent.workspace, request)
+                if self._keyboard:
                     decisions.append(await decide(self._console, self._keyboard, request, rows))
-                except EOFError:
-                    return None
-        return decisions or None
+        except KeyboardInterrupt:
+            self._interrupted.set()
+        except EOFError:
+            return []
+        return decisions
+
+    async def _unless_interrupted(self, review: Awaitable[list[ApprovalDecision]]) -> list[ApprovalDecision]:
+        asking, interrupt = asyncio.ensure_future(review), asyncio.create_task(self._interrupted.wait())
+        try:
+            await asyncio.wait([asking, interrupt], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            interrupt.cancel()
+            asking.cancel()
+            # The line editor has to give the terminal back.
+            await asyncio.gather(asking, return_exceptions=True)
+        return [] if asking.cancelled() else asking.result()
 
     async def _follow(self, start: Awaitable[RunHandle]) -> RunResult:
-        """Show a run until it ends or waits. Ctrl-C stops it."""
-        with _interrupts() as interrupted, self._keyboard.muted() if self._keyboard else nullcontext():
+        """Show a run until it ends or waits."""
+        with self._keyboard.muted() if self._keyboard else nullcontext():
             async with nullcontext() if self._json else self._activity.live("Starting"):
                 run = await start
-                stopper = asyncio.create_task(self._stop_on(interrupted, run.run_id))
+                stopper = asyncio.create_task(self._stop_if_interrupted(run.run_id))
                 try:
                     async for event in run:
                         if self._json:
                             print(harmless_json(event.model_dump_json()), flush=True)
                         else:
                             self._activity.show(event)
-                    result = await run.result()
+                    return await run.result()
                 finally:
                     stopper.cancel()
-        if interrupted.is_set() and result.status == "waiting_for_approval":
-            return await self._stopped(result)
-        return result
 
-    async def _stop_on(self, interrupted: asyncio.Event, run_id: str) -> None:
-        await interrupted.wait()
+    async def _stop_if_interrupted(self, run_id: str) -> None:
+        await self._interrupted.wait()
         self._activity.status = "Stopping"
         await self._conversation.stop(run_id)
-
-    async def _stopped(self, waiting: RunResult) -> RunResult:
-        await self._conversation.stop(waiting.run_id)
-        return await self._conversation.recover(waiting.run_id)
 
     def _conclude(self, result: RunResult) -> None:
         if self._json:
@@ -182,20 +198,4 @@ class Client:
                 say(self._console, f"The answer was cut off ({result.finish_reason}).", "yellow")
         earlier, self._total = self._total.requests, self._total + result.usage
         total = f" (so far: {describe_usage(self._total)})" if earlier else ""
-        say(self._console, describe_usage(result.usage) + total, "dim")
-
-
-@contextmanager
-def _interrupts() -> Iterator[asyncio.Event]:
-    """An event that Ctrl-C sets. A second Ctrl-C has its usual effect, in case stopping hangs."""
-    loop, interrupted = asyncio.get_running_loop(), asyncio.Event()
-
-    def handle(*_: object) -> None:
-        signal.signal(signal.SIGINT, usual)
-        loop.call_soon_threadsafe(interrupted.set)
-
-    usual = signal.signal(signal.SIGINT, handle)
-    try:
-        yield interrupted
-    finally:
-        signal.signal(signal.SIGINT, usual)
+        self._console.print(Text(describe_usage(result.usage) + total, "dim"))

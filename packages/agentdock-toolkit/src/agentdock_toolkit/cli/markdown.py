@@ -15,6 +15,7 @@ from .text import harmless
 
 _FENCE = re.compile(r"\s*(?:[-*+]\s+|\d{1,9}[.)]\s+)?(`{3,}+(?!.*`)|~{3,})")
 _DEFINITION = re.compile(r" {0,3}\[[^\]]+\]:")
+_CELL_BORDER = re.compile(r"(?<!\\)\|")
 _PREVIEW_CHARS = 2_000
 _PREVIEW_LINES = 40
 _MAX_BLOCK_CHARS = 20_000
@@ -101,13 +102,25 @@ class _Markdown(markdown.Markdown):
     }
 
 
-def rendered(block: str) -> RenderableType:
+def rendered(block: str, width: int) -> RenderableType:
     """A block for the console. A link's address is written out, and is never a terminal's hyperlink."""
-    if len(block) > _MAX_BLOCK_CHARS:
-        return Text(harmless(block))
-    document = _Markdown(harmless(block), hyperlinks=False)
+    text = harmless(block)
+    if len(text) > _MAX_BLOCK_CHARS:
+        return Text(text)
+    document = _Markdown(text, hyperlinks=False)
     document.parsed = [each for token in document.parsed for each in _disarmed(token)]
-    return document
+    return document if _fits(document.parsed, text.split("\n"), width) else Text(text)
+
+
+def _fits(tokens: list[Any], lines: list[str], width: int) -> bool:
+    """rich drops what nesting or columns leave no room for, and the parser a row's surplus cells."""
+    columns = 0
+    for token in tokens:
+        columns = 0 if token.type == "table_close" else columns + (token.type == "th_open")
+        row = lines[token.map[0]].strip("> \t").strip("|") if columns and token.type == "tr_open" else ""
+        if 4 * token.level + 5 * (columns or 1) > width or (row and len(_CELL_BORDER.split(row)) > columns):
+            return False
+    return True
 
 
 def _disarmed(token: Any) -> list[Any]:

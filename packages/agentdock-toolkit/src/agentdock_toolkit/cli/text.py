@@ -5,6 +5,7 @@ Each character is judged alone, so a sequence that is split between two pieces i
 
 import json
 import re
+import sys
 from itertools import groupby
 
 from rich.text import Text
@@ -14,11 +15,12 @@ _BLANK = re.compile(
     "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
 )
 """Python calls these printable, but they show as nothing."""
+_PLAIN_MARKS = dict(zip("╭╰│▌↪✓✗○•·…─━╸╺⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏", "++||>+xo*-~----**********", strict=True))
 
 
 def harmless(text: str) -> str:
-    """Prose, with each control character but the line break and the tab written as its escape."""
-    return _CONTROLS.sub(lambda match: _escape(match[0]), text.replace("\r\n", "\n"))
+    """Prose, with escapes for controls but the line break and the tab, and for what the locale lacks."""
+    return _encodable(_CONTROLS.sub(lambda match: _escape(match[0]), text.replace("\r\n", "\n")))
 
 
 def harmless_json(line: str) -> str:
@@ -41,8 +43,21 @@ def revealed(line: str, style: str = "") -> Text:
     return text
 
 
+def plain_marks(error: UnicodeError) -> tuple[str, int]:
+    """A codec's stand-ins for the client's own marks. They are as wide, or live lines would wrap."""
+    assert isinstance(error, UnicodeEncodeError)
+    character = error.object[error.start]
+    return _PLAIN_MARKS.get(character) or _escape(character), error.start + 1
+
+
 def _shows(character: str) -> bool:
-    return character == "\t" or (character.isprintable() and not _BLANK.match(character))
+    visible = character == "\t" or (character.isprintable() and not _BLANK.match(character))
+    return visible and _encodable(character) == character
+
+
+def _encodable(text: str) -> str:
+    encoding = getattr(sys.__stdout__, "encoding", "utf-8")
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _escape(text: str) -> str:
