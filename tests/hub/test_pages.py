@@ -1,15 +1,13 @@
 """The dashboard in headless Chromium, with a real hub and the real Anthropic client."""
 
 import asyncio
-import os
 import re
-import shutil
 from itertools import count
 
 import pytest
 import pytest_asyncio
 from anthropic import AsyncAnthropic
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
@@ -18,20 +16,11 @@ from agentdock_checkpoint import MemoryCheckpoint
 from agentdock_hub import Attached, Hub, Reviewer
 from agentdock_models import ScriptedModel
 from agentdock_sdk import AgentDockHub, ChangeRejectedError, SessionStoppedError
+from support.browser import PATIENCE, chromium
 from support.hub import PASSWORD, HubServer
 from support.provider import Call, Think
 from support.serving import serving
 
-OFFLINE = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-sync",
-    "--no-first-run",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
-PATIENCE = 60_000
 EDIT = Call("Edit", {"file_path": "app.py", "old_string": "a = 1\nb = 2\n", "new_string": "a = 1\nb = 3\n"})
 PROJECTS = (f"project-{number}" for number in count())
 
@@ -41,13 +30,8 @@ expect.set_options(timeout=PATIENCE)
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def browser():
-    if not (chromium := shutil.which("chromium")):
-        give_up = pytest.fail if os.environ.get("AGENTDOCK_REQUIRE_SERVERS") == "1" else pytest.skip
-        give_up("Chromium is missing. `bash .ci/install-browser` installs it.")
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
+    async with chromium() as browser:
         yield browser
-        await browser.close()
 
 
 @pytest.fixture(scope="module")

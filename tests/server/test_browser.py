@@ -1,29 +1,18 @@
 """Both `useStream` hooks, unmodified, in headless Chromium, on a page of another origin than the server."""
 
-import os
-import shutil
 from urllib.parse import parse_qs, urlencode, urlsplit
 
 import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 from starlette.applications import Starlette
 from starlette.routing import Mount
 from starlette.staticfiles import StaticFiles
 
+from support.browser import PATIENCE, chromium, give_up
 from support.launching import TOOLS
 from support.serving import serving, until
 
 SITE = TOOLS / "browser/site"
-OFFLINE = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-sync",
-    "--no-first-run",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
-PATIENCE = 60_000
 
 pytestmark = [pytest.mark.timeout(400), pytest.mark.parametrize("hook", ["classic", "newer"])]
 
@@ -48,10 +37,8 @@ class Chat:
 
 @pytest.fixture
 async def open_chat(sqlite, launch, hook):
-    chromium = shutil.which("chromium")
-    if not chromium or not (SITE / "index.html").exists():
-        give_up = pytest.fail if os.environ.get("AGENTDOCK_REQUIRE_SERVERS") == "1" else pytest.skip
-        give_up("Chromium or the page is missing. `bash .ci/install-browser` installs both.")
+    if not (SITE / "index.html").exists():
+        give_up("The page")
 
     async def open_chat(graph):
         await page.goto(f"{origin}/?{urlencode({'hook': hook, 'server': server.url, 'graph': graph})}")
@@ -59,14 +46,12 @@ async def open_chat(sqlite, launch, hook):
 
     server = await launch("start", AGENTDOCK_DATABASE_URL=sqlite.url)
     site = Starlette(routes=[Mount("/", StaticFiles(directory=SITE, html=True))])
-    async with serving(site) as origin, async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
+    async with serving(site) as origin, chromium() as browser:
         page, faults = await browser.new_page(), []
         page.set_default_timeout(PATIENCE)
         page.on("pageerror", lambda error: faults.append(error))
         page.on("response", lambda reply: reply.status >= 400 and faults.append((reply.status, reply.url)))
         yield open_chat
-        await browser.close()
     assert faults == []
 
 

@@ -2,7 +2,7 @@
 
 from .agent import Agent, Decisions, Prompt, RunStream
 from .approvals import ApprovalDecision, ApprovalRequest, Interrupt, RecordedDecision
-from .base import Json
+from .base import Contract, Json
 from .errors import (
     AgentClosedError,
     AgentDockError,
@@ -82,6 +82,7 @@ __all__ = [
     "ApprovalRequest",
     "AudioPart",
     "CitationPart",
+    "Contract",
     "CustomPart",
     "Decisions",
     "Duration",

@@ -10,7 +10,7 @@ Json: TypeAlias = Any
 
 
 class Contract(BaseModel):
-    """Frozen data that is snake_case in Python and camelCase as JSON."""
+    """The base of every type here: frozen data that is snake_case in Python and camelCase as JSON."""
 
     model_config = ConfigDict(
         frozen=True,

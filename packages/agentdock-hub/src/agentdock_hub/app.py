@@ -14,8 +14,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from agentdock_checkpoint import CheckpointError
-from agentdock_contracts import AgentClosedError, StorageError
-from agentdock_contracts.base import Contract
+from agentdock_contracts import AgentClosedError, Contract, StorageError
 
 from .errors import HubError
 from .routes import approvals, overview, reporting, sessions, signing_in

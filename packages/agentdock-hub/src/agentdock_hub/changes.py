@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from typing import Literal, TypeAlias
 
 from agentdock_checkpoint import MAX_BYTES, Store, make_key, time_key
-from agentdock_contracts.base import Contract
+from agentdock_contracts import Contract
 
 from .errors import HubError, not_found
 from .previews import Block, Preview

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any, Literal
 
-from agentdock_contracts.base import Contract
+from agentdock_contracts import Contract
 
 from .changes import Outcome
 from .previews import Preview, clip, clipped, preview_of

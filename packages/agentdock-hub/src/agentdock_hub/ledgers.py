@@ -12,7 +12,7 @@ from datetime import date
 from functools import partial
 
 from agentdock_checkpoint import Cursor, Store, make_key
-from agentdock_contracts.base import Contract
+from agentdock_contracts import Contract
 
 from .background import Background
 from .projects import scopes_of

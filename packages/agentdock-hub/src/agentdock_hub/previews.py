@@ -8,7 +8,7 @@ import json
 from difflib import SequenceMatcher
 from typing import Any, Literal
 
-from agentdock_contracts.base import Contract
+from agentdock_contracts import Contract
 
 _PATHS = ("file_path", "path")
 _EDITS = (("old_string", "new_string"), ("old_str", "new_str"), ("old_text", "new_text"))

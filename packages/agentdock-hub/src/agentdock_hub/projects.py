@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from agentdock_checkpoint import Store
-from agentdock_contracts.base import Contract
+from agentdock_contracts import Contract
 
 from .errors import HubError
 from .records import ALL, Record, Records, ref_of

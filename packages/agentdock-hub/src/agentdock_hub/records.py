@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 from pydantic import ValidationError
 
 from agentdock_checkpoint import CheckpointError, Content, Cursor, Document, Store, make_key
-from agentdock_contracts.base import Contract
+from agentdock_contracts import Contract
 
 FORMAT = 1
 ALL = "all"

@@ -9,7 +9,7 @@ from secrets import token_hex
 from typing import Literal, Self, TypeAlias
 
 from agentdock_checkpoint import Store, make_key, time_key
-from agentdock_contracts.base import Contract
+from agentdock_contracts import Contract
 
 from .projects import scopes_of
 from .records import Record, Records, ref_of

@@ -2,8 +2,7 @@
 
 from datetime import date
 
-from agentdock_contracts import Usage
-from agentdock_contracts.base import Contract
+from agentdock_contracts import Contract, Usage
 
 
 class Tally(Contract):

@@ -7,7 +7,7 @@ from hashlib import sha256
 from secrets import compare_digest, token_hex
 
 from agentdock_checkpoint import Store, time_key
-from agentdock_contracts.base import Contract
+from agentdock_contracts import Contract
 
 from ..errors import HubError, not_found
 from ..projects import Projects, check_name

@@ -5,8 +5,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import AfterValidator, AwareDatetime, BeforeValidator, Field
 
-from agentdock_contracts import clean_json, clean_text
-from agentdock_contracts.base import Contract
+from agentdock_contracts import Contract, clean_json, clean_text
 
 from ..changes import Outcome
 

@@ -5,8 +5,7 @@ from typing import Literal
 from fastapi import APIRouter
 from pydantic import ConfigDict, Field, StrictBool
 
-from agentdock_contracts import Page
-from agentdock_contracts.base import Contract
+from agentdock_contracts import Contract, Page
 
 from ..changes import ChangeSummary, tags_for
 from ..previews import Block

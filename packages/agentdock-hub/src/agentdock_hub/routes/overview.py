@@ -5,7 +5,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 
-from agentdock_contracts.base import Contract
+from agentdock_contracts import Contract
 
 from ..ledgers import MonthlyUsage, month_of
 from ..projects import ProjectSummary

@@ -5,7 +5,7 @@ from urllib.parse import quote
 from fastapi import APIRouter, Depends, Request, Response
 from pydantic import Field
 
-from agentdock_contracts.base import Contract
+from agentdock_contracts import Contract
 
 from ..access.passwords import MAX_LENGTH
 from ..access.reviewers import SIGN_IN_SECONDS
