@@ -67,14 +67,15 @@ def endpoint():
 
 
 def timed(client, messages, stream):
-    start = time.perf_counter()
+    """The call's seconds on the clock, and of this thread's CPU time, which other programs disturb less."""
+    start, cpu = time.perf_counter(), time.thread_time()
     answer = client.messages.create(model=MESSAGE["model"], max_tokens=1024, messages=messages, stream=stream)
     assert len(list(answer) if stream else answer.content) == (len(Endpoint.events) if stream else 2)
-    return time.perf_counter() - start
+    return time.perf_counter() - start, time.thread_time() - cpu
 
 
 def measure(plain, hub, history, stream):
-    """In ms: a plain call, what the wrapper adds to it, and its threads' CPU time for each call."""
+    """In ms: a plain call, the time and CPU time that the wrapper adds, and its threads' CPU time a call."""
     messages = [{"role": ("user", "assistant")[turn % 2], "content": TEXT} for turn in range(history)]
     with hub:
         wrapped = hub.wrap_anthropic(plain)
@@ -87,8 +88,10 @@ def measure(plain, hub, history, stream):
             for client in (plain, wrapped, wrapped, plain):
                 times[client].append(timed(client, messages, stream))
     background = time.process_time() - time.thread_time() - background
-    added = [ours - theirs for ours, theirs in zip(times[wrapped], times[plain], strict=True)]
-    return [1000 * seconds for seconds in (median(times[plain]), median(added), background / len(added))]
+    pairs = list(zip(times[wrapped], times[plain], strict=True))
+    added = [median(ours[clock] - theirs[clock] for ours, theirs in pairs) for clock in (0, 1)]
+    call = median(seconds for seconds, _ in times[plain])
+    return [1000 * seconds for seconds in (call, *added, background / len(pairs))]
 
 
 def main():
@@ -102,8 +105,10 @@ def main():
             "Up, with approval on": {"base_url": server.url, "require_approval": True},
         }
         plain = Anthropic(api_key="sk-ant-benchmark-0123456789", base_url=url)
-        print("| Call | Messages sent | Hub | Plain call, ms | Added, ms | Background CPU, ms |")
-        print("|---|--:|---|--:|--:|--:|")
+        print(
+            "| Call | Messages sent | Hub | Plain call, ms | Added, ms | Added CPU, ms | Background CPU, ms |"
+        )
+        print("|---|--:|---|--:|--:|--:|--:|")
         for stream, history, state in product((False, True), (1, 201), hubs):
             figures = measure(plain, AgentDockHub(api_key=key, **hubs[state]), history, stream)
             call = f"Streamed, {DELTAS} deltas" if stream else "Plain"

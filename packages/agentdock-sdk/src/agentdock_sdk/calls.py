@@ -40,9 +40,6 @@ class Call:
         except Exception as error:
             self.fail(error)
             raise
-        except BaseException:  # The caller has cancelled, or has dropped the stream.
-            self.finish()
-            raise
 
     def read(self, response: httpx2.Response) -> None:
         """Take a response whose body is all there."""
@@ -87,7 +84,7 @@ class Call:
         try:
             blocks, cut = self._answer.content()
         except Exception as error:
-            self._cannot_read(error)
+            self._cannot_read(error)  # It raises, as approval is on.
         if cut := self._writes(cut if self._answer.stopped and not self._answer.error else blocks + cut):
             raise NotReviewableError(
                 f"The answer was cut off, so its {cut[0]['name']} call is withheld. If it ran out of tokens, "
