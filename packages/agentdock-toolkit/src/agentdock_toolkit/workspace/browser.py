@@ -125,7 +125,7 @@ class Browser:
             await _follow(tabs, visitor, ctx)
             seen = await look(tabs.pages[-1], step)
             return seen if isinstance(seen, ImagePart) else f"{await _whereabouts(tabs, visitor)}\n{seen}"
-        if ctx.idempotency_key not in visitor.acted:
+        if not (ctx.decisions and ctx.idempotency_key in visitor.acted):
             await act(tabs, step)
             await tabs.settle()
         visitor.acted.add(ctx.idempotency_key)

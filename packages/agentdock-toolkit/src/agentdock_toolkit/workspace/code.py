@@ -200,7 +200,7 @@ class Search:
         return name if name in EXTENSIONS else _ALIASES[name]
 
     def _targets(self, paths: Sequence[str]) -> list[Path]:
-        workspace, targets = self.workspace, set()
+        workspace, targets = self.workspace, set[Path]()
         globs = Globs(f"*.{extension}" for extension in EXTENSIONS[self._language].split())
         for start in {ripgrep.locate(workspace, path) for path in paths}:
             if os.path.isdir(start):

@@ -2,9 +2,7 @@
 
 import asyncio
 import codecs
-import os
 import subprocess
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -32,12 +30,10 @@ class Job(asyncio.SubprocessProtocol):
         self._transport: asyncio.SubprocessTransport | None = None
 
     async def start(self, launch: Launch, cwd: Path) -> None:
-        # The real interpreter, isolated: a command may have written to a virtual environment.
-        python = (os.path.realpath(sys.executable), "-I", "-S")
         try:
             await asyncio.get_running_loop().subprocess_exec(
                 lambda: self,
-                *(*python, keeper.__file__, *launch.reserved, "--", *launch.arguments),
+                *(*keeper.COMMAND, *launch.reserved, "--", *launch.arguments),
                 cwd=cwd,
                 env=launch.environment,
                 stderr=subprocess.STDOUT,

@@ -12,6 +12,8 @@ import stat
 import sys
 import time
 
+COMMAND = (os.path.realpath(sys.executable), "-I", "-S", __file__)
+"""The real interpreter, isolated: a command may have written to a virtual environment."""
 GRACE = 1.0
 """Seconds from SIGTERM to SIGKILL."""
 _PATIENCE = 5.0
@@ -52,6 +54,28 @@ def _release(path: str, folder: int) -> None:
     except OSError:
         pass  # Another keeper needs it, or the user has filled it.
     os.close(folder)
+
+
+def _with_descriptors(command: list[str]) -> list[str]:
+    """Open the path after each `--bind-fd` or `--ro-bind-fd` of bubblewrap, and put its descriptor there.
+
+    Given the path, bubblewrap would follow a link that another command has just put in its place.
+    """
+    words, index = list(command), 0
+    while (index := index + 1) < len(words) and words[index] != "--":
+        if words[index] in ("--bind-fd", "--ro-bind-fd"):
+            path = words[index + 1]
+            try:
+                descriptor = os.open(path, os.O_PATH)
+            except FileNotFoundError:
+                del words[index : index + 3]
+                index -= 1
+                continue
+            if os.readlink(f"/proc/self/fd/{descriptor}") != path:
+                raise OSError(f"{path} has just changed. Try again.")
+            os.set_inheritable(descriptor, True)
+            words[index + 1] = str(descriptor)
+    return words
 
 
 def _reap(codes: dict[int, int]) -> bool:
@@ -131,7 +155,7 @@ def _main(arguments: list[str]) -> int:
     divide = arguments.index("--")
     held = {path: _reserve(path) for path in arguments[:divide]}
     try:
-        return _run(arguments[divide + 1 :])
+        return _run(_with_descriptors(arguments[divide + 1 :]))
     except OSError as error:
         print(f"The command couldn't start: {error}", file=sys.stderr)
         return 126

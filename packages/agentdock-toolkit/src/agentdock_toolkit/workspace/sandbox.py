@@ -10,7 +10,7 @@ from pathlib import Path
 
 from agentdock import ToolError
 
-from .keeper import is_placeholder
+from . import keeper
 from .paths import Workspace, real
 from .survey import Survey
 from .toolchains import SYSTEM, toolchains
@@ -56,12 +56,15 @@ class Sandbox:
         """Why there can be no sandbox on this machine, if there can't."""
         if self._base is None:
             return "bubblewrap is not installed. On Linux, install it with `apt install bubblewrap`."
+        command = [*keeper.COMMAND, "--", *self._base, "--ro-bind-fd", "/usr", "/usr", "/bin/sh", "-c", ":"]
+        idle, held = os.pipe()
         try:
-            trial = subprocess.run(
-                [*self._base, "/bin/sh", "-c", ":"], stdin=subprocess.DEVNULL, capture_output=True, timeout=20
-            )
+            trial = subprocess.run(command, stdin=idle, capture_output=True, timeout=20)
         except (OSError, subprocess.TimeoutExpired) as error:
             return f"bubblewrap doesn't start here ({type(error).__name__})."
+        finally:
+            os.close(idle)
+            os.close(held)
         cause = trial.stderr.decode(errors="replace").strip()[:300]
         return f"bubblewrap doesn't work here: {cause}" if trial.returncode else None
 
@@ -120,8 +123,8 @@ class Sandbox:
         # A mount point can't be renamed. Otherwise a place could be moved away from the rule that names it.
         named_by_place = [*fixed, *reserved, *(p for p in masked if not workspace.is_secret(p.name))]
         pinned = {folder for path in named_by_place for folder in self._folders_above(path)}
-        yield from (("--bind", str(path), str(path)) for path in sorted(pinned) if not _is_vacant(path))
-        yield from (("--ro-bind-try", str(path), str(path)) for path in read_only)
+        yield from (("--bind-fd", str(path), str(path)) for path in sorted(pinned) if not _is_vacant(path))
+        yield from (("--ro-bind-fd", str(path), str(path)) for path in read_only)
         yield from map(_mask, masked)
 
     def _folders_above(self, path: Path) -> Sequence[Path]:
@@ -130,7 +133,7 @@ class Sandbox:
 
 def _is_vacant(path: Path) -> bool:
     try:
-        return is_placeholder(os.lstat(path)) and not os.listdir(path)
+        return keeper.is_placeholder(os.lstat(path)) and not os.listdir(path)
     except OSError as error:
         return isinstance(error, FileNotFoundError)
 

@@ -27,7 +27,7 @@ Glob = Annotated[str, Field(min_length=1, max_length=1000)]
 
 
 def search_tools(workspace: Workspace, *, max_files: int = 100, max_matches: int = 200) -> list[Tool]:
-    """`glob`, which lists up to `max_files` paths, and `grep`, which shows up to `max_matches` matching lines."""
+    """`glob`, which lists up to `max_files` paths, and `grep`, which shows up to `max_matches` lines."""
     check_positive(max_files=max_files, max_matches=max_matches)
 
     @tool(idempotent=True)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
-from playwright.async_api import Browser, BrowserContext, Error, Frame, Page, Request
+from playwright.async_api import Browser, BrowserContext, Error, Frame, Page, Request, WebSocket
 
 from .gate import Gate, origin_of
 
@@ -123,10 +123,13 @@ class Tabs:
         return None if frame.is_detached() else frame
 
     async def _on_page(self, page: Page) -> None:
-        page.on("websocket", lambda socket: self._refused(socket.url) and None)
+        page.on("websocket", self._on_socket)
         if len(self.pages) > MAX_PAGES:
             with suppress(Error):
                 await page.close()
+
+    def _on_socket(self, socket: WebSocket) -> None:
+        self._refused(socket.url)
 
     def _on_request(self, request: Request) -> None:
         self._last_request = asyncio.get_running_loop().time()

@@ -2,7 +2,7 @@
 
 import codecs
 import difflib
-import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -72,7 +72,7 @@ def decode(data: bytes, name: str) -> tuple[str, Encoding]:
 
 
 def replace_once(text: str, old: str, new: str) -> str:
-    """Replace the one occurrence of `old`. LF and CRLF match each other, and new lines end as their neighbours."""
+    """Replace the one occurrence of `old`. LF and CRLF match each other, and new lines end like the rest."""
     plain, old, new = (each.replace("\r\n", "\n") for each in (text, old, new))
     start = plain.find(old)
     if start < 0:
@@ -83,8 +83,8 @@ def replace_once(text: str, old: str, new: str) -> str:
         count = max(plain.count(old), 2)  # `count` misses matches that overlap.
         raise ToolError(f"old_text has {count} matches. Add the lines around it, so that it has one.")
     # What both texts begin and end with stays as it is, whatever its line endings.
-    head = len(os.path.commonprefix([old, new]))
-    tail = len(os.path.commonprefix([old[head:][::-1], new[head:][::-1]]))
+    head = _shared(old, new)
+    tail = _shared(old[head:][::-1], new[head:][::-1])
     first, last = (_offset_in(text, plain, offset) for offset in (start + head, start + len(old) - tail))
     return text[:first] + new[head : len(new) - tail].replace("\n", line_ending(text, first)) + text[last:]
 
@@ -117,17 +117,20 @@ def _groups(old: list[str], new: list[str]) -> list[list[_Step]]:
     # difflib can take quadratic time, so it gets only the stretch that differs, and only if that is short.
     head = _shared(old, new)
     tail = _shared(old[head:][::-1], new[head:][::-1])
+    start, old_end, new_end = head, len(old) - tail, len(new) - tail
     head, tail = max(head - _CONTEXT, 0), max(tail - _CONTEXT, 0)
     a, b = old[head : len(old) - tail], new[head : len(new) - tail]
     if min(len(a), len(b)) > MAX_COMPARED_LINES:
-        return [[("replace", head, head + len(a), head, head + len(b))]]
+        before = ("equal", head, start, head, start)
+        after = ("equal", old_end, len(old) - tail, new_end, len(new) - tail)
+        return [[before, ("replace", start, old_end, start, new_end), after]]
     return [
         [(kind, head + i, head + j, head + k, head + m) for kind, i, j, k, m in group]
         for group in difflib.SequenceMatcher(None, a, b).get_grouped_opcodes(_CONTEXT)
     ]
 
 
-def _shared(a: list[str], b: list[str]) -> int:
+def _shared(a: Sequence[str], b: Sequence[str]) -> int:
     return next(
         (index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b))
     )
