@@ -15,10 +15,12 @@ from agentdock import ToolContext
 from agentdock_toolkit.workspace import Workspace, file_tools, search_tools
 
 FILES = 50_000
-ROUNDS = 7
+ROUNDS = 5
+# ripgrep 13's --sortr orders each folder by itself, which doesn't find the newest files of a tree.
+NEWEST = "xargs stat -c '%.9Y %n' | sort -rn | head -n 100"
 SEARCHES = [
-    ("glob", "*.rare", "rg --files --sortr modified -g '*.rare' | head -n 100"),
-    ("glob", "*.py", "rg --files --sortr modified -g '*.py' | head -n 100"),
+    ("glob", "*.rare", f"rg --files -g '*.rare' | {NEWEST}"),
+    ("glob", "*.py", f"rg --files -g '*.py' | {NEWEST}"),
     ("grep", "needle", "rg -n --hidden needle . | head -n 200"),
     ("grep", "return", "rg -n --hidden return . | head -n 200"),
 ]
