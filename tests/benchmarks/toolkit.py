@@ -73,9 +73,7 @@ async def first_pages(root):
         await read()
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        print(
-            f"| `file_read`, first page of 1 GB, {label} | {took:.1f} | {peak / 1e6:.2f} MB allocated at most |"
-        )
+        print(f"| `file_read`, first page of 1 GB, {label} | {took:.1f} | {peak / 1e6:.2f} MB peak heap |")
 
 
 async def help_page():
@@ -84,9 +82,8 @@ async def help_page():
     took = statistics.median([(await timed(run))[0] for _ in range(ROUNDS)])
     imports = run(env={**os.environ, "PYTHONPROFILEIMPORTTIME": "1"}).stderr
     assert b"agentdock_toolkit" in imports
-    print(
-        f"| `agentdock-agent --help` | {took:.0f} | Imports LangGraph: {'yes' if b'langgraph' in imports else 'no'} |"
-    )
+    loaded = "yes" if b"langgraph" in imports else "no"
+    print(f"| `agentdock-agent --help` | {took:.0f} | Imports LangGraph: {loaded} |")
 
 
 async def main():

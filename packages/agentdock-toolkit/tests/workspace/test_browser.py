@@ -95,9 +95,10 @@ async def test_a_page_reaches_no_other_origin_until_it_is_allowed(use, sites):
     known, other = sites
     with socket.socket(type=socket.SOCK_DGRAM) as udp:
         udp.bind(("127.0.0.1", 0))
+        stun = f"stun:127.0.0.1:{udp.getsockname()[1]}"
         known.pages["/moved"] = f"{other.url}/moved"
         known.pages["/"] = f"""<body><link rel=preconnect href={other.url}><img src={other.url}/image><script>
-            const peer = new RTCPeerConnection({{iceServers: [{{urls: "stun:127.0.0.1:{udp.getsockname()[1]}"}}]}});
+            const peer = new RTCPeerConnection({{iceServers: [{{urls: "{stun}"}}]}});
             peer.createDataChannel(""); peer.setLocalDescription();
             navigator.sendBeacon("{other.url}");
             const code = 'fetch("{other.url}").catch(() => postMessage(0))';
