@@ -144,7 +144,7 @@ async def messages_endpoint(request: httpx2.Request) -> httpx2.Response:
         content = [{"type": "thinking", "thinking": thinking, "signature": ""}] if thinking else []
         content += [{"type": "text", "text": text}]
         content += [{"type": "tool_use", "id": f"toolu_{turn}", "name": name, "input": input}]
-    await asyncio.sleep(1)
+    await asyncio.sleep(0.5)
     usage = {"input_tokens": 1400 + 600 * turn, "output_tokens": 260, "cache_read_input_tokens": 9000 * turn}
     reply = {"id": "msg_1", "type": "message", "role": "assistant", "model": body["model"], "usage": usage}
     stop_reason = "tool_use" if turn < len(turns) else "end_turn"

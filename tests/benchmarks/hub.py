@@ -30,6 +30,7 @@ PROJECTS = ["billing", "docs", "search", "storefront", "support"]
 MODELS = ["claude-sonnet-4-6", "claude-opus-4-6", "claude-haiku-4-5"]
 AGENTS = ["coding-agent", "research", "triage"]
 WORDS = ["checkout", "invoices", "login", "exports", "webhooks", "pricing"]
+PARTS = ["tests", "layout", "docs", "types", "speed"]
 DAYS, ROUNDS = 90, 300
 
 
@@ -70,7 +71,8 @@ def make_session(dice, number, at):
         name: dice.randrange(1, 90_000) for name in ("input_tokens", "output_tokens", "cache_read_tokens")
     }
     return Session.new(dice.choice(PROJECTS), f"s{number}", at).but(
-        name=f"Fix {dice.choice(WORDS)}",
+        name=f"Fix {dice.choice(WORDS)} {dice.choice(PARTS)}",
+        updated_at=datetime.now(UTC),
         agent_type=dice.choice(AGENTS),
         model=dice.choice(MODELS),
         status=dice.choices(["done", "failed", "running"], [90, 9, 1])[0],
@@ -153,14 +155,20 @@ def lists(full):
     cursor = ""
     for _ in range(50):
         cursor = "&cursor=" + json.loads(full.get(f"sessions?limit=200{cursor}"))["nextCursor"]
+    filters = f"project=docs&status=done&agentType=triage&model={MODELS[1]}"
     requests = {
         "Every page: the reviewer and the pending count": "overview",
         "Every list: projects and filters": "projects",
         "Sessions": "sessions",
         "Sessions, 10,000 rows in": f"sessions?{cursor}",
-        "Sessions, all four filters": f"sessions?project=docs&status=done&agentType=triage&model={MODELS[1]}",
+        "Sessions, all four filters": f"sessions?{filters}",
         "Sessions, a search": "sessions?search=invoices",
-        "Sessions, two words and a filter that 9% pass": "sessions?search=fix+invoices&status=failed",
+        "Sessions, a search and all four filters": f"sessions?search=invoices&{filters}",
+        "Sessions, two words that 3% have": "sessions?search=invoices+tests",
+        "Sessions, two words and a status that 9% have": "sessions?search=fix+invoices&status=failed",
+        "Sessions, two words and a model, which is checked row by row": (
+            f"sessions?search=invoices+tests&model={MODELS[1]}"
+        ),
         "Approvals, pending": "changes",
         "Approvals, history": "changes?state=decided",
         "Usage, 30 days": "usage",

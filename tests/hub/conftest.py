@@ -2,13 +2,14 @@
 
 import json
 from contextlib import AsyncExitStack
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import httpx
 import pytest
 
 from agentdock_checkpoint import CheckpointError, MemoryCheckpoint
 from agentdock_hub import Hub, Reviewer
+from support.hub import usage_rows
 from support.serving import serving, until
 
 
@@ -75,6 +76,12 @@ class Reviewing:
     async def sessions(self, **filters):
         return (await self.get("sessions", **filters))["items"]
 
+    async def all_ids(self, **query):
+        """Of the sessions on every page."""
+        page = await self.get("sessions", **query)
+        rest = await self.all_ids(**query | {"cursor": page["nextCursor"]}) if page["nextCursor"] else []
+        return [session["id"] for session in page["items"]] + rest
+
     async def changes(self, **filters):
         return (await self.get("changes", **filters))["items"]
 
@@ -86,12 +93,7 @@ class Reviewing:
         return await self.http.post(f"/review/sessions/{session['ref']}/stop")
 
     async def usage(self, **filters):
-        months = (await self.get("usage", **filters))["months"]
-        return {
-            (each["project"], row["day"], row["model"]): row["usage"]
-            for each in months
-            for row in each["days"]
-        }
+        return usage_rows(await self.get("usage", **filters))
 
     async def follow(self, session):
         async with self.http.stream("GET", f"/review/sessions/{session['ref']}/timeline") as stream:
@@ -129,6 +131,35 @@ class Mortal(MemoryCheckpoint):
 
     def revive(self):
         self.writes_left = float("inf")
+
+
+class Clock(MemoryCheckpoint):
+    """A database whose clock a test can put forward."""
+
+    ahead = timedelta()
+
+    async def now(self):
+        return await super().now() + self.ahead.total_seconds()
+
+
+@pytest.fixture(autouse=True)
+def tune(monkeypatch):
+    """Shortens the hub's pauses, and has a request wait for a reading however slow the machine is."""
+
+    def tune(name, value):
+        monkeypatch.setattr(f"agentdock_hub.{name}", value)
+
+    tune("records._POLL", 0.05)
+    tune("upkeep._DELIVERY_SECONDS", 0.05)
+    tune("attached.mirror._INTERVAL", 0.01)
+    tune("attached.mirror._LONG_INTERVAL", 0.05)
+    tune("attached.mirror._PATIENCE", 60)
+    return tune
+
+
+@pytest.fixture
+def clock():
+    return Clock()
 
 
 @pytest.fixture

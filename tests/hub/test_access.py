@@ -165,7 +165,8 @@ async def test_projects_are_apart_whatever_their_names_and_ids(site):
         Reviewer(name="reviewer", projects="shop")
 
 
-async def test_a_timeline_ends_when_its_reviewer_loses_the_project(start):
+async def test_a_timeline_ends_when_its_reviewer_loses_the_project(start, tune):
+    tune("routes.sessions._RECHECK_SECONDS", -1)
     projects = ["shop"]
     site = await start(reviewer_for=lambda request: Reviewer(name="reviewer", projects=projects))
     client, reviewer = await site.client(), site.reviewer()
@@ -174,7 +175,6 @@ async def test_a_timeline_ends_when_its_reviewer_loses_the_project(start):
     while await anext(batches):
         pass
     projects.clear()
-    await asyncio.sleep(1.1)
     await client.send("s1", SPENT, first=2)
     assert [batch async for batch in batches] == []
 

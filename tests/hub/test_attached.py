@@ -3,6 +3,8 @@
 import asyncio
 from contextlib import AsyncExitStack
 from contextvars import ContextVar
+from dataclasses import replace
+from datetime import timedelta
 from itertools import count
 
 import pytest
@@ -10,7 +12,7 @@ import pytest
 from agentdock import AgentDock, ToolContext, tool
 from agentdock_checkpoint import MemoryCheckpoint
 from agentdock_contracts import ReasoningPart, Usage
-from agentdock_hub import Attached, Reviewer
+from agentdock_hub import Attached, Hub, Reviewer
 from agentdock_models import ModelError, ScriptedModel
 from support.serving import until
 
@@ -18,14 +20,30 @@ USAGE = Usage(input_tokens=100, cached_input_tokens=40, output_tokens=10, cost=0
 CURRENT_USER = ContextVar("current_user", default=None)
 
 
+class Severable(MemoryCheckpoint):
+    """Stops renewing the leases in `severed`, as if their process had died."""
+
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.severed = set(), set()
+
+    async def acquire(self, lease, ttl):
+        self.tokens.add(lease.token)
+        return await super().acquire(lease, ttl)
+
+    async def renew(self, leases, ttl):
+        await super().renew([lease for lease in leases if lease.token not in self.severed], ttl)
+        return list(leases)
+
+
 class Desk:
     """An agent that refunds each order which its prompt names, and the host's side of it."""
 
-    def __init__(self, checkpoint=None, **options):
+    def __init__(self, checkpoint=None, authorize=None, **options):
         self.refunds, self.namespaces, self.directory_is_up = [], {"reviewer": ["acme"]}, True
-        self.ambient_users, self.gate = [], asyncio.Event()
+        self.ambient_users, self.gate, self.lookups = [], asyncio.Event(), 0
 
-        @tool(requires_approval=True)
+        @tool(requires_approval=True, authorize=authorize)
         def refund(order: str, ctx: ToolContext, notify: bool = True) -> str:
             """Refund an order."""
             self.ambient_users.append(CURRENT_USER.get())
@@ -58,6 +76,7 @@ class Desk:
         return {"fail": ModelError("Down."), "free": "It's free."}.get(last.text, ["All done.", USAGE])
 
     def _context_for(self, principal, namespace):
+        self.lookups += 1
         if not self.directory_is_up:
             raise ConnectionError("The directory is down.")
         return {"user": principal, "tenant": namespace}
@@ -232,25 +251,121 @@ async def test_an_expired_request_cant_be_approved(desk, start):
     assert desk.refunds == []
 
 
-async def test_a_decision_whose_resume_failed_is_reported_and_delivered_later(desk, start):
-    site = await start(agents=desk.agents)
-    reviewer, run = site.reviewer(), await desk.ask("refund A")
+async def test_a_decision_whose_resume_failed_is_reported_once_and_delivered_unasked(desk, start, caplog):
+    reviewer, run = (await start(agents=desk.agents)).reviewer(), await desk.ask("refund A")
     (change,) = await until(reviewer.changes)
     desk.directory_is_up = False
     reply = await reviewer.decide(change)
-    assert (reply.status_code, reply.json()["code"], "directory" in reply.text) == (
-        502,
-        "resume_failed",
-        False,
-    )
-    with pytest.raises(ConnectionError):
-        await site.hub.sync("support", "acme")
+    assert (reply.status_code, reply.json()["code"]) == (502, "resume_failed")
+    assert "directory" not in reply.text
+    await until(lambda: desk.lookups > 4)
     assert ((await reviewer.get("overview"))["failing"], desk.refunds) == (["support:acme"], [])
+    assert caplog.text.count("The hub keeps trying.") == 1
 
     desk.directory_is_up = True
-    await site.hub.sync("support", "acme")
-    assert (await desk.finished(run)).status == "completed"
-    assert ((await reviewer.get("overview"))["failing"], len(desk.refunds)) == ([], 1)
+    assert ((await desk.finished(run)).status, len(desk.refunds)) == ("completed", 1)
+
+
+@pytest.mark.parametrize("namespace", ["acme", "a:b", None])
+async def test_a_hub_that_starts_delivers_what_an_earlier_one_left(sqlite, desk, start, namespace):
+    desk.namespaces, desk.directory_is_up = {"reviewer": [namespace]}, False
+    site = await start(sqlite.open(), agents=desk.agents)
+    await desk.ask("refund A", namespace=namespace)
+    await site.reviewer().decide((await until(site.reviewer().changes))[0])
+    await site.hub.close()
+
+    desk.directory_is_up = True
+    async with Hub(sqlite.open(), agents=desk.agents):
+        assert await until(lambda: desk.refunds) == [("A", {"user": "user-1", "tenant": namespace})]
+
+
+async def test_an_approved_run_whose_process_died_is_recovered_as_its_requester(sqlite, open_desk, start):
+    storage, asked = Severable(), asyncio.Event()
+
+    async def authorize(call, context):
+        if context and not asked.is_set():
+            asked.set()
+            await asyncio.Event().wait()
+        return True
+
+    dying = await open_desk(storage, authorize=authorize, lease_ttl=1)
+    site = await start(sqlite.open(), agents=dying.agents)
+    run = await dying.ask("refund A")
+    deciding = asyncio.create_task(site.reviewer().decide((await until(site.reviewer().changes))[0]))
+    await asked.wait()
+    await site.hub.close()
+    storage.severed.update(storage.tokens)
+
+    desk = await open_desk(storage, authorize=authorize)
+    async with Hub(sqlite.open(), agents=desk.agents):
+        assert await until(lambda: desk.refunds) == [("A", {"user": "user-1", "tenant": "acme"})]
+        assert (await desk.finished(run)).status == "completed"
+    await dying.agent.close(grace_period=0)
+    await deciding
+    assert dying.refunds == []
+
+
+async def test_a_context_for_that_hangs_holds_up_neither_the_reviewer_nor_a_later_try(desk, start, tune):
+    async def context_for(principal, namespace):
+        await desk.gate.wait()
+
+    async def reviewer_for(request):
+        return Reviewer(name="reviewer")
+
+    tune("attached.sources._HOST_SECONDS", 0.05)
+    agents = {"support": replace(desk.agents["support"], context_for=context_for)}
+    reviewer = (await start(agents=agents, reviewer_for=reviewer_for)).reviewer()
+    await desk.ask("refund A")
+    assert (await reviewer.decide((await until(reviewer.changes))[0])).status_code == 502
+    desk.gate.set()
+    await until(lambda: desk.refunds)
+
+
+async def test_a_deleted_session_takes_its_arguments_along_and_leaves_the_decision(sqlite, desk, start):
+    site = await start(sqlite.open(), agents=desk.agents)
+    reviewer = site.reviewer()
+    for name in ("opened", "unopened", "kept"):
+        run = await desk.ask(f"refund secret-{name}", name)
+        await reviewer.decide((await until(reviewer.changes))[0], reason="Fine.")
+        await desk.finished(run)
+    changes = {change["sessionId"]: change for change in await reviewer.changes(state="decided")}
+    for name in ("opened", "unopened"):
+        await desk.agent.delete_session(name, session_namespace="acme")
+    shown = await reviewer.get(f"changes/{changes['opened']['ref']}")
+    assert (shown["blocks"], shown["summary"], shown["principal"]) == ([], "(deleted)", None)
+    assert (shown["status"], shown["decidedBy"], shown["reason"]) == ("approved", "reviewer", "Fine.")
+
+    async with Hub(sqlite.open(), agents=desk.agents):
+        await until(lambda: b"secret-unopened" not in sqlite.dump())
+    assert (b"secret-opened" in sqlite.dump(), b"secret-kept" in sqlite.dump()) == (False, True)
+
+
+async def test_an_old_session_goes_unless_it_waits_and_its_usage_stays_counted_once(clock, desk, start, tune):
+    tune("upkeep._DELETION_SECONDS", 0.02)
+    site = await start(clock, agents=desk.agents)
+    reviewer = site.reviewer()
+    await desk.ask("refund A", "waits")
+    await desk.ask("hello", "ended")
+    await reviewer.sees("done")
+    clock.ahead = timedelta(days=91)
+
+    async def only_one_is_left():
+        return [session["id"] for session in await reviewer.sessions()] == ["waits"]
+
+    await until(only_one_is_left)
+    await (await start(clock, agents=desk.agents)).hub.sync("support", "acme")
+    assert sum(each["calls"] for each in (await reviewer.usage(days=100)).values()) == 2
+
+
+async def test_stop_ends_a_run_that_began_after_the_last_reading(desk, start, tune):
+    tune("attached.mirror._INTERVAL", 600)
+    tune("attached.mirror._LONG_INTERVAL", 600)
+    await desk.ask("hello")
+    reviewer = (await start(agents=desk.agents)).reviewer()
+    session = await reviewer.sees("done")
+    run = await desk.agent.stream("wait", session_id="s1", session_namespace="acme")
+    assert (await reviewer.stop(session)).json()["stoppedBy"] == "reviewer"
+    assert (await run.result()).status == "cancelled"
 
 
 async def test_a_crash_at_any_write_still_gives_one_resume_and_exact_usage(mortal, desk, start):
@@ -280,9 +395,9 @@ async def test_a_crash_at_any_write_still_gives_one_resume_and_exact_usage(morta
 
 
 async def test_a_backlog_of_many_pages_is_counted_once_by_hubs_that_read_it_together(
-    sqlite, desk, start, monkeypatch
+    sqlite, desk, start, tune
 ):
-    monkeypatch.setattr("agentdock_hub.attached.mirror._PAGE", 7)
+    tune("attached.mirror._PAGE", 7)
     sites = [await start(sqlite.open(), agents=desk.agents) for _ in range(2)]
     for total in (40, 80):
         for number in range(40):
@@ -323,13 +438,10 @@ async def test_a_call_too_large_to_show_cant_be_approved(desk, start):
 
 
 async def test_a_run_that_lost_its_lease_shows_as_orphaned_and_can_be_stopped(open_desk, start):
-    class CutOff(MemoryCheckpoint):
-        async def renew(self, leases, ttl):
-            return list(leases)
-
-    storage = CutOff()
+    storage = Severable()
     dying = await open_desk(storage, lease_ttl=0.5)
     await dying.agent.stream("wait", session_id="s", session_namespace="acme")
+    storage.severed.update(storage.tokens)
     reviewer = (await start(agents=(await open_desk(storage)).agents)).reviewer()
     session = await reviewer.sees("orphaned")
     assert (await reviewer.stop(session)).json()["status"] == "stopped"

@@ -1,13 +1,15 @@
 """The `agentdock-hub` command, and the demo."""
 
 import io
+import json
 import re
 import signal
 import socket
 import stat
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import httpx
@@ -62,6 +64,7 @@ def test_keys_and_reviewers_are_managed_with_no_set_up(command):
         ("reviewers add reviewer --all-projects", "10 to 1,000 characters"),
         ("reviewers remove nobody", "no such reviewer"),
         ("serve --port {taken}", "Can't listen on 127.0.0.1"),
+        ("serve --keep-days -1", "from 1 to 36,500 days"),
         ("serve --port 70000", "Can't listen on 127.0.0.1"),
     ],
 )
@@ -78,17 +81,12 @@ def test_serve_checks_the_host_and_answers_long_polls_when_it_stops():
         hosts = {"localhost:3000": 200, "[::1]": 200, "hub.test": 200, "elsewhere.test": 400}
         assert {host: http.get(hub.url, headers={"host": host}).status_code for host in hosts} == hosts
 
-        query = {
-            "json": {"sessionIds": ["s1"], "wait": 30},
-            "headers": {"authorization": f"Bearer {hub.key()}"},
-        }
-        with ThreadPoolExecutor() as threads:
-            waiting = threads.submit(
-                httpx.post, f"{hub.url}/api/v1/stops", trust_env=False, timeout=60, **query
-            )
-            hub.reviewer()
+        headers = {"authorization": f"Bearer {hub.key()}", "content-type": "application/json"}
+        with closing(HTTPConnection("127.0.0.1", hub.port, timeout=60)) as waiting:
+            waiting.request("POST", "/api/v1/stops", '{"sessionIds": ["s1"], "wait": 30}', headers)
+            hub.reviewer()  # The hub answers a later request, so it has this one.
             hub.stop()
-            assert waiting.result().json() == {"stopped": []}
+            assert json.load(waiting.getresponse()) == {"stopped": []}
         assert "Traceback" not in hub.log
 
 

@@ -22,6 +22,8 @@ from support.provider import Call, Think
 from support.serving import serving
 
 EDIT = Call("Edit", {"file_path": "app.py", "old_string": "a = 1\nb = 2\n", "new_string": "a = 1\nb = 3\n"})
+HURRY = "const wait = setTimeout; setTimeout = (then, ms) => wait(then, ms / 10);"
+"""Makes the pages poll ten times as often."""
 PROJECTS = (f"project-{number}" for number in count())
 
 pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.timeout(400)]
@@ -58,6 +60,7 @@ async def visit(browser):
         await page.context.add_cookies(
             [{"name": name, "value": value, "url": url} for name, value in cookies]
         )
+        await page.add_init_script(HURRY)
         await page.goto(url)
         return page
 
@@ -126,6 +129,25 @@ async def test_a_reviewer_approves_an_edit_and_rejects_a_command(client, provide
     await expect(page.locator(".approval")).to_have_text(
         [re.compile("^Approved"), re.compile("^Rejected.*on main")]
     )
+
+
+async def test_no_double_click_decides_a_second_change(client, provider, review):
+    provider.queue([Call("Bash", {"command": "ls"}), Call("Bash", {"command": "make clean"})])
+    asking, page = ask(client), await review("approvals")
+    await expect(page.locator(".inbox li")).to_have_count(2)
+
+    async def click_twice(first, second):
+        """However long the page takes between the two."""
+        for number, name in enumerate((first, second), 1):
+            await button(page, name).hover()
+            await page.mouse.down(click_count=number)
+            await page.mouse.up(click_count=number)
+
+    await click_twice("Approve", "Next change")
+    await click_twice("Next change", "Approve")
+    await button(page, "Reject").click()
+    with pytest.raises(ChangeRejectedError):
+        await asking
 
 
 async def test_two_reviewers_who_click_at_once_give_one_decision(client, provider, review):

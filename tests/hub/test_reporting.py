@@ -1,10 +1,15 @@
 """Wrapped clients' sessions: their timelines, lists and usage."""
 
 import asyncio
+import random
 from datetime import UTC, datetime, timedelta
 from itertools import count, product
 
 import pytest
+
+from agentdock_checkpoint import MemoryCheckpoint
+from agentdock_hub import Hub
+from support.serving import until
 
 SONNET, HAIKU = "claude-sonnet-4-6", "claude-haiku-4-5"
 STARTED = {"type": "session_started", "name": "Fix the login page", "agentType": "coder"}
@@ -116,16 +121,90 @@ async def test_every_combination_of_filters_pages_through_exactly_its_sessions(s
     reviewer = site.reviewer(projects=["a", "b"])
     for *values, search in product(*[["", each[0]] for each in choices.values()], ["", "job", "Job, Y"]):
         filters = {name: value for name, value in zip(choices, values, strict=True) if value}
-        found, cursor = [], {}
-        while cursor is not None:
-            page = await reviewer.get("sessions", **filters, **cursor, search=search, limit=3)
-            found += [session["id"] for session in page["items"]]
-            cursor = page["nextCursor"] and {"cursor": page["nextCursor"]}
+        found = await reviewer.all_ids(**filters, search=search, limit=3)
         wanted = [id for id, each in reversed(stored.items()) if filters.items() <= each.items()]
         wanted = [id for id in wanted if "Y" not in search or stored[id]["agentType"] == "y"]
         assert found == [id for id in wanted if stored[id]["project"] != "hidden"]
     projects = await reviewer.get("projects")
     assert projects == [{"name": name, "agentTypes": ["x", "y"], "models": [SONNET, HAIKU]} for name in "ab"]
+
+
+async def test_a_search_finds_its_sessions_whether_they_have_ended_or_not(site):
+    dice, client, reviewer = random.Random(1), await site.client(), site.reviewer()
+    choices = {"status": ["running", "done", "failed"], "agentType": "xy", "model": [SONNET, HAIKU]}
+    words, stored = ["fix", "the", "login", "page"], {}
+    for number in range(40):
+        fields = {name: dice.choice(values) for name, values in choices.items()}
+        own = dice.sample(words, dice.randint(1, 4))
+        ending = [] if fields["status"] == "running" else [{"type": "session_ended", **fields}]
+        await client.send(f"s{number}", {**STARTED, **fields, "name": " ".join(own)}, *ending)
+        stored[f"s{number}"] = fields, set(own)
+    for _ in range(60):
+        filters = {name: dice.choice(values) for name, values in choices.items() if dice.random() < 0.4}
+        asked = dice.choices(words, k=dice.randint(1, 3))
+        assert await reviewer.all_ids(**filters, search=" ".join(asked), limit=4) == [
+            id
+            for id, (fields, own) in reversed(stored.items())
+            if filters.items() <= fields.items() and own.issuperset(asked)
+        ]
+
+
+async def test_a_search_reads_little_more_than_it_shows_and_goes_on_past_its_share(start, tune):
+    class Counting(MemoryCheckpoint):
+        rows = 0
+
+        async def query(self, collection, tag, **options):
+            documents = await super().query(collection, tag, **options)
+            self.rows += len(documents) if collection == "hub-sessions" else 0
+            return documents
+
+    site = await start(storage := Counting())
+    client, reviewer, ended = (
+        await site.client(),
+        site.reviewer(),
+        {"type": "session_ended", "status": "done"},
+    )
+    await client.send("rare", {**STARTED, "name": "Checkout failure, bug", "model": HAIKU}, ended)
+    for number in range(30):
+        await client.send(f"s{number}", {**STARTED, "name": "Checkout failure", "model": SONNET}, ended)
+    for query in ({"search": "checkout bug", "status": "done"}, {"search": "checkout", "model": HAIKU}):
+        storage.rows = 0
+        assert (await reviewer.all_ids(**query), storage.rows) == (["rare"], 1)
+    tune("sessions._MAX_SEARCHED", 7)
+    assert await reviewer.all_ids(search="checkout failure bug") == ["rare"]
+
+
+async def test_a_silent_session_is_idle_until_it_reports_again_and_can_be_stopped(clock, start, tune):
+    tune("upkeep._IDLE_SECONDS", 0.02)
+    site = await start(clock)
+    client, reviewer = await site.client(), site.reviewer()
+    await client.propose(timeout=300)
+    clock.ahead = timedelta(minutes=31)
+    await reviewer.sees("idle")
+    await client.send("s1", {**said("Back."), "at": (days_ago(0) + clock.ahead).isoformat()})
+    assert [session["status"] for session in await reviewer.sessions()] == ["running"]
+    clock.ahead *= 3
+    assert (await reviewer.stop(await reviewer.sees("idle"))).json()["status"] == "stopped"
+
+
+async def test_an_old_session_is_deleted_with_all_but_its_usage(database, start):
+    keeping = await start(database.open(), retention=None)
+    client, reviewer = await keeping.client(), keeping.reviewer()
+    for name, days in (("forgotten", 91), ("remembered", 89)):
+        await client.send(
+            name, spent(at=days_ago(100).isoformat()), {**said(name), "at": days_ago(days).isoformat()}
+        )
+        await client.propose(name, {"command": name}, session=name)
+        await reviewer.stop((await reviewer.sessions(search=name))[0])
+    async with Hub(database.open()):
+        assert len(await reviewer.sessions()) == 2
+
+    await start(database.open())
+    await until(lambda: b"forgotten" not in database.dump())
+    assert [each["id"] for each in await reviewer.sessions() + await reviewer.changes(state="decided")] == [
+        "remembered"
+    ] * 2
+    assert [each["calls"] for each in (await reviewer.usage(days=101)).values()] == [2]
 
 
 async def test_a_timeline_follows_what_another_hub_is_told(sqlite, start):

@@ -26,6 +26,15 @@ from .databases.servers import Server
 
 COMMAND = Path(sys.executable).with_name("agentdock-hub")
 PASSWORD = "a long test password"
+FIGURES = (
+    "calls",
+    "unpricedCalls",
+    "inputTokens",
+    "outputTokens",
+    "cacheReadTokens",
+    "cacheWriteTokens",
+    "cost",
+)
 
 
 class HubServer(Server):
@@ -120,11 +129,19 @@ class ReviewerClient:
 
     def usage(self, **filters):
         """A row for each project, day and model. A figure of zero is left out."""
-        return [
-            {"project": month["project"], "day": row["day"], "model": row["model"], **row["usage"]}
-            for month in self.get("usage", **filters)["months"]
-            for row in month["days"]
-        ]
+        rows = usage_rows(self.get("usage", **filters))
+        return [{"project": row[0], "day": row[1], "model": row[2], **rows[row]} for row in rows]
+
+
+def usage_rows(report):
+    """The figures that aren't zero, by project, day and model."""
+    return {
+        (month["project"], f"{month['month']}-{day:02}", model): {
+            name: figure for name, figure in zip(FIGURES, figures, strict=True) if figure
+        }
+        for month in report["months"]
+        for day, model, *figures in month["rows"]
+    }
 
 
 def cheap_passwords():

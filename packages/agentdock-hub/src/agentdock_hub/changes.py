@@ -16,6 +16,7 @@ from .sessions import Sessions
 
 ChangeStatus: TypeAlias = Literal["pending", "approved", "rejected", "expired"]
 
+OWED = "owed"
 STOPPED = "The session was stopped."
 _MAX_PREVIEW_BYTES = MAX_BYTES - 1024
 _MAX_COUNTED = 20
@@ -51,17 +52,20 @@ class Change(ChangeSummary, Record):
 
     tool_call_id: str
     run_id: str | None = None
-    """Set if an attached agent asks, as are the next three."""
+    """Set if an attached agent asks, as are the rest."""
     principal: str | None = None
     warning: str | None = None
     settled: bool = False
     """Whether the run has moved on, so that the outcome here is the one that it used."""
+    owed: bool = False
+    """Whether it was decided here, and its run has yet to act on that and end or pause."""
+    erased: bool = False
+    """Whether its arguments have gone with its session."""
 
     def tags(self) -> Iterable[str]:
         state = "pending" if self.status == "pending" else "decided"
         tags = [make_key(scope, state) for scope in scopes_of(self.project)]
-        undelivered = self.run_id and self.decided_by and not self.settled
-        return [*tags, self.session_ref, *([make_key(self.project, "undelivered")] if undelivered else [])]
+        return [*tags, self.session_ref, *([OWED] if self.owed else [])]
 
     def sort(self) -> str:
         """Pending changes are in order of urgency, and the others in order of decision."""
@@ -107,9 +111,24 @@ class Changes(Records[Change]):
         return await self.update(change.ref, lambda stored: stored, default=change)
 
     async def blocks_of(self, change: Change) -> list[Block]:
+        if change.erased:
+            return []
         if (arguments := await self._arguments.get(change.ref)) is None:
             raise not_found("change")
         return arguments.preview.blocks
+
+    async def erase(self, change: Change) -> Change:
+        """Drop what came from its session, and keep who decided, when and why."""
+        await self._arguments.delete(change.ref)
+        warning = "The application deleted this session, and the call's arguments with it."
+        blank = {"erased": True, "summary": "(deleted)", "principal": None, "warning": warning}
+        return await self.update(change.ref, lambda stored: stored.but(**blank)) or change
+
+    async def delete_those_of(self, session_ref: str) -> None:
+        async for change in self.scan(session_ref):
+            await self._arguments.delete(change.ref)
+            await self.delete(change.ref)
+        await self.stops.delete(session_ref)
 
     async def current(self, ref: str) -> Change:
         """The change as it now stands, given its timeout and any stop."""
@@ -131,7 +150,7 @@ class Changes(Records[Change]):
         def edit(stored: Change) -> Change:
             if stored.status != "pending":
                 raise already_decided(stored)
-            return stored.but(**dict(outcome))
+            return stored.but(**dict(outcome), owed=stored.run_id is not None)
 
         decided = await self.update(ref, edit, default=await self.current(ref))
         await self.reflect(decided)
@@ -170,7 +189,7 @@ def change_ref(project: str, *ids: str) -> str:
     return ref_of("change", project, *ids)
 
 
-def tags_for(scopes: list[str], state: Literal["pending", "decided", "undelivered"]) -> list[str]:
+def tags_for(scopes: list[str], state: Literal["pending", "decided"]) -> list[str]:
     return [make_key(scope, state) for scope in scopes]
 
 

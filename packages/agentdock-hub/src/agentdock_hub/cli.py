@@ -11,9 +11,9 @@ from pathlib import Path
 import uvicorn
 
 from agentdock_checkpoint import CheckpointAdapter, CheckpointError, open_checkpoint
+from agentdock_contracts import AgentDockError
 
-from .errors import HubError
-from .hub import Hub
+from .hub import RETENTION, Hub
 from .projects import EVERY
 from .serving import serve
 
@@ -27,18 +27,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
             options.password = _read_password()
         with asyncio.Runner(loop_factory=uvicorn.Config("", log_config=None).get_loop_factory()) as runner:
             runner.run(_run(options, _checkpoint(options.database)))
-    except (HubError, CheckpointError, ImportError, ValueError) as error:
+    except (AgentDockError, CheckpointError, ImportError, ValueError) as error:
         sys.exit(f"agentdock-hub: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
 
 
 async def _run(options: Namespace, checkpoint: CheckpointAdapter) -> None:
-    async with Hub(checkpoint) as hub:
+    async with Hub(checkpoint, retention=options.keep_days * 86_400 or None) as hub:
         match options.command, options.action:
             case "serve", _:
-                hosts = options.allow_host
-                await serve(hub, checkpoint.store, host=options.host, port=options.port, allowed_hosts=hosts)
+                await serve(hub, host=options.host, port=options.port, allowed_hosts=options.allow_host)
             case "keys", "create":
                 print(await hub.keys.create(options.project))
             case "keys", "list":
@@ -85,7 +84,7 @@ def _parser() -> ArgumentParser:
     parser = ArgumentParser(
         prog="agentdock-hub", description="A dashboard for agents' sessions and approvals."
     )
-    parser.set_defaults(action=None)
+    parser.set_defaults(action=None, keep_days=0)
     commands = parser.add_subparsers(dest="command", required=True)
     database = ArgumentParser(add_help=False)
     about = f"any adapter's URL (default: $AGENTDOCK_HUB_DATABASE_URL, or SQLite in {_DEFAULT_FILE})"
@@ -98,6 +97,8 @@ def _parser() -> ArgumentParser:
     serving.add_argument("--port", type=int, default=3000, help="default: %(default)s")
     about = "a name by which the hub is reached, as through a proxy; repeatable"
     serving.add_argument("--allow-host", action="append", default=[], metavar="NAME", help=about)
+    about = "delete sessions that have been at rest for longer; 0 keeps all (default: %(default)s)"
+    serving.add_argument("--keep-days", type=int, default=RETENTION.days, metavar="DAYS", help=about)
 
     keys = commands.add_parser("keys", help="manage projects' API keys").add_subparsers(
         dest="action", required=True

@@ -1,24 +1,30 @@
 """`Hub`, the public face of the package."""
 
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Self
 
 from starlette.types import Receive, Scope, Send
 
 from agentdock_checkpoint import CheckpointAdapter
-from agentdock_contracts import InvalidArgumentError
+from agentdock_contracts import Duration, InvalidArgumentError
 
 from .app import create_app
 from .attached.sources import Attached, Source
 from .projects import check_name
 from .services import ReviewerFor, Services
+from .upkeep import Upkeep
+
+RETENTION = timedelta(days=90)
+_MAX_RETENTION = timedelta(days=36_500)
 
 
 class Hub:
     """The dashboard and its API, as an ASGI app that works under any path prefix.
 
     It owns `checkpoint` and closes it. `agents` are shown under their names. `reviewer_for`, sync or async,
-    says who made a request, or `None` to refuse it, and replaces the hub's own accounts.
+    says who made a request, or `None` to refuse it, and replaces the hub's own accounts. A session is deleted
+    once it has been at rest for `retention`, or with `None` never.
     """
 
     def __init__(
@@ -27,6 +33,7 @@ class Hub:
         *,
         agents: Mapping[str, Attached] | None = None,
         reviewer_for: ReviewerFor | None = None,
+        retention: Duration | None = RETENTION,
     ) -> None:
         if not isinstance(checkpoint, CheckpointAdapter):
             raise InvalidArgumentError("checkpoint must be an adapter. Use open_checkpoint(url).")
@@ -38,6 +45,7 @@ class Hub:
                 )
         self._checkpoint = checkpoint
         self._services = Services(checkpoint.store, dict(agents or {}), reviewer_for)
+        self._upkeep = Upkeep(self._services, _checked(retention))
         self._app = create_app(self._services)
         self.keys = self._services.keys
         """Projects' API keys."""
@@ -45,10 +53,12 @@ class Hub:
         """The hub's own accounts."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # An app that is mounted gets no lifespan events.
+        self._upkeep.start()
         await self._app(scope, receive, send)
 
     async def sync(self, agent: str, namespace: str | None = None) -> None:
-        """Read an attached agent's new runs now. Otherwise that happens while a reviewer is looking."""
+        """Read an attached agent's new runs now. The hub does so hourly, and while a reviewer looks."""
         if agent not in self._services.agents:
             raise InvalidArgumentError(f"No agent is attached as {agent!r}.")
         source = Source(name=agent, attached=self._services.agents[agent], namespace=namespace)
@@ -65,7 +75,19 @@ class Hub:
 
     async def __aenter__(self) -> Self:
         await self._checkpoint.initialize()
+        # A script that only manages keys must not delete by a retention that it never chose.
+        if self._services.agents:
+            self._upkeep.start()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+def _checked(retention: Duration | None) -> timedelta | None:
+    if retention is None:
+        return None
+    seconds = retention.total_seconds() if isinstance(retention, timedelta) else retention
+    if not (isinstance(seconds, int | float) and 86_400 <= seconds <= _MAX_RETENTION.total_seconds()):
+        raise InvalidArgumentError("The retention must be from 1 to 36,500 days.")
+    return timedelta(seconds=seconds)

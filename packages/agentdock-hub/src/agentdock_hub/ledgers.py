@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from datetime import date
 from functools import partial
+from typing import NamedTuple
 
 from agentdock_checkpoint import Cursor, Store, make_key
 from agentdock_contracts import Contract
@@ -25,12 +26,36 @@ _MAX_ROWS = 5000
 _OTHER_MODELS = "(other models)"
 
 
+class Row(NamedTuple):
+    """What one model consumed on one day. It is an array, since names would be most of a report's bytes."""
+
+    day_of_month: int
+    model: str
+    calls: int
+    unpriced_calls: int
+    input_tokens: int
+    output_tokens: int
+    cache_read_tokens: int
+    cache_write_tokens: int
+    cost: float
+
+
 class MonthlyUsage(Contract):
-    """A project's usage in one month. A figure of zero is left out."""
+    """A project's usage in one month."""
 
     project: str
     month: str
-    days: list[DailyUsage]
+    rows: list[Row]
+
+    def plus(self, charges: Iterable[DailyUsage]) -> "MonthlyUsage":
+        rows = {row[:2]: row for row in self.rows}
+        for charge in charges:
+            key = (charge.day.day, charge.model)
+            if key not in rows and len(rows) >= _MAX_ROWS:
+                key = (charge.day.day, _OTHER_MODELS)
+            usage = charge.usage + Tally(**rows[key]._asdict()) if key in rows else charge.usage
+            rows[key] = Row(*key, **dict(usage))
+        return self.model_copy(update={"rows": list(rows.values())})
 
 
 class Ledger(Record):
@@ -74,7 +99,7 @@ class Ledgers:
                     for charge in session.unposted.values():
                         owing[session.project, month_of(charge.day)].add(session.ref)
                 for (project, month), refs in owing.items():
-                    await self._post_to(MonthlyUsage(project=project, month=month, days=[]), refs)
+                    await self._post_to(MonthlyUsage(project=project, month=month, rows=[]), refs)
                 after = Cursor(documents[-1].sort, documents[-1].key)
 
     async def _post_while_due(self) -> None:
@@ -97,8 +122,7 @@ class Ledgers:
             if not (posted := {ref: list(own) for ref, own in charges.items() if own}):
                 return
             added = [charge for own in charges.values() for charge in own.values()]
-            days = merged([*(ledger.report.days if ledger else []), *added])
-            report = blank.model_copy(update={"days": days})
+            report = (ledger.report if ledger else blank).plus(added)
             if await self._records.put(key, Ledger(posted=posted, report=report), expected=version):
                 await self._drop(posted)
                 return
@@ -110,17 +134,6 @@ class Ledgers:
         sessions = await self._sessions.get_many(posted)
         owing = [ref for ref, session in sessions.items() if session.unposted.keys() & posted[ref]]
         await asyncio.gather(*[self._sessions.update(ref, partial(without, {*posted[ref]})) for ref in owing])
-
-
-def merged(charges: Iterable[DailyUsage]) -> list[DailyUsage]:
-    """One row for each day and model. Past the limit, new models share a row."""
-    rows: dict[tuple[date, str], Tally] = {}
-    for charge in charges:
-        row = (charge.day, charge.model)
-        if row not in rows and len(rows) >= _MAX_ROWS:
-            row = (charge.day, _OTHER_MODELS)
-        rows[row] = rows[row] + charge.usage if row in rows else charge.usage
-    return [DailyUsage(day=day, model=model, usage=usage) for (day, model), usage in rows.items()]
 
 
 def month_of(day: date) -> str:

@@ -36,7 +36,7 @@ class Project(ProjectSummary, Record):
     """How far an attached agent's runs have been read."""
 
     def tags(self) -> Iterable[str]:
-        return [] if is_attached(self.name) else [ALL]
+        return [ALL] if is_attached(self.name) else [ALL, EVERY]
 
 
 class Projects:
@@ -56,7 +56,7 @@ class Projects:
     async def within(self, scopes: list[str]) -> list[Project]:
         found = list((await self.records.get_many(map(ref_of, scopes))).values())
         if EVERY in scopes:
-            found += [project async for project in self.records.scan()]
+            found += [project async for project in self.records.scan(EVERY)]
         return sorted(found, key=lambda project: project.name)
 
 

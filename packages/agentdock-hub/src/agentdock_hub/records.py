@@ -88,10 +88,9 @@ class Records(Generic[R]):
         self, tags: Sequence[str], *, limit: int, cursor: str | None = None, descending: bool = False
     ) -> tuple[list[R], str | None]:
         """Records past `cursor`, and the cursor of the next page if there is one."""
-        after = Cursor(*cursor.split(".")) if cursor else None
-        documents = await self.query(tags, limit=limit + 1, after=after, descending=descending)
-        last = documents[limit - 1] if len(documents) > limit else None
-        return [self.open(each) for each in documents[:limit]], f"{last.sort}.{last.key}" if last else None
+        documents = await self.query(tags, limit=limit + 1, after=after(cursor), descending=descending)
+        following = cursor_of(documents[limit - 1]) if len(documents) > limit else None
+        return [self.open(each) for each in documents[:limit]], following
 
     async def put(self, key: str, record: R, *, expected: str | None = None) -> bool:
         """Write over the version `expected`, or by default only if there is no such record."""
@@ -123,6 +122,10 @@ class Records(Generic[R]):
     async def delete(self, key: str) -> bool:
         return await self._store.delete(self._kind.collection, key)
 
+    async def delete_all(self, tag: str) -> None:
+        async for document in self._store.scan(self._kind.collection, tag):
+            await self.delete(document.key)
+
     async def pause(self, *keys: str) -> None:
         """Wait until it is time to read these again: at once if this process writes one."""
         woken = asyncio.Event()
@@ -139,6 +142,14 @@ class Records(Generic[R]):
             return self._kind.model_validate_json(json_of(document))
         except ValidationError:
             raise CheckpointError(f"A record in {document.collection} is damaged.") from None
+
+
+def cursor_of(document: Document) -> str:
+    return f"{document.sort}.{document.key}"
+
+
+def after(cursor: str | None) -> Cursor | None:
+    return Cursor(*cursor.split(".")) if cursor else None
 
 
 def json_of(document: Document) -> bytes:

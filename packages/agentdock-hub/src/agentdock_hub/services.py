@@ -9,6 +9,7 @@ from agentdock_checkpoint import Store
 
 from .access.keys import Keys
 from .access.reviewers import Reviewer, Reviewers
+from .attached.courier import Courier
 from .attached.mirror import Mirror
 from .attached.sources import Attached
 from .background import Background
@@ -26,6 +27,7 @@ class Services:
     def __init__(
         self, store: Store, agents: Mapping[str, Attached], reviewer_for: ReviewerFor | None
     ) -> None:
+        self.store = store
         self.agents = agents
         self.reviewer_for = reviewer_for
         self.background = Background()
@@ -37,6 +39,7 @@ class Services:
         self.ledgers = Ledgers(store, self.sessions, self.background)
         self.timelines = Timelines(store, self.sessions, self.changes)
         self.mirror = Mirror(self.projects, self.sessions, self.changes, self.ledgers, self.background)
+        self.courier = Courier(agents, self.changes, self.background)
         self.desk = Desk(
             projects=self.projects,
             sessions=self.sessions,

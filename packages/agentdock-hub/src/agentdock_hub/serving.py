@@ -1,23 +1,17 @@
 """The hub as a process of its own."""
 
-import asyncio
 import logging
 import socket
 from collections.abc import Sequence
-from contextlib import suppress
 from ipaddress import ip_address
 
 import uvicorn
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 
-from agentdock_checkpoint import CheckpointError, Store
-
 from .hub import Hub
 
-_PURGE_SECONDS = 3600
 
-
-async def serve(hub: Hub, store: Store, *, host: str, port: int, allowed_hosts: Sequence[str]) -> None:
+async def serve(hub: Hub, *, host: str, port: int, allowed_hosts: Sequence[str]) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     with _listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
@@ -38,11 +32,7 @@ async def serve(hub: Hub, store: Store, *, host: str, port: int, allowed_hosts: 
         if token := await hub.reviewers.set_up_token():
             link = f"http://{name}:{port}/#/set-up/{token}"
             print(f"Make the first reviewer's account, within an hour, at {link}", flush=True)
-        purging = asyncio.create_task(_keep_purging(store))
-        try:
-            await _Server(config, hub).serve([listener])
-        finally:
-            purging.cancel()
+        await _Server(config, hub).serve([listener])
 
 
 class _Server(uvicorn.Server):
@@ -64,11 +54,3 @@ def _listen(host: str, port: int) -> socket.socket:
         raise ValueError(f"Can't listen on {host} port {port}: {error}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
-
-
-async def _keep_purging(store: Store) -> None:
-    """Sign-ins and counts of failures expire, and leave space to reclaim."""
-    while True:
-        with suppress(CheckpointError):
-            await store.purge()
-        await asyncio.sleep(_PURGE_SECONDS)

@@ -4,22 +4,26 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import product
+from hashlib import blake2b
+from itertools import combinations, product
 from secrets import token_hex
 from typing import Literal, Self, TypeAlias
 
-from agentdock_checkpoint import Store, make_key, time_key
+from agentdock_checkpoint import Store, time_key
 from agentdock_contracts import Contract
 
 from .projects import scopes_of
-from .records import Record, Records, ref_of
+from .records import Record, Records, after, cursor_of, ref_of
 from .tally import DailyUsage, Tally
 
-Status: TypeAlias = Literal["running", "waiting", "done", "failed", "terminated", "stopped", "orphaned"]
+Status: TypeAlias = Literal[
+    "running", "waiting", "idle", "done", "failed", "terminated", "stopped", "orphaned"
+]
 
 UNPOSTED = "unposted"
 _ID_WORDS, _MAX_WORDS = 6, 16
 _MAX_SEARCHED = 1000
+_SPARE_ROWS = 5
 _WORD = re.compile(r"[^\W_]+")
 
 
@@ -69,7 +73,11 @@ class Session(SessionSummary, Record):
 
     @property
     def live(self) -> bool:
-        return self.status in ("running", "waiting")
+        return self.status in ("running", "waiting", "idle")
+
+    @property
+    def changing(self) -> bool:
+        return self.status in ("running", "waiting") or bool(self.unposted)
 
     def waiting_for(self, changes: Iterable[str]) -> Self:
         waiting = tuple(sorted(changes))
@@ -86,12 +94,19 @@ class Session(SessionSummary, Record):
         return list(dict.fromkeys(_words(self.id)[:_ID_WORDS] + _words(self.name or "")))[:_MAX_WORDS]
 
     def tags(self) -> Iterable[str]:
-        """One index for each combination of filters, so that no list reads rows which it doesn't show."""
-        scopes = scopes_of(self.project)
-        choices = [{"", value or ""} for value in (self.status, self.agent_type, self.model)]
-        filters = sorted(make_key(*combination) for combination in product(scopes, *choices))
-        words = [make_key(*pair) for pair in product(scopes, self.words())]
-        return [*filters, *words, *([UNPOSTED] if self.unposted else [])]
+        """An index for each combination of filters and words, so that a list reads only what it shows.
+
+        That is many to rewrite, so a session that is still changing has just one for each word.
+        """
+        scopes, words = scopes_of(self.project), sorted(self.words())
+        statuses, *others = [{"", value or ""} for value in (self.status, self.agent_type, self.model)]
+        indexes: list[tuple[str, ...]] = [*product(scopes, statuses, *others)]
+        if self.changing:
+            indexes += product(scopes, statuses, words)
+        else:
+            indexes += product(scopes, statuses, *others, words)
+            indexes += product(scopes, statuses, [""], [""], map(" ".join, combinations(words, 2)))
+        return [*sorted(map(_tag, indexes)), *([UNPOSTED] if self.unposted else [])]
 
     def sort(self) -> str:
         return time_key(self.started_at.timestamp())
@@ -102,17 +117,22 @@ class Filters:
     status: str = ""
     agent_type: str = ""
     model: str = ""
-    search: str = ""
 
     def tag(self, scope: str) -> str:
-        return make_key(scope, self.status, self.agent_type, self.model)
+        return _tag((scope, self.status, self.agent_type, self.model))
+
+    def search_tags(self, scope: str, words: set[str]) -> list[str]:
+        """The narrowest indexes that hold every match: of sessions that are changing, and of the rest."""
+        # A long word is likely to be rare.
+        longest = sorted(sorted(words), key=len)[-2:]
+        others = (self.agent_type, self.model) if len(words) == 1 else ("", "")
+        return [
+            _tag((scope, self.status, longest[-1])),
+            _tag((scope, self.status, *others, " ".join(sorted(longest)))),
+        ]
 
     def admit(self, session: Session) -> bool:
-        return (
-            self.status in ("", session.status)
-            and self.agent_type in ("", session.agent_type)
-            and self.model in ("", session.model)
-        )
+        return self.agent_type in ("", session.agent_type) and self.model in ("", session.model)
 
 
 class Sessions(Records[Session]):
@@ -120,25 +140,30 @@ class Sessions(Records[Session]):
         super().__init__(store, Session)
 
     async def find(
-        self, scopes: list[str], filters: Filters, *, limit: int, cursor: str | None
+        self, scopes: list[str], filters: Filters, search: str, *, limit: int, cursor: str | None
     ) -> tuple[list[Session], str | None]:
         """Newest first. A search that has looked at its share of rows gives a short page, with a cursor."""
-        if not (words := _words(filters.search)[:_ID_WORDS]):
-            tags = [filters.tag(scope) for scope in scopes]
-            return await self.page(tags, limit=limit, cursor=cursor, descending=True)
-        # The longest word is likely to be the rarest.
-        tags = [make_key(scope, max(words, key=len)) for scope in scopes]
+        if not (words := set(_words(search)[:_ID_WORDS])):
+            return await self.page([*map(filters.tag, scopes)], limit=limit, cursor=cursor, descending=True)
+        tags = [tag for scope in scopes for tag in filters.search_tags(scope, words)]
         found: list[Session] = []
-        size, searched = limit, 0
+        size, searched = limit + _SPARE_ROWS, 0
         while True:
-            page, cursor = await self.page(tags, limit=size, cursor=cursor, descending=True)
-            admitted = filter(filters.admit, page)
-            found += [each for each in admitted if len(words) == 1 or set(words) <= set(each.words())]
-            if len(found) > limit:
-                return found[:limit], f"{found[limit - 1].sort()}.{found[limit - 1].ref}"
-            size, searched = 200, searched + size
-            if cursor is None or len(found) == limit or searched >= _MAX_SEARCHED:
-                return found, cursor
+            documents = await self.query(tags, limit=size, after=after(cursor), descending=True)
+            for document in documents:
+                if len(found) == limit or searched == _MAX_SEARCHED:
+                    return found, cursor
+                session, cursor, searched = self.open(document), cursor_of(document), searched + 1
+                if filters.admit(session) and (len(words) == 1 or words <= {*session.words()}):
+                    found.append(session)
+            if len(documents) < size:
+                return found, None
+            size *= 2
+
+
+def _tag(index: tuple[str, ...]) -> str:
+    """Short, since a session has about a hundred."""
+    return blake2b(ascii(index).encode(), digest_size=10).hexdigest()
 
 
 def _words(text: str) -> list[str]:

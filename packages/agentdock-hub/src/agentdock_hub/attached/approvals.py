@@ -27,10 +27,11 @@ from ..changes import Change, Changes, Outcome, already_decided, change_ref
 from ..errors import HubError
 from ..previews import Preview, preview_of
 from ..records import ref_of
-from .sources import Source, ask
+from .sources import Source
 
 logger = logging.getLogger("agentdock.hub")
 
+_TOO_LARGE = "The call is too large to show."
 _ENDED = "The run ended before it was resumed."
 
 
@@ -50,7 +51,9 @@ class Approvals:
                 await self._changes.file(change, preview)
             except HubError as error:
                 # Nobody may approve what they can't read, and the history should say why.
-                refused = change.but(status="expired", reason=str(error), decided_at=run.updated_at)
+                refused = change.but(
+                    status="expired", reason=str(error), warning=_TOO_LARGE, decided_at=run.updated_at
+                )
                 await self._changes.file(refused, Preview(summary=preview.summary, blocks=[]))
 
     async def decide(
@@ -86,7 +89,8 @@ class Approvals:
         """Give each change that its run has left behind the outcome that the run used, or `unanswered`."""
         by_run: defaultdict[tuple[str, str], dict[str, str]] = defaultdict(dict)
         for change in (await self._changes.get_many(refs)).values():
-            if change.run_id and not change.settled:
+            # A reading may have seen the run end just before the reviewer who stopped it says so.
+            if change.run_id and (unanswered or not change.settled):
                 by_run[change.run_id, change.session_id][change.id] = change.ref
         for (run_id, session_id), own in by_run.items():
             answers, waiting = await _answers(source.events(run_id, session_id), set(own))
@@ -97,9 +101,19 @@ class Approvals:
                 if id in answers or not waiting:
                     await self._changes.update(ref, partial(_settled, answers.get(id, ended)))
 
+    async def erase_if_deleted(self, source: Source, change: Change) -> Change:
+        """A deleted session takes its changes' arguments along."""
+        if change.erased or change.run_id is None:
+            return change
+        # A later run may have the id of a deleted one.
+        if (run := await source.run(change.run_id)) and run.created_at <= change.created_at:
+            return change
+        await self.settle(source, [change.ref])
+        return await self._changes.erase(change)
+
 
 async def _resume(source: Source, run: RunInfo, decisions: list[ApprovalDecision]) -> None:
-    context = await ask(source.attached.context_for, run.principal, run.session_namespace)
+    context = await source.context_of(run)
     with suppress(InvalidResumeError):
         await source.agent.resume_stream(
             run.run_id, decisions, context, session_id=run.session_id, session_namespace=source.namespace
@@ -165,5 +179,5 @@ def _settled(outcome: Outcome, change: Change) -> Change:
     if "approved" in (change.status, outcome.status):
         agrees = (change.status, change.decided_by) == (outcome.status, outcome.decided_by)
     else:
-        agrees = change.status != "pending"
+        agrees = change.status != "pending" and change.reason != _ENDED
     return change.but(settled=True, **({} if agrees else dict(outcome)))

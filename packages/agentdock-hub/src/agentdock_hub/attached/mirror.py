@@ -15,7 +15,7 @@ from functools import partial
 from agentdock_contracts import RunInfo, RunStatus
 
 from ..background import Background
-from ..changes import Changes, Stop, rejection_by, tags_for
+from ..changes import Changes, Stop, rejection_by
 from ..errors import HubError
 from ..ledgers import Ledgers
 from ..projects import Project, Projects
@@ -33,7 +33,7 @@ _STATUSES: dict[RunStatus, Status] = {
     "failed": "failed",
     "cancelled": "stopped",
 }
-_OVERLAP = timedelta(minutes=1)
+OVERLAP = timedelta(minutes=1)
 """How much is read again, for writes that were under way and for databases whose clocks differ."""
 _INTERVAL, _LONG_INTERVAL, _THOROUGH_INTERVAL = 1, 10, 60
 _PATIENCE = 1
@@ -91,7 +91,6 @@ class Mirror:
                 if thorough or time.monotonic() > progress.thorough_at:
                     await self._recheck_all(source, "waiting", "orphaned")
                     progress.thorough_at = time.monotonic() + _THOROUGH_INTERVAL
-                await self._deliver_decisions(source)
                 failed = False
             finally:
                 progress.failed = failed
@@ -120,24 +119,27 @@ class Mirror:
         )
 
     async def stop(self, source: Source, session: Session, *, by: str) -> None:
-        run_id = session.run.id if session.run else None
-        if not (run_id and await source.agent.stop(run_id, session_namespace=source.namespace)):
+        """Stop the run that the session has now, which may be later than the one last read."""
+        transcript = await source.agent.get_session(session.id, session_namespace=source.namespace)
+        run = await source.run(transcript.open_run_id) if transcript and transcript.open_run_id else None
+        if not (run and await source.agent.stop(run.run_id, session_namespace=source.namespace)):
             await self.recheck(source, session)
-            raise HubError(409, "not_running", "The run has already ended or moved on.")
+            raise HubError(409, "not_running", "The session has no run to stop.")
         stop = Stop(by=by, at=await self._sessions.now())
-        await self.approvals.settle(source, session.waiting, unanswered=rejection_by(stop))
-        await self.recheck(source, session)
+        await self.approvals.settle(source, refs_of(source, run), unanswered=rejection_by(stop))
+        await self.sync(source)
+        await self.recheck(source, await self._sessions.get(session.ref))
         await self._sessions.update(
-            session.ref, lambda now: now.but(stopped_by=by) if now.run and now.run.id == run_id else now
+            session.ref, lambda now: now.but(stopped_by=by) if now.run and now.run.id == run.run_id else now
         )
 
     async def _read(self, source: Source, progress: _Progress) -> None:
         key, began = ref_of(source.project), await self._sessions.now()
         project = await self._projects.records.get(key) or Project(name=source.project)
-        since = project.read_until - _OVERLAP if project.read_until else datetime.fromtimestamp(0, UTC)
+        since = project.read_until - OVERLAP if project.read_until else datetime.fromtimestamp(0, UTC)
 
         async def mark(until: datetime) -> None:
-            if until > since + 1.5 * _OVERLAP:
+            if until > since + 1.5 * OVERLAP:
                 await self._projects.records.update(
                     key, lambda now: now.but(read_until=until), default=project
                 )
@@ -150,7 +152,7 @@ class Mirror:
         taken: set[tuple[str, str, datetime]] = set()
         async for runs in _runs_since(source, since):
             await self._take_all(source, [run for run in runs if _state(run) not in progress.taken])
-            taken |= {_state(run) for run in runs if run.created_at > began - 2 * _OVERLAP}
+            taken |= {_state(run) for run in runs if run.created_at > began - 2 * OVERLAP}
             await mark(min(runs[-1].created_at, began))
         progress.taken = taken
         await mark(began)
@@ -206,22 +208,6 @@ class Mirror:
         await self.approvals.settle(source, refs - set(session.waiting))
         if session.unposted:
             self._ledgers.post_soon()
-
-    async def _deliver_decisions(self, source: Source) -> None:
-        """Those that a crash or a failure kept from their run. One run's failure holds up no other."""
-        (tag,) = tags_for([source.project], "undelivered")
-        waiting = {change.run_id: change async for change in self._changes.scan(tag)}
-
-        async def deliver(run_id: str, ref: str) -> None:
-            if (run := await source.run(run_id)) and ref in refs_of(source, run):
-                await self.approvals.deliver(source, run)
-            else:
-                await self.approvals.settle(source, [ref])
-
-        attempts = [deliver(run_id, change.ref) for run_id, change in waiting.items() if run_id]
-        for failure in await asyncio.gather(*attempts, return_exceptions=True):
-            if failure:
-                raise failure
 
 
 async def _runs_since(source: Source, since: datetime) -> AsyncIterator[list[RunInfo]]:

@@ -1,17 +1,19 @@
 """An attached agent, and its namespaces."""
 
+import asyncio
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias, TypeVar, cast
 
-from starlette.concurrency import run_in_threadpool
+from anyio import to_thread
 
 from agentdock_contracts import Agent, AgentEvent, RunInfo
 
 from ..access.reviewers import Reviewer
 
 _T = TypeVar("_T")
+_HOST_SECONDS = 30
 Namespaces: TypeAlias = Collection[str | None]
 
 
@@ -46,8 +48,20 @@ class Source:
     async def run(self, run_id: str) -> RunInfo | None:
         return await self.agent.get_run(run_id, session_namespace=self.namespace)
 
+    async def context_of(self, run: RunInfo) -> Any:
+        """The requester's, never a reviewer's."""
+        return await ask(self.attached.context_for, run.principal, run.session_namespace)
+
     def events(self, run_id: str, session_id: str, after: int = 0) -> AsyncIterator[AgentEvent]:
         return self.agent.events(run_id, session_id=session_id, after=after, session_namespace=self.namespace)
+
+
+def source_of(project: str, agents: Mapping[str, Attached]) -> Source | None:
+    """`None` for a wrapped client's project, and for an agent that only another hub has."""
+    name, colon, namespace = project.partition(":")
+    if colon and name in agents:
+        return Source(name=name, attached=agents[name], namespace=namespace or None)
+    return None
 
 
 async def sources_for(reviewer: Reviewer, agents: Mapping[str, Attached]) -> dict[str, Source]:
@@ -64,6 +78,10 @@ async def sources_for(reviewer: Reviewer, agents: Mapping[str, Attached]) -> dic
 
 async def ask(function: Callable[..., _T | Awaitable[_T]], *arguments: object) -> _T:
     """Call one of the host's functions. A sync one may block, so it gets a thread."""
-    asynchronous = inspect.iscoroutinefunction(function)
-    result = function(*arguments) if asynchronous else await run_in_threadpool(function, *arguments)
-    return cast(_T, await result if inspect.isawaitable(result) else result)
+    result: Any
+    async with asyncio.timeout(_HOST_SECONDS):
+        if inspect.iscoroutinefunction(function):
+            result = function(*arguments)
+        else:
+            result = await to_thread.run_sync(lambda: function(*arguments), abandon_on_cancel=True)
+        return cast(_T, await result if inspect.isawaitable(result) else result)

@@ -1,12 +1,12 @@
 """What a reported event means: for the timeline, in dollars, and for its session's summary."""
 
-from datetime import UTC, datetime
+from collections import defaultdict
+from datetime import UTC, date, datetime
 from typing import NamedTuple
 
 from genai_prices import Usage, calc_price
 
 from ..entries import Entry, call_entry, fitted
-from ..ledgers import merged
 from ..previews import clip
 from ..sessions import Session
 from ..tally import DailyUsage, Tally
@@ -38,14 +38,14 @@ def counted(session: Session, reports: list[Report]) -> Session:
     """The session after those reports that it has not counted yet."""
     if not (fresh := [report for report in reports if report.event.sequence > session.sequence]):
         return session
-    for event, _ in fresh:
+    session = session.waiting_for(session.waiting)  # No longer idle
+    spent: defaultdict[tuple[date, str], Tally] = defaultdict(Tally)
+    for event, entry in fresh:
         session = _after(session, event)
-    charges = [
-        DailyUsage(day=entry.at.date(), model=entry.text, usage=entry.usage)
-        for _, entry in fresh
-        if entry.usage
-    ]
-    return session.charged(merged(charges)).but(
+        if entry.usage:
+            spent[entry.at.date(), entry.text] += entry.usage
+    charges = [DailyUsage(day=day, model=model, usage=usage) for (day, model), usage in spent.items()]
+    return session.charged(charges).but(
         sequence=fresh[-1].event.sequence,
         started_at=min(session.started_at, fresh[0].entry.at),
         updated_at=max(session.updated_at, fresh[-1].entry.at),

@@ -39,6 +39,9 @@ class Timelines:
         for some in _split(entries):
             await self._chunks.put(f"{ref}/{some[0].id}-{some[-1].id}", Chunk(session_ref=ref, entries=some))
 
+    async def delete(self, ref: str) -> None:
+        await self._chunks.delete_all(ref)
+
     async def follow(self, ref: str) -> AsyncIterator[list[Entry]]:
         """Everything so far, then an empty list, then whatever comes."""
         sequence, seen = 0, None

@@ -54,6 +54,8 @@ async def list_changes(
 async def get_change(ref: Ref, viewer: Viewing, hub: Parts, blocks: bool = True) -> ChangeDetail:
     """A change, with its command, its diffs and its other arguments unless `blocks` is false."""
     change = visible("change", await hub.changes.current(ref), viewer)
+    if blocks and (source := viewer.sources.get(change.project)):
+        change = await hub.mirror.approvals.erase_if_deleted(source, change)
     session = await hub.sessions.get(change.session_ref)
     shown = await hub.changes.blocks_of(change) if blocks else None
     return ChangeDetail(**dict(change), session_name=session.name if session else None, blocks=shown)

@@ -50,7 +50,9 @@ async def get_overview(viewer: Viewing, hub: Parts) -> Overview:
         pending=pending,
         more_pending=more,
         catching_up=list(filter(hub.mirror.is_behind, viewer.sources)),
-        failing=list(filter(hub.mirror.has_failed, viewer.sources)),
+        failing=[
+            each for each in viewer.sources if hub.mirror.has_failed(each) or hub.courier.has_failed(each)
+        ],
     )
 
 

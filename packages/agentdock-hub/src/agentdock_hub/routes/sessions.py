@@ -36,8 +36,10 @@ async def list_sessions(
     cursor: Cursor = None,
 ) -> Page[SessionSummary]:
     """Sessions, newest first. `search` takes whole words of a name or id."""
-    filters = Filters(status=status, agent_type=agent_type, model=model, search=search)
-    found, cursor = await hub.sessions.find(viewer.scopes(project), filters, limit=limit, cursor=cursor)
+    filters = Filters(status=status, agent_type=agent_type, model=model)
+    found, cursor = await hub.sessions.find(
+        viewer.scopes(project), filters, search, limit=limit, cursor=cursor
+    )
     return Page[SessionSummary](items=[*found], next_cursor=cursor)
 
 

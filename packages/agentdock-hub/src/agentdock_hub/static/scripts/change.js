@@ -68,9 +68,12 @@ function body(change) {
     change.warning && notice("caution", prose(change.warning)),
     unseen &&
       notice("caution", "This call has invisible or control characters. Each is shown by its code point."),
-    blocks(change.blocks),
+    (change.blocks.length > 0 || !change.warning) && blocks(change.blocks),
   );
 }
+
+/** Approve and "Next change" replace each other, so a double click on one ends on the other. */
+const single = (action) => (event) => event.detail < 2 && action();
 
 function form(decide) {
   const reason = h("input", {
@@ -79,7 +82,7 @@ function form(decide) {
     "aria-label": "Reason",
     "aria-keyshortcuts": "r",
   });
-  const button = (approved) => ({ type: "button", onclick: () => decide(approved, reason.value) });
+  const button = (approved) => ({ type: "button", onclick: single(() => decide(approved, reason.value)) });
   return h(
     "fieldset",
     { "aria-label": "Decision" },
@@ -98,7 +101,6 @@ function outcome({ status, decidedBy, decidedAt, reason }, onnext) {
     h("p", {}, who),
     reason && h("p.muted", { dir: "auto" }, prose(reason)),
   );
-  // A double click on Approve lands here, and must not move on.
-  const onclick = (event) => event.detail < 2 && onnext();
+  const onclick = single(onnext);
   return h("div.outcome", {}, said, onnext && h("button", { type: "button", onclick }, "Next change"));
 }

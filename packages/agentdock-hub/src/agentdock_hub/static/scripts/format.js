@@ -17,7 +17,8 @@ const UNITS = [
   ["minute", 60],
   ["second", 1],
 ];
-const FIGURES = [
+/** In the order of a usage report's rows. */
+export const FIGURES = [
   "calls",
   "unpricedCalls",
   "inputTokens",
@@ -38,7 +39,7 @@ export const tokens = (usage) =>
 
 export function total(usages) {
   return Object.fromEntries(
-    FIGURES.map((name) => [name, usages.reduce((sum, each) => sum + (each[name] ?? 0), 0)]),
+    FIGURES.map((name) => [name, usages.reduce((sum, each) => sum + each[name], 0)]),
   );
 }
 

@@ -7,6 +7,7 @@ import { label } from "./text.js";
 export const STATUSES = {
   running: "Running",
   waiting: "Needs approval",
+  idle: "Idle",
   done: "Done",
   failed: "Failed",
   stopped: "Stopped",

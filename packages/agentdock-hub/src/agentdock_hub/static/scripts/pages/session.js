@@ -34,7 +34,7 @@ export function sessionPage({ ref, signal, refreshShell }) {
         onmessage: (entries) => timeline.add(entries),
       });
     }
-    stop.hidden = !["running", "waiting", "orphaned"].includes(session.status);
+    stop.hidden = !["running", "waiting", "idle", "orphaned"].includes(session.status);
     for (const paint of paints) paint(session);
   }
 
@@ -84,6 +84,7 @@ function detailsOf({ usage, ...session }) {
 
 function endingOf({ status, stoppedBy }) {
   if (status === "running") return h("p.live", {}, "Live");
+  if (status === "idle") return h("p", {}, "Its client has gone quiet. It may be waiting, or have died.");
   if (status === "orphaned")
     return notice("caution", "The run's process died. The application can recover it, or you can stop it.");
   return stoppedBy && h("p", {}, "Stopped by ", label(stoppedBy), ".");

@@ -3,7 +3,7 @@
 import { get, poll } from "../api.js";
 import { chart, swatch } from "../chart.js";
 import { h, painter } from "../dom.js";
-import { cost, count, dollars, plural, tokens, total } from "../format.js";
+import { FIGURES, cost, count, dollars, plural, tokens, total } from "../format.js";
 import { label } from "../text.js";
 import {
   empty,
@@ -45,9 +45,7 @@ export function usagePage({ query, signal, remember }) {
 }
 
 function draw({ report, measure: measureName, by }) {
-  const rows = report.months
-    .flatMap(({ project, days }) => days.map((row) => ({ ...row, project: projectName(project) })))
-    .filter(({ day }) => day >= report.first);
+  const rows = report.months.flatMap(rowsOf).filter(({ day }) => day >= report.first);
   if (!rows.length) {
     const about = h("p", {}, "Tokens and cost appear here once an agent has called a model.");
     return h("div.card", {}, empty("usage", "No usage in this period", about));
@@ -75,6 +73,15 @@ function draw({ report, measure: measureName, by }) {
       Object.entries(groups).map(([field, each]) => breakdown(field, each, measure, field === split)),
     ),
   ];
+}
+
+function rowsOf({ project, month, rows }) {
+  return rows.map(([day, model, ...figures]) => ({
+    project: projectName(project),
+    day: `${month}-${String(day).padStart(2, "0")}`,
+    model,
+    usage: Object.fromEntries(FIGURES.map((name, index) => [name, figures[index]])),
+  }));
 }
 
 const sum = (rows) => total(rows.map(({ usage }) => usage));
