@@ -2,7 +2,7 @@
 UV := $(shell command -v uv || echo .tools/uv/bin/uv)
 BIN := .venv/bin
 
-.PHONY: install demo demo-hub test test-install test-versions test-live lint format docs build bench chaos peers compare
+.PHONY: install demo demo-hub test test-install test-versions test-live lint format docs build bench bench-runtime bench-toolkit bench-hub bench-sdk chaos peers compare
 
 .tools/uv/bin/uv:
 	python3 -m venv .tools/uv
@@ -60,7 +60,12 @@ peers: $(UV)
 compare: install peers
 	cd tests && ../$(BIN)/python -m server.comparison
 
-bench: install peers
+bench: bench-runtime bench-toolkit bench-hub bench-sdk
+
+bench-toolkit bench-hub bench-sdk: bench-%: install
+	cd tests && ../$(BIN)/python -m benchmarks.$*
+
+bench-runtime: install peers
 	$(UV) venv --quiet --allow-existing --python .venv .tools/bench
 	$(UV) pip install --quiet --compile-bytecode --python .tools/bench -r tests/benchmarks/requirements.txt
 	cd tests && ../.tools/bench/bin/python -m benchmarks $(ARGS)
