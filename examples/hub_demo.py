@@ -30,6 +30,7 @@ from agentdock_models import RecordedRequest, ScriptedModel, ScriptedReply
 from agentdock_sdk import AgentDockHub, HubError
 
 MODELS = ["claude-sonnet-4-6", "claude-opus-4-6", "claude-haiku-4-5"]
+PAST = 100
 PAST_WORK = {
     ("storefront", "coding-agent"): [
         "Speed up product search",
@@ -172,32 +173,36 @@ async def coding_agent(url: str, key: str, task: str) -> None:
             await asyncio.sleep(15)
 
 
+def past_session(dice: random.Random, number: int) -> tuple[str, list[dict[str, Any]]]:
+    """A project, and the events that a client would have sent to it."""
+    (project, agent_type), names = dice.choice(list(PAST_WORK.items()))
+    name, (model,) = dice.choice(names), dice.choices(MODELS, [5, 2, 3])
+    call = {"type": "cost_recorded", "model": model, "inputTokens": dice.randrange(8_000, 60_000)}
+    call |= {"outputTokens": dice.randrange(500, 6_000), "cacheReadTokens": dice.randrange(150_000)}
+    ending = {"status": "failed", "error": "The API is overloaded."} if number % 11 == 4 else {}
+    said: dict[str, Any] = {"type": "text", "text": "This is a sample session."}
+    events: list[dict[str, Any]] = [
+        {"type": "session_started", "name": name, "agentType": agent_type},
+        {"type": "prompt", "text": f"{name}."},
+        *[said, call] * dice.randrange(2, 9),
+        {"type": "session_ended", "status": "done", **ending},
+    ]
+    at = (datetime.now(UTC) - timedelta(days=30 * (number / PAST) ** 1.3, minutes=9)).isoformat()
+    return project, [{"sequence": index, "at": at, **each} for index, each in enumerate(events, 1)]
+
+
 async def report_past_month(url: str, keys: dict[str, str]) -> None:
-    """Sessions for the charts, sent as a client would have sent them."""
-    dice = random.Random(7)
-    async with httpx2.AsyncClient(base_url=f"{url}/api/v1", trust_env=False) as http:
-        for number in range(150):
-            (project, agent_type), names = dice.choice(list(PAST_WORK.items()))
-            name, (model,) = dice.choice(names), dice.choices(MODELS, [5, 2, 3])
-            call: dict[str, Any] = {"type": "cost_recorded", "model": model}
-            call["inputTokens"] = dice.randrange(8_000, 60_000)
-            call |= {"outputTokens": dice.randrange(500, 6_000), "cacheReadTokens": dice.randrange(150_000)}
-            ending = {"status": "failed", "error": "The API is overloaded."} if number % 11 == 4 else {}
-            said: dict[str, Any] = {"type": "text", "text": "This is a sample session."}
-            events: list[dict[str, Any]] = [
-                {"type": "session_started", "name": name, "agentType": agent_type},
-                {"type": "prompt", "text": f"{name}."},
-                *[said, call] * dice.randrange(2, 9),
-                {"type": "session_ended", "status": "done", **ending},
-            ]
-            at = (datetime.now(UTC) - timedelta(days=30 * (number / 150) ** 1.3, minutes=9)).isoformat()
-            batch = {
-                "events": [{"sequence": index, "at": at, **each} for index, each in enumerate(events, 1)]
-            }
-            headers = {"Authorization": f"Bearer {keys[project]}"}
-            (
-                await http.post(f"/sessions/sample-{number}/events", json=batch, headers=headers)
-            ).raise_for_status()
+    """Sessions for the charts."""
+    dice, turns = random.Random(7), asyncio.Semaphore(10)
+
+    async def report(id: str, project: str, events: list[dict[str, Any]]) -> None:
+        headers = {"Authorization": f"Bearer {keys[project]}"}
+        async with turns:
+            reply = await http.post(f"/sessions/{id}/events", json={"events": events}, headers=headers)
+        reply.raise_for_status()
+
+    async with httpx2.AsyncClient(base_url=f"{url}/api/v1", trust_env=False, timeout=60) as http:
+        await asyncio.gather(*[report(f"sample-{each}", *past_session(dice, each)) for each in range(PAST)])
 
 
 async def main(folder: str, listener: socket.socket, *, open_browser: bool) -> None:

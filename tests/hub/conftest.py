@@ -1,8 +1,10 @@
 """Hubs that are served over HTTP from the test's own event loop."""
 
+import asyncio
 import json
 from contextlib import AsyncExitStack
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -149,6 +151,9 @@ def tune(monkeypatch):
     def tune(name, value):
         monkeypatch.setattr(f"agentdock_hub.{name}", value)
 
+    # uvicorn sleeps for a tenth of a second, twice, before it stops.
+    hurried = SimpleNamespace(**vars(asyncio) | {"sleep": lambda seconds: asyncio.sleep(seconds / 10)})
+    monkeypatch.setattr("uvicorn.server.asyncio", hurried)
     tune("records._POLL", 0.05)
     tune("upkeep._DELIVERY_SECONDS", 0.05)
     tune("attached.mirror._INTERVAL", 0.01)

@@ -279,7 +279,9 @@ async def test_a_hub_that_starts_delivers_what_an_earlier_one_left(sqlite, desk,
         assert await until(lambda: desk.refunds) == [("A", {"user": "user-1", "tenant": namespace})]
 
 
-async def test_an_approved_run_whose_process_died_is_recovered_as_its_requester(sqlite, open_desk, start):
+async def test_an_approved_run_whose_process_died_is_recovered_as_its_requester(
+    sqlite, open_desk, start, tune
+):
     storage, asked = Severable(), asyncio.Event()
 
     async def authorize(call, context):
@@ -288,6 +290,7 @@ async def test_an_approved_run_whose_process_died_is_recovered_as_its_requester(
             await asyncio.Event().wait()
         return True
 
+    tune("upkeep._DELIVERY_SECONDS", 600)
     dying = await open_desk(storage, authorize=authorize, lease_ttl=1)
     site = await start(sqlite.open(), agents=dying.agents)
     run = await dying.ask("refund A")
@@ -296,6 +299,7 @@ async def test_an_approved_run_whose_process_died_is_recovered_as_its_requester(
     await site.hub.close()
     storage.severed.update(storage.tokens)
 
+    tune("upkeep._DELIVERY_SECONDS", 0.05)
     desk = await open_desk(storage, authorize=authorize)
     async with Hub(sqlite.open(), agents=desk.agents):
         assert await until(lambda: desk.refunds) == [("A", {"user": "user-1", "tenant": "acme"})]

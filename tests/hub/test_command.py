@@ -59,12 +59,15 @@ def test_keys_and_reviewers_are_managed_with_no_set_up(command):
     ("words", "cause"),
     [
         ("keys create a/b", "can't name a project"),
+        ("keys list --database sqlite:///.", "unable to open database file"),
         ("keys revoke 123", "no such key"),
         ("keys list --database mysql://db", "must start with one of"),
         ("reviewers add reviewer --all-projects", "10 to 1,000 characters"),
         ("reviewers remove nobody", "no such reviewer"),
         ("serve --port {taken}", "Can't listen on 127.0.0.1"),
         ("serve --keep-days -1", "from 1 to 36,500 days"),
+        ("serve --allow-host https://hub.test", "no scheme or port"),
+        ("serve --allow-host a*b", "no scheme or port"),
         ("serve --port 70000", "Can't listen on 127.0.0.1"),
     ],
 )

@@ -1,6 +1,7 @@
 """The hub as a process of its own."""
 
 import logging
+import re
 import socket
 from collections.abc import Sequence
 from ipaddress import ip_address
@@ -10,8 +11,13 @@ from starlette.middleware.trustedhost import TrustedHostMiddleware
 
 from .hub import Hub
 
+_HOST = re.compile(r"\*|(\*\.)?[a-z0-9_.-]+|\[[0-9a-f:]+\]")
+
 
 async def serve(hub: Hub, *, host: str, port: int, allowed_hosts: Sequence[str]) -> None:
+    for allowed in allowed_hosts:
+        if not _HOST.fullmatch(allowed):
+            raise ValueError(f"--allow-host takes a lower-case name with no scheme or port, not {allowed!r}.")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     with _listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
