@@ -3,6 +3,7 @@
     cd tests && ../.venv/bin/python -m benchmarks.hub [--sessions N]
 
 Two real hubs on SQLite answer over HTTP, in turns, so that a change in the machine's load affects both.
+Seeding takes a few minutes and 1.5 GB of disk.
 A timeline and a change need something to show, so both get one sample session after the lists are timed.
 """
 
@@ -37,7 +38,7 @@ DAYS, ROUNDS = 90, 300
 async def seed(url, total):
     """Writes the hub's own records, indexes and ledgers. A tenth of the sessions have a change."""
     dice, now = random.Random(1), datetime.now(UTC)
-    async with open_checkpoint(url) as checkpoint:
+    async with open_checkpoint(url, outage_timeout=600) as checkpoint:
         hub = Services(checkpoint.store, {}, None)
         for project in PROJECTS:
             for agent_type, model in zip(AGENTS, MODELS, strict=True):

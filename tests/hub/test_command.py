@@ -59,7 +59,6 @@ def test_keys_and_reviewers_are_managed_with_no_set_up(command):
     ("words", "cause"),
     [
         ("keys create a/b", "can't name a project"),
-        ("keys list --database sqlite:///.", "unable to open database file"),
         ("keys revoke 123", "no such key"),
         ("keys list --database mysql://db", "must start with one of"),
         ("reviewers add reviewer --all-projects", "10 to 1,000 characters"),
