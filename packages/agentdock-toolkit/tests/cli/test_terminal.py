@@ -103,6 +103,18 @@ def test_ctrl_c_stops_a_reply_a_command_or_a_question_and_keeps_the_conversation
     assert provider.requests[-1]["messages"][2]["content"] == "Once upon "
 
 
+def test_a_reviewer_sees_which_origin_the_browser_asks_for(terminal, provider, workspace):
+    # Nothing starts before the approval, so any program will do.
+    url, program = "http://127.0.0.1:9/page?q=1", workspace.parent / f"{workspace.name}-bin/chromium"
+    program.parent.mkdir()
+    program.touch(0o755)
+    provider.queue(Call("browser", {"action": "open", "url": url}), "Fine.")
+    chat = terminal("Go", PATH=str(program.parent))
+    chat.type("n\r", at=ASKS)
+    assert chat.exit_code() == 0
+    assert f"│ origin: http://127.0.0.1:9\n│ url: {url}\n│ This allows all of the origin" in chat.text
+
+
 def test_a_reviewer_sees_the_diff_and_all_of_a_command_and_keys_typed_early_approve_nothing(
     terminal, provider, workspace
 ):
@@ -120,10 +132,10 @@ def test_a_reviewer_sees_the_diff_and_all_of_a_command_and_keys_typed_early_appr
     chat.until(lambda: chat.text.endswith(ASKS))
     assert "│ -   pager = less\n│ +   pager = more\\u200b\n" in chat.text
     assert r"│   1 touch hidden #\r\x1b[2Kls \u202e" in chat.text
-    assert "│ outside_sandbox: true" in chat.text
+    assert "│ outside_sandbox: true\n│ cwd: .\n│ It runs outside the sandbox" in chat.text
     assert re.search(r"│   2 echo (a b )+a\n↪  b (a b )+end", chat.text)
     chat.type("Not that\r", at=ASKS)
-    chat.see("Scroll up to read all 86 lines.")
+    chat.see("Scroll up to read all 87 lines.")
     chat.type("\r", at=ASKS)
     assert chat.exit_code() == 0
     assert "more" in (workspace / ".git/config").read_text()

@@ -2,12 +2,15 @@
 
 import asyncio
 import socket
+import ssl
+import subprocess
 import sys
 from contextlib import closing, suppress
 
 import pytest
 
 from agentdock_toolkit.workspace import Browser
+from support.serving import until
 
 
 class Site:
@@ -63,6 +66,15 @@ async def test_a_page_is_read_and_operated(use, sites):
     await use.asks("browser", action="open", url=other.url)
 
 
+async def leads_elsewhere(use, **step):
+    """The run that asks. A navigation that is slow to start is asked about at a later step."""
+    for each in (step, *[{"action": "wait"}] * 100):
+        if (result := await use.turn(("browser", each))).approval_requests:
+            return result
+        use.output(result)
+    pytest.fail("Nothing was asked.")
+
+
 async def test_every_way_to_a_new_origin_asks_before_it_connects(use, sites):
     known, other = sites
     known.pages = {
@@ -74,10 +86,10 @@ async def test_every_way_to_a_new_origin_asks_before_it_connects(use, sites):
     for way in ("redirect", "frame", "link", "popup", "form"):
         use.session, other.connections, other.requests = way, 0, []
         if f"/{way}" in known.pages:
-            waiting = await use.asks("browser", action="open", url=f"{known.url}/{way}")
+            waiting = await leads_elsewhere(use, action="open", url=f"{known.url}/{way}")
         else:
             await use("browser", action="open", url=known.url)
-            waiting = await use.asks("browser", action="click", selector=f"#{way}")
+            waiting = await leads_elsewhere(use, action="click", selector=f"#{way}")
         assert waiting.approval_requests[0].tool_call.input["origin"] == other.url
         assert other.connections == 0
         use.output(await use.decide(waiting))
@@ -86,7 +98,7 @@ async def test_every_way_to_a_new_origin_asks_before_it_connects(use, sites):
 
     use.session, other.connections = "refused", 0
     await use("browser", action="open", url=known.url)
-    output = use.output(await use.decide(await use.asks("browser", action="click", selector="#link"), False))
+    output = use.output(await use.decide(await leads_elsewhere(use, action="click", selector="#link"), False))
     assert f"{other.url} was not approved.\nPage: {known.url}/" in output
     assert other.connections == 0
 
@@ -107,13 +119,38 @@ async def test_a_page_reaches_no_other_origin_until_it_is_allowed(use, sites):
                 new Promise(done => new WebSocket("ws{other.url[4:]}").onclose = done),
                 new Promise(done => new Worker(URL.createObjectURL(new Blob([code]))).onmessage = done),
             ]).then(() => document.body.append("all tried"))</script>"""
-        assert f"blocked: {other.url}" in await use("browser", action="open", url=known.url)
-        await use("browser", action="wait", text="all tried")
+        opened = await use("browser", action="open", url=known.url)
+        assert f"blocked: {other.url}" in opened + await use("browser", action="wait", text="all tried")
         assert other.connections == 0
         with pytest.raises(BlockingIOError):
             udp.recv(1, socket.MSG_DONTWAIT)
         await use.approved("browser", action="allow", url=other.url)
-        assert "GET /image" in other.requests
+        await until(lambda: "GET /image" in other.requests)
+
+
+async def test_https_is_verified_and_is_an_origin_of_its_own(drive, workspace, outside, need):
+    need("chromium")
+    need("openssl")
+    script = """openssl req -x509 -newkey rsa:2048 -nodes -keyout $0 -out $0 -subj /CN=localhost
+        openssl pkey -in $0 -pubout -outform der | openssl dgst -sha256 -binary | openssl base64"""
+    sites, servers, pins = [Site(), Site()], [], []
+    for site, file in zip(sites, (outside / "trusted", outside / "unknown"), strict=True):
+        made = await asyncio.to_thread(subprocess.run, ["sh", "-c", script, file], capture_output=True)
+        pins.append(made.stdout.decode().strip())
+        (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(file)
+        servers.append(await asyncio.start_server(site.answer, "127.0.0.1", 0, ssl=tls))
+        site.url = f"https://127.0.0.1:{servers[-1].sockets[0].getsockname()[1]}"
+    trusting = outside / "chromium"
+    trusting.write_text(f'#!/bin/sh\nexec chromium --ignore-certificate-errors-spki-list={pins[0]} "$@"')
+    trusting.chmod(0o755)
+    trusted, unknown = sites
+    use = drive(Browser(workspace, executable=trusting, allowed_origins=[unknown.url]))
+
+    with closing(servers[0]), closing(servers[1]):
+        assert "Title: Plain" in await use.approved("browser", action="open", url=trusted.url)
+        await use.asks("browser", action="open", url=trusted.url.replace("https", "http"))
+        assert "ERR_CERT_" in await use.fails("browser", action="open", url=unknown.url)
+    assert unknown.requests == []
 
 
 async def test_only_http_and_https_open(use, sites, outside):

@@ -32,6 +32,11 @@ async def test_glob_patterns(use, make, input, found):
     assert sorted((await use("glob", **input)).split("\n")) == found.split()
 
 
+async def test_brackets_in_a_glob_also_stand_for_themselves(use, make):
+    make({"app/[id]/page.tsx": "", "app/new/page.tsx": ""})
+    assert await use("glob", pattern="app/[id]/*") == "app/[id]/page.tsx"
+
+
 async def test_glob_sorts_before_it_cuts(drive, workspace, root, make):
     for number in range(50):
         make({f"{number % 7}/{number}": ""})
@@ -58,6 +63,7 @@ async def test_bad_and_costly_patterns_get_an_answer(use, make):
     assert "at most 256" in await use.fails("glob", pattern="{a,b}" * 30)
     assert "Give the folder" in await use.fails("glob", pattern="../*")
     assert "unclosed group" in await use.fails("grep", pattern="(")
+    assert (await use.fails("grep", pattern="(?=a)")).endswith("is not supported")
     assert "couldn't start" in await use.fails("grep", pattern="a\0")
 
 
@@ -80,6 +86,7 @@ async def test_grep_reads_odd_files(use, root, make):
     late, latin, long, wide = (await use("grep", pattern="hit")).split("\n")
     assert (late, latin, wide) == ("late:1:hit", "latin:1:caf\ufffd hit", "wide:1:hit")
     assert long == f"long:1:hit{'x' * 497} [Cut. file_read shows the rest.]"
+    assert "binary is a binary file" in await use.fails("grep", pattern="hit", path="binary")
 
 
 async def test_grep_says_where_it_cuts(drive, workspace, make):
@@ -161,6 +168,19 @@ async def test_a_rewrite_is_a_preview_unless_asked_to_write(use, workspace, root
     assert diff.endswith("-f(1)\n+g(1)\n")
     assert diff in await use("ast_grep_replace", **input)
     assert (root / "a.ts").read_text() == "f(1)\n"
+
+
+async def test_the_diff_of_a_long_file_has_the_changed_lines_alone(use, make):
+    make({"a.py": "f(1)\n" + "".join(f"x{number}\n" for number in range(5000)) + "f(2)\n"})
+    diff = await use("ast_grep_replace", pattern="f($A)", rewrite="g($A)\nh()", lang="python")
+    changed = [line for line in diff.split("\n")[3:] if line.startswith(("-", "+"))]
+    assert changed == ["-f(1)", "+g(1)", "+h()", "-f(2)", "+g(2)", "+h()"]
+
+
+async def test_a_rewrite_passes_over_a_minified_file(use, make):
+    make({"a.js": "f(1);" * 10_000})
+    output = await use("ast_grep_replace", pattern="f($A)", rewrite="g($A)", lang="js")
+    assert "a.js has too many matches" in output
 
 
 async def test_a_rewrite_reaches_protected_files_only_by_name(use, root, make):

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import socket
+import subprocess
 import sys
 import venv
 
@@ -62,8 +63,12 @@ async def test_output_and_exit_code(run, root):
 
 
 async def test_a_timeout_ends_every_descendant(root, run):
-    error = run.use.error(await run("shell", command=f"{FAMILY} sleep 300", timeout=1.5))
-    assert "timed out after 1.5 s" in error
+    for seconds in (0.5, 2, 8, 32):  # Long enough for all to start, however busy the machine is.
+        error = run.use.error(await run("shell", command=f"{FAMILY} sleep 300", timeout=seconds))
+        assert f"timed out after {seconds} s" in error
+        if "started" in error:
+            break
+        (root / "ready").unlink(missing_ok=True)
     assert "started" in error
     assert all_gone(root)
 
@@ -251,6 +256,67 @@ async def test_protected_places_are_read_only_even_before_they_exist(equip, root
     assert output.endswith("kept\n[exit code 0]")
     assert set(root.rglob("*")) == before
     assert {(root / name).read_text() for name in present} == {"kept"}
+
+
+async def test_letter_case_doesnt_get_a_command_round_a_protected_name(use, root, make):
+    make({"agents.md": "kept"})
+    output = await use("shell", command="echo x > agents.md; echo x > Agent-SDK.config.yaml; chmod 0 .")
+    assert "Agent-SDK.config.yaml needs approval, so it was moved" in output
+    assert not (root / "Agent-SDK.config.yaml").exists()
+    assert (root / "agents.md").read_text() == "kept"
+    assert root.stat().st_mode & 0o700 == 0o700
+
+
+async def test_instructions_that_dont_exist_can_be_reserved(equip, root):
+    use = equip(Workspace(root, protected=["CLAUDE.md", "skills"]))
+    await use("shell", command="echo x > CLAUDE.md; mkdir -p skills/a; echo x > skills/a/SKILL.md; touch ran")
+    assert os.listdir(root) == ["ran"]
+
+
+@pytest.fixture
+def git(need):
+    need("git")
+    start = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+
+    def git(folder, *commands):
+        for command in commands:
+            subprocess.run([*start, *command.split()], cwd=folder, check=True, capture_output=True)
+
+    return git
+
+
+@pytest.mark.parametrize("in_worktree", [False, True])
+async def test_git_shows_changes_and_passes_over_tracked_secrets(equip, root, make, git, in_worktree):
+    make(dict.fromkeys([".npmrc", ".envs/production", "tests/server.pem"], "hunter2\n"))
+    make({".npmrc.md": "old\n", **{f"many/{number:0100}": "" for number in range(500)}})
+    git(root, "init", "add .", "commit -m First", "worktree add ../linked")
+    folder = root.parent / "linked" if in_worktree else root
+    (folder / ".npmrc.md").write_text("new\n")
+    use = equip(Workspace(folder))
+
+    output = await use("shell", command="git status --short && git log --format=%s && git diff HEAD")
+    assert output.startswith(" M .npmrc.md\nFirst\n")
+    assert output.endswith("-old\n+new\n[exit code 0]")
+    assert "hunter2" not in output
+    assert "Read-only file system" in await use("shell", command="git add .npmrc.md")
+
+
+async def test_a_pointer_to_anothers_worktree_opens_nothing_up(use, make, outside, git):
+    git(outside, "init", "add .", "commit -m First", "worktree add ../linked")
+    make({".git": f"gitdir: {outside}/.git/worktrees/linked"})
+    assert "not a git repository" in await use("shell", command="git log")
+
+
+async def test_a_subfolder_of_a_repository_stays_one(equip, workspace, root, make, git):
+    make({"a.py": "", "build/b.py": "", "../.gitignore": "build/"})
+    git(root.parent, "init", "add .", "commit -m First")
+    use = equip(workspace, readable=["../.git", "../.gitignore"])
+    await use("background", operation="start", command="touch build/ready; sleep 300")
+    await until((root / "build/ready").exists)
+    assert await use("glob", pattern="*") == "a.py"
+    assert await use("shell", command="git status -s .; git log --format=%s") == "First\n[exit code 0]"
+    assert ".git needs approval, so it was moved" in await use("shell", command="git init")
+    assert not (root / ".git").exists()
 
 
 async def test_a_name_stays_reserved_until_the_last_command_ends(use, root):

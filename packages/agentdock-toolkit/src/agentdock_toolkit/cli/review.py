@@ -17,6 +17,12 @@ from .text import revealed
 
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 _IN_THE_DIFF = ("content", "old_text", "new_text")
+_UNSANDBOXED = "It runs outside the sandbox, with your rights and environment."
+_CONSEQUENCES = {
+    "shell": _UNSANDBOXED,
+    "background": _UNSANDBOXED,
+    "browser": "This allows all of the origin, for the rest of the conversation.",
+}
 
 
 async def show_request(console: Console, workspace: Workspace, request: ApprovalRequest) -> int:
@@ -34,6 +40,8 @@ async def show_request(console: Console, workspace: Workspace, request: Approval
         ]
     if request.warning:
         lines.append(revealed(request.warning, "bold yellow"))
+    elif consequence := _CONSEQUENCES.get(call.name):
+        lines.append(Text(consequence, "yellow"))
     return show_box(console, Text.assemble(revealed(call.name, "bold"), " needs approval"), lines)
 
 

@@ -188,12 +188,12 @@ def _record(visitor: _Visitor, ctx: ToolContext) -> dict[str, str]:
 async def _follow(tabs: "Tabs", visitor: _Visitor, ctx: ToolContext) -> None:
     """Ask about each navigation that the gate has refused, and finish or undo it."""
     for _ in range(_MAX_HOPS):
-        if not (detours := tabs.detours):
+        if not (detours := await tabs.failed_detours()):
             return
         decided = visitor.approved | visitor.refused
         if unasked := {each.origin: each.request.url for each in detours if each.origin not in decided}:
             _ask(ctx, unasked)
-        tabs.detours = []
+        del tabs.detours[: len(detours)]
         for detour in detours:
             await (tabs.retry if detour.origin in visitor.approved else tabs.undo)(detour)
         await tabs.settle()

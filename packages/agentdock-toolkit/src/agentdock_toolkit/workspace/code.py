@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 MAX_PARSED_BYTES = 1_000_000
 MAX_REWRITTEN_FILES = 500
 _MAX_MATCH_CHARS = 1000
+_MAX_SCANNED_CHARS = 10**8
+"""ast-grep scans a match's line to tell where it is, which takes quadratic time in a minified file."""
 EXTENSIONS = {
     "bash": "sh bash zsh",
     "c": "c h",
@@ -172,6 +174,8 @@ class Search:
         for file in self.files(paths):
             if workspace.is_protected(file.target) and not any(map(file.target.is_relative_to, approved)):
                 self.skipped.append(f"{file.name} is protected. Name it in paths to ask for approval.")
+            elif len(file.matches) * max(map(len, file.text.split("\n"))) > _MAX_SCANNED_CHARS:
+                self.skipped.append(f"{file.name} has too many matches for the length of its lines.")
             elif (after := rewritten(file.text, file.matches, rewrite)) != file.text:
                 changes.append(
                     Change(
@@ -204,8 +208,8 @@ class Search:
         globs = Globs(f"*.{extension}" for extension in EXTENSIONS[self._language].split())
         for start in {ripgrep.locate(workspace, path) for path in paths}:
             if os.path.isdir(start):
-                names = ripgrep.list_files(workspace, start, globs, ["--hidden"], self.signal)
-                targets.update(start / name for name in names)
+                for names in ripgrep.list_files(workspace, start, globs, ["--hidden"], self.signal):
+                    targets.update(start / name for name in names if globs.match(name))
             else:
                 targets.add(start)
         return sorted(target for target in targets if not workspace.is_secret(workspace.name(target)))

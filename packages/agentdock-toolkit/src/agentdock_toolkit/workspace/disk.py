@@ -59,19 +59,20 @@ def write(workspace: Workspace, target: Path, data: bytes, *, new: bool = False)
 @contextmanager
 def _parent(workspace: Workspace, target: Path, *, make: bool = False) -> Iterator[tuple[int, str]]:
     *parents, name = workspace.name(target).split("/")
-    folder = os.open(workspace.root, _FOLDER)
     try:
-        for parent in parents:
-            if make:
-                with suppress(FileExistsError):
-                    os.mkdir(parent, dir_fd=folder)
-            folder, above = os.open(parent, _FOLDER | os.O_NOFOLLOW, dir_fd=folder), folder
-            os.close(above)
-        yield folder, name
+        folder = os.open(workspace.root, _FOLDER)
+        try:
+            for parent in parents:
+                if make:
+                    with suppress(FileExistsError):
+                        os.mkdir(parent, dir_fd=folder)
+                folder, above = os.open(parent, _FOLDER | os.O_NOFOLLOW, dir_fd=folder), folder
+                os.close(above)
+            yield folder, name
+        finally:
+            os.close(folder)
     except OSError as error:
         raise ToolError(f"{workspace.name(target)}: {error.strerror}.") from None
-    finally:
-        os.close(folder)
 
 
 def _status(folder: int, name: str) -> os.stat_result | None:

@@ -43,9 +43,9 @@ class Globs:
 
 @lru_cache(maxsize=512)
 def _compile(names: tuple[str, ...], flags: re.RegexFlag) -> re.Pattern[str]:
-    return re.compile(
-        "|".join(fnmatch.translate(name.replace("[^", "[!")) for name in names) or "(?!)", flags
-    )
+    # Brackets also stand for themselves, as in `app/[id]/page.tsx`.
+    readings = {each for name in names for each in (name.replace("[^", "[!"), name.replace("[", "[[]"))}
+    return re.compile("|".join(map(fnmatch.translate, readings)) or "(?!)", flags)
 
 
 def _expand(pattern: str) -> list[str]:

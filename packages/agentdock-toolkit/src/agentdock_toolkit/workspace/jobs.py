@@ -25,15 +25,18 @@ class Job(asyncio.SubprocessProtocol):
         """Where the next page of output starts."""
         self.was_stopped = False
         self.ended = asyncio.Event()
+        self._input = b""
+        """For the keeper, once it runs."""
         self._head = b""
         self._tail = bytearray()
         self._transport: asyncio.SubprocessTransport | None = None
 
     async def start(self, launch: Launch, cwd: Path) -> None:
+        self._input = launch.data + self._input
         try:
             await asyncio.get_running_loop().subprocess_exec(
                 lambda: self,
-                *(*keeper.COMMAND, *launch.reserved, "--", *launch.arguments),
+                *keeper.command(launch.arguments, launch.reserved, launch.watched),
                 cwd=cwd,
                 env=launch.environment,
                 stderr=subprocess.STDOUT,
@@ -47,6 +50,8 @@ class Job(asyncio.SubprocessProtocol):
         """End the command and all that it started, and wait for that."""
         if not self.ended.is_set():
             self.was_stopped = True
+            # Closing the pipe wouldn't do: a forked copy of this process may hold it too.
+            self._input += b"\n"
             self._tell_keeper()
             await self.wait(_PATIENCE)
 
@@ -99,8 +104,7 @@ class Job(asyncio.SubprocessProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = transport  # type: ignore[assignment]
-        if self.was_stopped:
-            self._tell_keeper()
+        self._tell_keeper()
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         self.size += len(data)
@@ -118,9 +122,9 @@ class Job(asyncio.SubprocessProtocol):
         self.ended.set()
 
     def _tell_keeper(self) -> None:
-        # Closing the pipe wouldn't do: a forked copy of this process may hold it too.
         if self._transport and (pipe := self._transport.get_pipe_transport(0)) and not pipe.is_closing():
-            pipe.write(b"\n")  # type: ignore[attr-defined]
+            pipe.write(self._input)  # type: ignore[attr-defined]
+            self._input = b""
 
 
 def _decode(data: bytes, *, final: bool) -> tuple[str, int]:

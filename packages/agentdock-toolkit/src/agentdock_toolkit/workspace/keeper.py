@@ -1,7 +1,7 @@
 """The parent of one command, which outlives the agent just long enough to clean up.
 
-It runs as a script: `keeper.py RESERVED... -- PROGRAM ARGUMENT...`. When the command ends, or anything
-arrives on standard input, or that closes because the agent has died, it ends every descendant.
+It runs as a script, started by `command`. When the command ends, or anything more arrives on standard input,
+or that closes because the agent has died, it ends every descendant.
 """
 
 import fcntl
@@ -11,13 +11,20 @@ import signal
 import stat
 import sys
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 
-COMMAND = (os.path.realpath(sys.executable), "-I", "-S", __file__)
-"""The real interpreter, isolated: a command may have written to a virtual environment."""
 GRACE = 1.0
 """Seconds from SIGTERM to SIGKILL."""
+_SCRIPT = (os.path.realpath(sys.executable), "-I", "-S", __file__)
+"""The real interpreter, isolated: a command may have written to a virtual environment."""
 _PATIENCE = 5.0
 _PR_SET_CHILD_SUBREAPER = 36
+
+
+def command(words: Sequence[str], reserved: Sequence[str] = (), watched: Sequence[str] = ()) -> list[str]:
+    """How to run a program under a keeper."""
+    return [*_SCRIPT, *reserved, "--", *watched, "--", *words]
 
 
 def is_placeholder(status: os.stat_result) -> bool:
@@ -46,24 +53,41 @@ def _reserve(path: str) -> int | None:
 
 
 def _release(path: str, folder: int) -> None:
-    try:
+    with suppress(OSError):  # Another keeper needs it, or the user has filled it.
         fcntl.flock(folder, fcntl.LOCK_UN)
         fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
         if is_placeholder(status := os.fstat(folder)) and os.path.samestat(status, os.lstat(path)):
             os.rmdir(path)
-    except OSError:
-        pass  # Another keeper needs it, or the user has filled it.
     os.close(folder)
 
 
-def _with_descriptors(command: list[str]) -> list[str]:
+@contextmanager
+def _watching(folder: str, *names: str) -> Iterator[None]:
+    """Afterwards, set aside what has taken one of the names in the folder, in any letter case."""
+    rights, before = os.stat(folder).st_mode & stat.S_IRWXU, set(os.listdir(folder))
+    yield
+    # The command may have locked the folder, which would keep the placeholders there too.
+    if (mode := stat.S_IMODE(os.stat(folder).st_mode)) | rights != mode:
+        os.chmod(folder, mode | rights)
+    for name in os.listdir(folder):
+        if name.lower() in names and name not in before:
+            aside = f"{name}.unapproved-{os.urandom(4).hex()}"
+            with suppress(FileNotFoundError, BrokenPipeError):  # Another keeper was first, or the agent died.
+                os.rename(f"{folder}/{name}", f"{folder}/{aside}")
+                print(f"[Creating {name} needs approval, so it was moved to {aside}.]", flush=True)
+
+
+def _with_descriptors(program: list[str]) -> list[str]:
     """Open the path after each `--bind-fd` or `--ro-bind-fd` of bubblewrap, and put its descriptor there.
 
     Given the path, bubblewrap would follow a link that another command has just put in its place.
+    `--ro-bind-data` is followed by a size, and gets that many bytes of standard input.
     """
-    words, index = list(command), 0
+    words, index = list(program), 0
     while (index := index + 1) < len(words) and words[index] != "--":
-        if words[index] in ("--bind-fd", "--ro-bind-fd"):
+        if words[index] == "--ro-bind-data":
+            words[index + 1] = str(_received(int(words[index + 1])))
+        elif words[index] in ("--bind-fd", "--ro-bind-fd"):
             path = words[index + 1]
             try:
                 descriptor = os.open(path, os.O_PATH)
@@ -76,6 +100,14 @@ def _with_descriptors(command: list[str]) -> list[str]:
             os.set_inheritable(descriptor, True)
             words[index + 1] = str(descriptor)
     return words
+
+
+def _received(size: int) -> int:
+    file = os.memfd_create("data", 0)
+    while size and (data := os.read(0, min(size, 1 << 16))):
+        size -= os.write(file, data)
+    os.lseek(file, 0, os.SEEK_SET)
+    return file
 
 
 def _reap(codes: dict[int, int]) -> bool:
@@ -91,37 +123,32 @@ def _reap(codes: dict[int, int]) -> bool:
 def _children() -> list[int]:
     children = []
     for name in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else ()):
-        try:
-            with open(f"/proc/{name}/stat", "rb") as file:
-                if int(file.read().rpartition(b")")[2].split()[1]) == os.getpid():
-                    children.append(int(name))
-        except (OSError, IndexError):
-            continue
+        with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
+            if int(file.read().rpartition(b")")[2].split()[1]) == os.getpid():
+                children.append(int(name))
     return children
 
 
 def _send(number: int, targets: list[int]) -> None:
     for target in targets:
-        try:
+        with suppress(OSError):
             os.kill(target, number)
-        except OSError:
-            continue
 
 
-def _end_all(command: int, codes: dict[int, int]) -> None:
+def _end_all(leader: int, codes: dict[int, int]) -> None:
     began = time.monotonic()
-    _send(signal.SIGTERM, [-command])
+    _send(signal.SIGTERM, [-leader])
     if _reap(codes):
-        _send(signal.SIGTERM, [child for child in _children() if os.getpgid(child) != command])
+        _send(signal.SIGTERM, [child for child in _children() if os.getpgid(child) != leader])
     while _reap(codes) and (waited := time.monotonic() - began) < _PATIENCE:
         # The children of each one that dies become ours, and are found in the next round.
         if waited > GRACE:
-            _send(signal.SIGKILL, [-command, *_children()])
+            _send(signal.SIGKILL, [-leader, *_children()])
         time.sleep(0.005)
-    _send(signal.SIGKILL, [-command])
+    _send(signal.SIGKILL, [-leader])
 
 
-def _run(command: list[str]) -> int:
+def _run(program: list[str]) -> int:
     if sys.platform == "linux":
         import ctypes
 
@@ -133,8 +160,8 @@ def _run(command: list[str]) -> int:
     for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda *_: None)
     child = os.posix_spawn(
-        command[0],
-        command,
+        program[0],
+        program,
         os.environ,
         file_actions=[(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)],
         setpgroup=0,
@@ -152,12 +179,15 @@ def _run(command: list[str]) -> int:
 
 
 def _main(arguments: list[str]) -> int:
-    divide = arguments.index("--")
-    held = {path: _reserve(path) for path in arguments[:divide]}
+    first = arguments.index("--")
+    second = arguments.index("--", first + 1)
+    held = {path: _reserve(path) for path in arguments[:first]}
+    watched = arguments[first + 1 : second]
     try:
-        return _run(_with_descriptors(arguments[divide + 1 :]))
+        with _watching(*watched) if watched else nullcontext():
+            return _run(_with_descriptors(arguments[second + 1 :]))
     except OSError as error:
-        print(f"The command couldn't start: {error}", file=sys.stderr)
+        print(f"The command couldn't run: {error}", file=sys.stderr)
         return 126
     finally:
         for path, folder in held.items():

@@ -35,6 +35,7 @@ CONFIG_FILES = (
 INSTRUCTIONS = ("CLAUDE.md", "AGENTS.md", ".claude", ".cursor", ".agents")
 PROTECTED_NAMES = frozenset({".git", "skill.md"})
 """Protected at any depth."""
+PROTECTED_AT_ROOT = PROTECTED_NAMES | {name.casefold() for name in (*CONFIG_FILES, *INSTRUCTIONS)}
 
 
 class Workspace:
@@ -150,9 +151,7 @@ class Workspace:
         places = {*self.reserved, *(self.root / name for name in INSTRUCTIONS)}
         # Code that is planted in the agent's own environment would run outside the sandbox.
         places |= {real(Path(prefix)) for prefix in (sys.prefix, sys.base_prefix)} - {self.root}
-        if (pointer := self.root / ".git").is_file():
-            with suppress(OSError, ValueError), pointer.open() as file:
-                places.add(real(self.root / file.readline(MAX_PATH).removeprefix("gitdir:").strip()))
+        places.add(pointed_to(self.root / ".git") or self.root / ".git")
         return {each for place in places for each in (place, real(place)) if self.holds(each)}
 
     def find_program(self, name: str) -> str | None:
@@ -181,6 +180,15 @@ class Workspace:
 def real(path: Path) -> Path:
     """The path without links. Unlike `Path.resolve`, it doesn't raise on a loop."""
     return Path(os.path.realpath(path))
+
+
+def pointed_to(pointer: Path) -> Path | None:
+    """The place that one of git's one-line files names, such as the `.git` of a worktree."""
+    with suppress(OSError, ValueError):
+        if pointer.is_file():
+            with pointer.open() as file:
+                return real(pointer.parent / file.readline(MAX_PATH).removeprefix("gitdir:").strip())
+    return None
 
 
 def check_lists(**options: object) -> None:

@@ -5,18 +5,21 @@ import os
 import re
 import selectors
 import subprocess
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 
 from agentdock import ToolError
 
 from .globs import Globs
 from .paths import Workspace
+from .repository import in_repository
 
 _MISSING = (
     "This tool needs ripgrep, and `rg` is not on PATH. "
     "Install it with `apt install ripgrep` or `brew install ripgrep`."
 )
+_ADVICE = "\nConsider enabling"
+"""What follows is about flags, which the model can't pass."""
 
 
 def locate(workspace: Workspace, path: str) -> Path:
@@ -29,13 +32,13 @@ def locate(workspace: Workspace, path: str) -> Path:
 
 def list_files(
     workspace: Workspace, folder: Path, globs: Globs, options: Sequence[str], signal: asyncio.Event
-) -> Generator[str, None, None]:
-    """The files that match and that git doesn't ignore, as paths from the folder. Secrets are among them."""
+) -> Iterator[list[str]]:
+    """Batches of the files that git doesn't ignore and that may match, from the folder. Secrets too."""
     rest = b""
     for chunk in run(workspace, folder, ["--files", *name_filter(globs), *options], signal):
         whole, _, rest = (rest + chunk).rpartition(b"\0")
         if whole:
-            yield from filter(globs.match, os.fsdecode(whole).split("\0"))
+            yield os.fsdecode(whole).split("\0")
 
 
 def name_filter(globs: Globs) -> list[str]:
@@ -52,7 +55,7 @@ def run(
     if (program := workspace.find_program("rg")) is None:
         raise ToolError(_MISSING)
     command = [program, "--no-config", "--no-messages", "--no-ignore-messages", "--null", "--glob=!.git"]
-    if not _in_repository(folder):
+    if not in_repository(folder):
         command.append("--no-require-git")
     pipe = subprocess.PIPE
     try:
@@ -60,7 +63,7 @@ def run(
             [*command, *arguments], cwd=folder, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, bufsize=0
         )
     except (OSError, ValueError) as error:
-        raise ToolError(f"The search couldn't start: {error}.") from None
+        raise ToolError(f"The search couldn't start: {getattr(error, 'strerror', error)}.") from None
     with process:
         try:
             complaint = yield from _output(process, signal)
@@ -70,7 +73,7 @@ def run(
     if process.returncode < 0:
         raise ToolError(f"ripgrep was ended by signal {-process.returncode}.")
     if process.returncode > 1 and complaint and b"No files were searched" not in complaint:
-        raise ToolError(complaint[:2000].decode(errors="replace").strip())
+        raise ToolError(complaint[:2000].decode(errors="replace").partition(_ADVICE)[0].strip())
 
 
 def _output(process: subprocess.Popen[bytes], signal: asyncio.Event) -> Generator[bytes, None, bytes]:
@@ -91,10 +94,3 @@ def _output(process: subprocess.Popen[bytes], signal: asyncio.Event) -> Generato
                 else:
                     complaint += chunk
     return complaint
-
-
-def _in_repository(folder: Path) -> bool:
-    return any(
-        os.path.isfile(f"{each}/.git/HEAD") or os.path.isfile(f"{each}/.git")
-        for each in (folder, *folder.parents)
-    )

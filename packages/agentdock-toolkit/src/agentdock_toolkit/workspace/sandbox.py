@@ -11,8 +11,9 @@ from pathlib import Path
 from agentdock import ToolError
 
 from . import keeper
-from .paths import Workspace, real
-from .survey import Survey
+from .paths import CONFIG_FILES, Workspace, real
+from .repository import in_repository, index_without, linked_worktree
+from .survey import Findings, Survey
 from .toolchains import SYSTEM, toolchains
 
 MAX_MOUNTS = 1000
@@ -37,6 +38,10 @@ class Launch:
     environment: dict[str, str]
     reserved: Sequence[str] = ()
     """Paths that need a placeholder to mount on while it runs."""
+    watched: Sequence[str] = ()
+    """A folder, then the names in it that are set aside afterwards if they have come to exist."""
+    data: bytes = b""
+    """The content of the file that `--ro-bind-data` mounts."""
 
 
 class Sandbox:
@@ -56,7 +61,7 @@ class Sandbox:
         """Why there can be no sandbox on this machine, if there can't."""
         if self._base is None:
             return "bubblewrap is not installed. On Linux, install it with `apt install bubblewrap`."
-        command = [*keeper.COMMAND, "--", *self._base, "--ro-bind-fd", "/usr", "/usr", "/bin/sh", "-c", ":"]
+        command = keeper.command([*self._base, "--ro-bind-fd", "/usr", "/usr", "/bin/sh", "-c", ":"])
         idle, held = os.pipe()
         try:
             trial = subprocess.run(command, stdin=idle, capture_output=True, timeout=20)
@@ -70,19 +75,16 @@ class Sandbox:
 
     def launch(self, command: Sequence[str], cwd: Path) -> Launch:
         assert self._base
-        workspace, home = self._workspace, Path.home()
-        shown = toolchains(workspace, home) | {path: real(path) for path in self._readable}
-        outside = [("--ro-bind-try", str(shown[place]), str(place)) for place in _outermost(shown)]
-        # `readable` may hold the workspace, and the workspace may hold the home folder.
-        mounts = [("--dir", str(home)), *outside, ("--bind", str(workspace.root), str(workspace.root))]
-        mounts += [
-            _mask(place / hidden.relative_to(source))
-            for hidden in workspace.hidden
-            for place, source in shown.items()
-            if not workspace.holds(hidden) and hidden.is_relative_to(source) and hidden.exists()
-        ]
-        reserved = self._reserved()
-        mounts += self._covers(reserved)
+        root, worktree = self._workspace.root, linked_worktree(self._workspace)
+        found, reserved = self._survey.take(), self._reserved()
+        # ripgrep, ruff and others would take a placeholder for a repository, and drop the ignore rules above.
+        if in_repository(root.parent):
+            reserved.discard(root / ".git")
+        mounts = self._shown([*self._readable, *([worktree.parent.parent] if worktree else [])])
+        mounts += self._covers(found, reserved)
+        index = (worktree or root / ".git") / "index"
+        if data := index_without(index, found.masked):
+            mounts.append(("--ro-bind-data", str(len(data)), str(index)))
         if len(mounts) > MAX_MOUNTS:
             raise ToolError(
                 f"The workspace has over {MAX_MOUNTS:,} secret or protected places, which is more than the "
@@ -93,13 +95,30 @@ class Sandbox:
             arguments=[*self._base, *words, "--chdir", str(cwd), "--", *command],
             environment={name: os.environ[name] for name in self._names if name in os.environ},
             reserved=[str(path) for path in reserved],
+            watched=[str(root), ".git", *CONFIG_FILES],
+            data=data,
         )
+
+    def _shown(self, readable: Sequence[Path]) -> list[tuple[str, ...]]:
+        workspace, home = self._workspace, Path.home()
+        shown = toolchains(workspace, home) | {path: real(path) for path in readable}
+        outside = [("--ro-bind-try", str(shown[place]), str(place)) for place in _outermost(shown)]
+        masks = [
+            _mask(place / hidden.relative_to(source))
+            for hidden in workspace.hidden
+            for place, source in shown.items()
+            if not workspace.holds(hidden) and hidden.is_relative_to(source) and hidden.exists()
+        ]
+        # `readable` may hold the workspace, and the workspace may hold the home folder.
+        return [("--dir", str(home)), *outside, ("--bind", str(workspace.root), str(workspace.root)), *masks]
 
     @cached_property
     def _base(self) -> list[str] | None:
         if (program := self._workspace.find_program("bwrap")) is None:
             return None
         words = [program, *_ISOLATION, *(["--share-net"] if self._network else [])]
+        # The workspace is a mount, at whose edge git would stop looking for a repository in `readable`.
+        words += ["--setenv", "GIT_DISCOVERY_ACROSS_FILESYSTEM", "1"]
         for path in (*SYSTEM, *(Path(found) for name in _ETC for found in glob.glob(f"/etc/{name}"))):
             is_alias = path in SYSTEM and path.is_symlink()
             words += ["--symlink", os.readlink(path)] if is_alias else ["--ro-bind-try", str(path)]
@@ -114,8 +133,8 @@ class Sandbox:
                 reserved.add(missing[-1])
         return reserved
 
-    def _covers(self, reserved: set[Path]) -> Iterator[tuple[str, ...]]:
-        workspace, found = self._workspace, self._survey.take()
+    def _covers(self, found: Findings, reserved: set[Path]) -> Iterator[tuple[str, ...]]:
+        workspace = self._workspace
         hidden = [path for path in workspace.hidden if workspace.holds(path) and os.path.exists(path)]
         masked = _outermost([*hidden, *(workspace.root / name for name in found.masked)])
         fixed = [path for path in workspace.protected_places() if real(path) == path and os.path.exists(path)]

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import cache
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Annotated
 
@@ -14,11 +14,12 @@ from pydantic import Field
 
 from agentdock import Tool, ToolContext, ToolError, tool
 
-from . import ripgrep
+from . import disk, ripgrep
 from .files import Positive
 from .globs import Globs
 from .pages import MAX_CHARS
 from .paths import Workspace, check_positive
+from .text import SNIFFED_BYTES, Encoding
 
 MAX_COLUMNS = 500
 _LONG_LINE = re.compile(r" \[\.\.\. (?:omitted end of long line|\d+ more match(?:es)?)\]$")
@@ -70,10 +71,14 @@ def search_tools(workspace: Workspace, *, max_files: int = 100, max_matches: int
         Args:
             pattern: In ripgrep's syntax.
             path: The file or folder to search.
-            include: Only files that match this glob, such as `*.py` or `src/**/*.{ts,tsx}`.
+            include: Only files that match this glob from the path, such as `*.py` or `src/**/*.{ts,tsx}`.
             context: Lines to show before and after each match.
         """
         start = ripgrep.locate(workspace, path)
+        if start.is_file():
+            with disk.reading(workspace, start) as file:
+                if Encoding.of(file.read(SNIFFED_BYTES)) is None:
+                    raise ToolError(f"{path} is a binary file.")
         folder, what = (start, "./") if start.is_dir() else (start.parent, f"./{start.name}")
         globs, prefix = _globs(include or "*"), _prefix(workspace, folder)
         arguments = [
@@ -120,15 +125,29 @@ def _find(
 ) -> Iterator[str]:
     hidden = hidden or any(name.startswith(".") for names in globs.alternatives for name in names)
     options = ["--hidden" if hidden else "--glob=!.*", *([f"--max-depth={max_depth}"] if max_depth else [])]
-    ages, base = {}, f"{folder}/"
-    for name in ripgrep.list_files(workspace, folder, globs, options, signal):
-        try:
-            ages[name] = -os.lstat(base + name).st_mtime_ns
-        except OSError:
-            continue  # It has been removed since.
+    # ripgrep has gone by the names alone. If the pattern asks no more, only the newest need a second look.
+    by_name = all(set(each[:-1]) == {"**"} for each in globs.alternatives)
+    times: dict[str, int] = {}
+    for names in ripgrep.list_files(workspace, folder, globs, options, signal):
+        times.update(_modified(folder, names if by_name else filter(globs.match, names)))
     prefix = _prefix(workspace, folder)
-    names = (prefix + name for name in sorted(sorted(ages), key=ages.__getitem__))
-    return (name for name in names if not workspace.is_secret(name))
+    for _, tied in groupby(sorted(times, key=times.__getitem__, reverse=True), times.__getitem__):
+        for name in sorted(tied):
+            if globs.match(name) and not workspace.is_secret(prefix + name):
+                yield prefix + name
+
+
+def _modified(folder: Path, names: Iterable[str]) -> Iterator[tuple[str, int]]:
+    # From an open folder, the kernel has fewer names to look up.
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        for name in names:
+            try:
+                yield name, os.lstat(name, dir_fd=descriptor).st_mtime_ns
+            except OSError:
+                continue  # It has been removed since.
+    finally:
+        os.close(descriptor)
 
 
 def _hits(output: Iterable[bytes], shown_as: Callable[[bytes], str | None]) -> Iterator[tuple[str, str]]:

@@ -26,7 +26,8 @@ _SETTLING = 0.3
 _SANDBOXED = (
     "Commands run in a sandbox: they write only to the workspace and to a /tmp of their own, and have "
     "{network}no home folder and no secret files. .git and the agent's configuration are read-only, and show "
-    "as empty folders if they don't exist."
+    "as empty folders if they don't exist. git needs outside_sandbox to write, or if its repository is above "
+    "the workspace."
 )
 _NO_NETWORK = "no network (not even to each other's servers), "
 

@@ -4,7 +4,7 @@ import os
 import time
 from dataclasses import dataclass, field
 
-from .paths import PROTECTED_NAMES, Workspace
+from .paths import PROTECTED_AT_ROOT, PROTECTED_NAMES, Workspace
 
 _SETTLED_NS = 2 * 10**9
 """A folder that changed more recently could change again within one tick of a coarse clock."""
@@ -58,7 +58,7 @@ class Survey:
                 if is_secret_place(name) or not (is_folder or (entry.is_file() and not is_secret_file(name))):
                     found.masked.append(prefix + name)
                     continue
-                if name.casefold() in PROTECTED_NAMES:
+                if name.casefold() in (PROTECTED_NAMES if folder else PROTECTED_AT_ROOT):
                     found.protected.append(prefix + name)
                 if is_folder:
                     found.folders.append(prefix + name)

@@ -14,6 +14,8 @@ MAX_BLOCKED = 20
 _QUIET = 0.15
 """Seconds without a request, after which an action's effects are taken to have shown."""
 _MAX_SETTLING = 2.0
+_POLL = 0.05
+_MAX_POLLS = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,13 +77,20 @@ class Tabs:
         clock = asyncio.get_running_loop().time
         began = self._last_request = clock()
         while clock() - began < _MAX_SETTLING:
-            await asyncio.sleep(_QUIET / 3)
+            await asyncio.sleep(_POLL)
             if not self._navigations and clock() - self._last_request > _QUIET:
                 break
 
+    async def failed_detours(self) -> list[Detour]:
+        """The detours, once they have failed. One that was still on its way when approved would go twice."""
+        for detour in (detours := list(self.detours)):
+            with suppress(Error, TimeoutError):
+                await asyncio.wait_for(detour.request.response(), _MAX_POLLS * _POLL)
+        return detours
+
     async def retry(self, detour: Detour) -> None:
         """Send a refused navigation again, without repeating the action that led to it."""
-        if (frame := self._frame_of(detour)) is None:
+        if (frame := await self._frame_of(detour)) is None:
             return
         if detour.request.method != "GET" and frame.parent_frame is None:
             await self._load(frame, None)
@@ -90,7 +99,7 @@ class Tabs:
 
     async def undo(self, detour: Detour) -> None:
         """Leave the error page that a refused navigation has left."""
-        frame = self._frame_of(detour)
+        frame = await self._frame_of(detour)
         if frame and frame.parent_frame is None and frame.url.startswith("chrome-error:"):
             with suppress(Error):
                 await frame.page.go_back(wait_until="domcontentloaded")
@@ -114,13 +123,16 @@ class Tabs:
             if len(self.detours) == before:
                 raise
 
-    def _frame_of(self, detour: Detour) -> Frame | None:
-        try:
-            frame = detour.request.frame
-        except Error:  # A popup's first request is older than its frame.
-            failed = [page.main_frame for page in self.pages if page.url.startswith("chrome-error:")]
-            return failed[0] if failed else None
-        return None if frame.is_detached() else frame
+    async def _frame_of(self, detour: Detour) -> Frame | None:
+        """The frame, once it shows the error page, which would interrupt another navigation."""
+        frame = None
+        for _ in range(_MAX_POLLS):
+            with suppress(Error):  # A popup's first request is older than its page.
+                frame = detour.request.frame
+            if frame and (frame.is_detached() or frame.url.startswith("chrome-error:")):
+                break
+            await asyncio.sleep(_POLL)
+        return None if frame is None or frame.is_detached() else frame
 
     async def _on_page(self, page: Page) -> None:
         page.on("websocket", self._on_socket)

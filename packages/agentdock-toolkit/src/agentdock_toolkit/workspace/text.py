@@ -10,8 +10,8 @@ from typing import Self
 from agentdock import ToolError
 
 SNIFFED_BYTES = 8192
-MAX_COMPARED_LINES = 2000
-_CONTEXT = 3
+_COMPARED_LINES = 1000
+_MAX_WINDOWS = 20
 _MARKS = {
     codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF32_LE: "utf-32-le",
@@ -58,7 +58,7 @@ class Change:
     def diff(self) -> str:
         old, new = _lines(self.before or ""), _lines(self.after)
         header = f"--- {'/dev/null' if self.before is None else f'a/{self.name}'}\n+++ b/{self.name}\n"
-        text = header + "".join(_hunk(old, new, group) for group in _groups(old, new))
+        text = header + "".join(_hunk(old, new, group) for group in _Matcher(old, new).get_grouped_opcodes())
         return text.encode(errors="replace").decode()
 
 
@@ -110,24 +110,44 @@ def _lines(text: str) -> list[str]:
     return [f"{line}\n" for line in lines] + ([f"{last}\n\\ No newline at end of file\n"] if last else [])
 
 
-_Step = tuple[str, int, int, int, int]
+class _Matcher(difflib.SequenceMatcher[str]):
+    """difflib can take quadratic time, so it gets a window of lines at a time, from where they differ.
+
+    What is left after the last window shows as replaced.
+    """
+
+    def __init__(self, old: list[str], new: list[str]) -> None:
+        super().__init__()
+        self._old, self._new = old, new
+
+    def get_matching_blocks(self) -> list[difflib.Match]:
+        head = _shared(self._old, self._new)
+        tail = _shared(self._old[head:][::-1], self._new[head:][::-1])
+        old, new = self._old[: len(self._old) - tail], self._new[: len(self._new) - tail]
+        blocks = [difflib.Match(0, 0, head)]
+        i = j = head
+        windows = 0
+        while i < len(old) and j < len(new) and windows < _MAX_WINDOWS:
+            a, b = old[i : i + _COMPARED_LINES], new[j : j + _COMPARED_LINES]
+            if same := _shared(a, b):
+                found = [difflib.Match(0, 0, same)]
+            else:
+                found = difflib.SequenceMatcher(None, a, b).get_matching_blocks()[:-1]
+                windows += 1
+            for x, y, size in found:
+                _extend(blocks, difflib.Match(i + x, j + y, size))
+            x, y, size = found[-1] if found else (len(a), len(b), 0)
+            i, j = i + x + size, j + y + size
+        _extend(blocks, difflib.Match(len(old), len(new), tail))
+        return blocks
 
 
-def _groups(old: list[str], new: list[str]) -> list[list[_Step]]:
-    # difflib can take quadratic time, so it gets only the stretch that differs, and only if that is short.
-    head = _shared(old, new)
-    tail = _shared(old[head:][::-1], new[head:][::-1])
-    start, old_end, new_end = head, len(old) - tail, len(new) - tail
-    head, tail = max(head - _CONTEXT, 0), max(tail - _CONTEXT, 0)
-    a, b = old[head : len(old) - tail], new[head : len(new) - tail]
-    if min(len(a), len(b)) > MAX_COMPARED_LINES:
-        before = ("equal", head, start, head, start)
-        after = ("equal", old_end, len(old) - tail, new_end, len(new) - tail)
-        return [[before, ("replace", start, old_end, start, new_end), after]]
-    return [
-        [(kind, head + i, head + j, head + k, head + m) for kind, i, j, k, m in group]
-        for group in difflib.SequenceMatcher(None, a, b).get_grouped_opcodes(_CONTEXT)
-    ]
+def _extend(blocks: list[difflib.Match], block: difflib.Match) -> None:
+    a, b, size = blocks[-1]
+    if (a + size, b + size) == block[:2]:
+        blocks[-1] = difflib.Match(a, b, size + block.size)
+    else:
+        blocks.append(block)
 
 
 def _shared(a: Sequence[str], b: Sequence[str]) -> int:
@@ -136,7 +156,7 @@ def _shared(a: Sequence[str], b: Sequence[str]) -> int:
     )
 
 
-def _hunk(old: list[str], new: list[str], steps: list[_Step]) -> str:
+def _hunk(old: list[str], new: list[str], steps: Sequence[tuple[str, int, int, int, int]]) -> str:
     (_, old_start, _, new_start, _), (_, _, old_end, _, new_end) = steps[0], steps[-1]
     lines = [f"@@ -{_span(old_start, old_end)} +{_span(new_start, new_end)} @@\n"]
     for kind, i, j, k, m in steps:
