@@ -18,11 +18,12 @@ FILES = 50_000
 ROUNDS = 5
 # ripgrep 13's --sortr orders each folder by itself, which doesn't find the newest files of a tree.
 NEWEST = "xargs stat -c '%.9Y %n' | sort -rn | head -n 100"
+LISTINGS = ["rg --files -g '{}' | " + NEWEST, "rg --files --sortr modified -g '{}'", "rg --files -g '{}'"]
 SEARCHES = [
-    ("glob", "*.rare", f"rg --files -g '*.rare' | {NEWEST}"),
-    ("glob", "*.py", f"rg --files -g '*.py' | {NEWEST}"),
-    ("grep", "needle", "rg -n --hidden needle . | head -n 200"),
-    ("grep", "return", "rg -n --hidden return . | head -n 200"),
+    ("glob", "*.rare", 100, LISTINGS),
+    ("glob", "*.py", 100, LISTINGS),
+    ("grep", "needle", 200, ["rg -n --hidden {} . | head -n 200"]),
+    ("grep", "return", 200, ["rg -n --hidden {} . | head -n 200"]),
 ]
 
 
@@ -49,18 +50,20 @@ async def timed(work):
 
 async def searches(root):
     tools = {tool.name: tool for tool in search_tools(Workspace(root))}
-    for name, pattern, command in SEARCHES:
-        theirs = partial(subprocess.check_output, command, shell=True, cwd=root, stdin=subprocess.DEVNULL)
-        pairs = []
+    run = partial(subprocess.check_output, shell=True, cwd=root, stdin=subprocess.DEVNULL)
+    for name, pattern, cap, baselines in SEARCHES:
+        pairs = {baseline.format(pattern): [] for baseline in baselines}
         for _ in range(ROUNDS):
             ours, found = await timed(partial(call, tools[name], pattern=pattern))
-            reference, expected = await timed(theirs)
-            assert len(found.partition("\n[Cut")[0].splitlines()) == len(expected.splitlines()) > 0
-            pairs.append((ours, reference))
-        ours, reference = map(statistics.median, zip(*pairs, strict=True))
-        ratio = statistics.median(a / b for a, b in pairs)
-        shown = command.replace("|", "\\|")
-        print(f"| `{name}` `{pattern}` | {ours:.1f} | {ratio:.2f}x of `{shown}` ({reference:.1f} ms) |")
+            for command in pairs:
+                reference, expected = await timed(partial(run, command))
+                assert len(found.partition("\n[Cut")[0].splitlines()) == len(expected.splitlines()[:cap]) > 0
+                pairs[command].append((ours, reference))
+        for command, times in pairs.items():
+            ours, reference = map(statistics.median, zip(*times, strict=True))
+            ratio = statistics.median(a / b for a, b in times)
+            shown = command.replace("|", "\\|")
+            print(f"| `{name}` `{pattern}` | {ours:.1f} | {ratio:.2f}x of `{shown}` ({reference:.1f} ms) |")
 
 
 async def first_pages(root):
