@@ -153,6 +153,39 @@ async def test_https_is_verified_and_is_an_origin_of_its_own(drive, workspace, o
     assert unknown.requests == []
 
 
+OWNER = """
+import asyncio, sys
+from agentdock import ToolContext
+from agentdock_toolkit.workspace import Browser, Workspace
+
+async def main(root, program, url):
+    [tool] = Browser(Workspace(root), executable=program, allowed_origins=[url]).tools
+    await tool.invoke(tool.shape.parse({"action": "open", "url": url}), ToolContext(context=None))
+    await asyncio.sleep(300)
+
+asyncio.run(main(*sys.argv[1:]))
+"""
+
+
+async def test_chromium_ends_when_its_owner_is_killed(sites, root, outside, need):
+    need("chromium")
+    program, lock = outside / "chromium", outside / "lock"
+    program.write_text(f'#!/bin/sh\nexec 9>{lock}; flock 9; exec chromium "$@"')
+    program.chmod(0o755)
+
+    def has_ended():
+        return subprocess.run(["flock", "--nonblock", lock, "true"]).returncode == 0
+
+    owner = await asyncio.create_subprocess_exec(sys.executable, "-c", OWNER, root, program, sites[0].url)
+    try:
+        await until(lambda: sites[0].requests, 60)
+        assert not has_ended()
+    finally:
+        owner.kill()
+        await owner.wait()
+    await until(has_ended, 60)
+
+
 async def test_only_http_and_https_open(use, sites, outside):
     known, other = sites
     urls = [f"file://{outside}/private.py", "javascript:1", "data:text/html,x", f"view-source:{known.url}"]
