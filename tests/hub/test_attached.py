@@ -346,7 +346,7 @@ async def test_a_deleted_session_takes_its_arguments_along_and_leaves_the_decisi
 
 async def test_an_old_session_goes_unless_it_waits_and_its_usage_stays_counted_once(clock, desk, start, tune):
     tune("upkeep._DELETION_SECONDS", 0.02)
-    site = await start(clock, agents=desk.agents)
+    site = await start(clock, agents=desk.agents, retention=timedelta(days=90))
     reviewer = site.reviewer()
     await desk.ask("refund A", "waits")
     await desk.ask("hello", "ended")

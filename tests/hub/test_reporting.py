@@ -8,7 +8,6 @@ from itertools import count, product
 import pytest
 
 from agentdock_checkpoint import MemoryCheckpoint
-from agentdock_hub import Hub
 from support.serving import until
 
 SONNET, HAIKU = "claude-sonnet-4-6", "claude-haiku-4-5"
@@ -187,8 +186,8 @@ async def test_a_silent_session_is_idle_until_it_reports_again_and_can_be_stoppe
     assert (await reviewer.stop(await reviewer.sees("idle"))).json()["status"] == "stopped"
 
 
-async def test_an_old_session_is_deleted_with_all_but_its_usage(database, start):
-    keeping = await start(database.open(), retention=None)
+async def test_an_old_session_is_deleted_on_request_with_all_but_its_usage(database, start):
+    keeping = await start(database.open())
     client, reviewer = await keeping.client(), keeping.reviewer()
     for name, days in (("forgotten", 91), ("remembered", 89)):
         await client.send(
@@ -196,10 +195,9 @@ async def test_an_old_session_is_deleted_with_all_but_its_usage(database, start)
         )
         await client.propose(name, {"command": name}, session=name)
         await reviewer.stop((await reviewer.sessions(search=name))[0])
-    async with Hub(database.open()):
-        assert len(await reviewer.sessions()) == 2
+    assert len(await reviewer.sessions()) == 2
 
-    await start(database.open())
+    await start(database.open(), retention=timedelta(days=90))
     await until(lambda: b"forgotten" not in database.dump())
     assert [each["id"] for each in await reviewer.sessions() + await reviewer.changes(state="decided")] == [
         "remembered"

@@ -13,7 +13,7 @@ import uvicorn
 from agentdock_checkpoint import CheckpointAdapter, CheckpointError, open_checkpoint
 from agentdock_contracts import AgentDockError
 
-from .hub import RETENTION, Hub
+from .hub import Hub
 from .projects import EVERY
 from .serving import serve
 
@@ -34,7 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 async def _run(options: Namespace, checkpoint: CheckpointAdapter) -> None:
-    async with Hub(checkpoint, retention=options.keep_days * 86_400 or None) as hub:
+    days = options.keep_days
+    async with Hub(checkpoint, retention=None if days is None else days * 86_400) as hub:
         match options.command, options.action:
             case "serve", _:
                 await serve(hub, host=options.host, port=options.port, allowed_hosts=options.allow_host)
@@ -84,7 +85,7 @@ def _parser() -> ArgumentParser:
     parser = ArgumentParser(
         prog="agentdock-hub", description="A dashboard for agents' sessions and approvals."
     )
-    parser.set_defaults(action=None, keep_days=0)
+    parser.set_defaults(action=None, keep_days=None)
     commands = parser.add_subparsers(dest="command", required=True)
     database = ArgumentParser(add_help=False)
     about = f"any adapter's URL (default: $AGENTDOCK_HUB_DATABASE_URL, or SQLite in {_DEFAULT_FILE})"
@@ -97,8 +98,8 @@ def _parser() -> ArgumentParser:
     serving.add_argument("--port", type=int, default=3000, help="default: %(default)s")
     about = "a name by which the hub is reached, as through a proxy; repeatable"
     serving.add_argument("--allow-host", action="append", default=[], metavar="NAME", help=about)
-    about = "delete sessions that have been at rest for longer; 0 keeps all (default: %(default)s)"
-    serving.add_argument("--keep-days", type=int, default=RETENTION.days, metavar="DAYS", help=about)
+    about = "delete sessions that have been at rest for longer (default: keep all)"
+    serving.add_argument("--keep-days", type=int, metavar="DAYS", help=about)
 
     keys = commands.add_parser("keys", help="manage projects' API keys").add_subparsers(
         dest="action", required=True

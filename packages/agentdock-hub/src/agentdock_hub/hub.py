@@ -15,7 +15,6 @@ from .projects import check_name
 from .services import ReviewerFor, Services
 from .upkeep import Upkeep
 
-RETENTION = timedelta(days=90)
 _MAX_RETENTION = timedelta(days=36_500)
 
 
@@ -23,8 +22,8 @@ class Hub:
     """The dashboard and its API, as an ASGI app that works under any path prefix.
 
     It owns `checkpoint` and closes it. `agents` are shown under their names. `reviewer_for`, sync or async,
-    says who made a request, or `None` to refuse it, and replaces the hub's own accounts. A session is deleted
-    once it has been at rest for `retention`, or with `None` never.
+    says who made a request, or `None` to refuse it, and replaces the hub's own accounts. With `retention`, a
+    session is deleted once it has been at rest for that long.
     """
 
     def __init__(
@@ -33,7 +32,7 @@ class Hub:
         *,
         agents: Mapping[str, Attached] | None = None,
         reviewer_for: ReviewerFor | None = None,
-        retention: Duration | None = RETENTION,
+        retention: Duration | None = None,
     ) -> None:
         if not isinstance(checkpoint, CheckpointAdapter):
             raise InvalidArgumentError("checkpoint must be an adapter. Use open_checkpoint(url).")
@@ -75,7 +74,7 @@ class Hub:
 
     async def __aenter__(self) -> Self:
         await self._checkpoint.initialize()
-        # A script that only manages keys must not delete by a retention that it never chose.
+        # Otherwise it starts at the first request, so a script that only manages keys does none.
         if self._services.agents:
             self._upkeep.start()
         return self
