@@ -1,4 +1,4 @@
-"""The time that `agentdock-sdk` adds to a call: `cd tests && ../.venv/bin/python -m benchmarks.sdk`.
+"""The time that `agentdock-sdk` adds to a call: `make bench-sdk`.
 
 A plain and a wrapped client take turns against a Messages endpoint in another process, which answers at once.
 """

@@ -1,4 +1,4 @@
-"""The toolkit's search and reading against ripgrep and a huge file: `python -m benchmarks.toolkit`."""
+"""The toolkit's search and reading against ripgrep and a huge file: `make bench-toolkit`."""
 
 import asyncio
 import os
