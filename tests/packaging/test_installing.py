@@ -15,7 +15,8 @@ pytestmark = [pytest.mark.install, pytest.mark.timeout(900)]
 ROOT = Path(__file__).parents[2]
 JOBS = Path(__file__).with_name("jobs")
 README = (ROOT / "README.md").read_text()
-COMMANDS = re.findall(r"^(?:pip|uv pip) install .*", README, re.MULTILINE)
+INSTALL = re.compile(r"^(?:pip|uv pip) install .*", re.MULTILINE)
+COMMANDS = INSTALL.findall(README)
 DRIVERS = {"sqlite": "aiosqlite", "postgres": "asyncpg", "mongodb": "pymongo", "redis": "redis"}
 
 
@@ -63,6 +64,14 @@ def test_the_quickstart_runs_after_the_readmes_command(newcomer, dist, repositor
 
     provider.script = answer
     assert "Refunded 25.0 on A17" in newcomer.run("python", "quickstart.py", **provider.env)
+
+
+@pytest.mark.parametrize("command", INSTALL.findall((ROOT / "docs/install.md").read_text()))
+def test_the_manuals_other_commands_install_what_works(newcomer, dist, repository, job, provider, command):
+    (newcomer.folder / "dist").symlink_to(dist)
+    newcomer.run("bash", "-c", command, REPO=repository)
+    provider.script = lambda body: "Hello."
+    assert job("models") == "Hello."
 
 
 def test_contracts_bring_only_pydantic(install, job):
