@@ -405,6 +405,37 @@ async def test_a_run_outlasts_an_outage_of_its_database(postgres, serve):
     assert await client.runs.join(thread, run["run_id"]) == {"log": ["a", "before", "after"]}
 
 
+@on_sqlite
+@pytest.mark.parametrize("durability", ["async", "sync"])
+@pytest.mark.parametrize(("action", "log"), [("rollback", []), ("interrupt", ["one", "two"])])
+async def test_a_cancel_waits_for_the_last_checkpoint(database, serve, monkeypatch, durability, action, log):
+    checkpoint = database.open()
+    saver, writing, written = checkpoint.saver, asyncio.Event(), asyncio.Event()
+    put = type(saver).aput
+
+    async def late(*arguments):
+        writing.set()
+        await asyncio.sleep(0.3)
+        stored = await put(*arguments)
+        written.set()
+        return stored
+
+    async def slow_put(self, config, state, metadata, versions):
+        last = state["channel_values"].get("log") == ["one", "two"]
+        # As with a database, a write that has been sent can't be called back.
+        return await asyncio.shield((late if last else put)(self, config, state, metadata, versions))
+
+    monkeypatch.setattr(type(saver), "aput", slow_put)
+    client = await serve({"graph": graphs.steps()}, checkpoint=checkpoint)
+    thread = await new_thread(client)
+    run = await client.runs.create(thread, "graph", input=EMPTY, durability=durability)
+    await writing.wait()
+    await client.runs.cancel(thread, run["run_id"], action=action, wait=True)
+
+    assert written.is_set()
+    assert (await client.threads.get_state(thread))["values"].get("log", []) == log
+
+
 @on_sql
 @pytest.mark.parametrize("seed", range(2))
 async def test_no_mix_of_runs_cancels_and_edits_leaves_a_thread_stuck_or_a_run_miscounted(replica, seed):

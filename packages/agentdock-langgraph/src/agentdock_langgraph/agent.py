@@ -3,7 +3,6 @@
 import copy
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import aclosing, asynccontextmanager, contextmanager
-from functools import wraps
 from typing import Any
 
 from langchain_core.utils.pydantic import create_model_v2 as create_model
@@ -28,6 +27,7 @@ from agentdock_server import (
 from . import cloning, running
 from .commands import to_command
 from .factories import Compiled, Factory, compiled
+from .fencing import fenced
 from .overwrites import check_command, check_overwrites
 from .running import config_of
 from .saving import langgraph_saver
@@ -80,7 +80,8 @@ class LangGraphAgent:
     async def stream(self, run: GraphRun) -> AsyncIterator[Chunk]:
         async with (
             self._open(run.scope, "threads.create_run", run) as graph,
-            aclosing(running.stream(_fenced(graph, self._saver, run), self._saver, run)) as chunks,
+            fenced(graph, self._saver, run) as writing,
+            aclosing(running.stream(writing, self._saver, run)) as chunks,
         ):
             if isinstance(self._source, Factory):
                 _check_input(graph, run)
@@ -190,21 +191,6 @@ def _addressed(graph: Compiled, namespace: str) -> Compiled:
     path = "|".join(part.partition(":")[0] for part in namespace.split("|") if not part.isdigit())
     found = graph.get_subgraphs(namespace=path, recurse=True) if path else ()
     return next((inner for _, inner in found if isinstance(inner, Pregel)), graph)
-
-
-def _fenced(graph: Compiled, saver: cloning.Saver, run: GraphRun) -> Compiled:
-    """A stalled process's checkpoint would be the newest, and so hide what later runs did."""
-
-    def guard(write: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(write)
-        async def guarded(*arguments: Any, **options: Any) -> Any:
-            if run.confirm:
-                await run.confirm()
-            return await write(*arguments, **options)
-
-        return guarded
-
-    return running.with_saver(graph, saver, aput=guard(saver.aput), aput_writes=guard(saver.aput_writes))
 
 
 @contextmanager
