@@ -51,9 +51,10 @@ chaos: install
 	PYTHONPATH=tests $(BIN)/python -m chaos $(ARGS)
 
 # The servers that ours is compared with. Aegra needs Python 3.12, which pyenv shows to uv only when asked.
+# Messages name the installed langchain, which our tests bring, so the reference has it too.
 peers: $(UV)
 	$(UV) venv --quiet --allow-existing --python 3.11 .tools/langgraph-dev
-	$(UV) pip install --quiet --compile-bytecode --python .tools/langgraph-dev 'langgraph-cli[inmem]==0.4.40' langgraph-api==0.16.7
+	$(UV) pip install --quiet --compile-bytecode --python .tools/langgraph-dev 'langgraph-cli[inmem]==0.4.40' langgraph-api==0.16.7 langchain==1.7.1
 	PYENV_VERSION=$$(pyenv latest 3.12 2>/dev/null) $(UV) venv --quiet --allow-existing --python 3.12 .tools/aegra
 	$(UV) pip install --quiet --compile-bytecode --python .tools/aegra aegra-api==0.11.0 'uvicorn[standard]'
 
