@@ -111,6 +111,8 @@ class AgentDock:
         if settings.output_type is not None:
             self._blueprint.outputs.of(settings.output_type)
         self._checkpoint = checkpoint or MemoryCheckpoint()
+        self._checkpoint_is_fixed = checkpoint is not None
+        self._owns_checkpoint = True
         self._runtime = Runtime(self._checkpoint, checked("lease_ttl", SECONDS, lease_ttl))
         self._closing: asyncio.Task[None] | None = None
         self.register_tools(tools)
@@ -275,6 +277,16 @@ class AgentDock:
         """
         return agent_tool(self._blueprint, name, description, **options)
 
+    def use_default_checkpoint(self, checkpoint: CheckpointAdapter) -> bool:
+        """For a server: store in `checkpoint`, unless this agent was given one or has been used.
+
+        Returns whether the agent now stores there. It never closes that adapter.
+        """
+        if not self._checkpoint_is_fixed:
+            self._checkpoint, self._checkpoint_is_fixed, self._owns_checkpoint = checkpoint, True, False
+            self._runtime = Runtime(checkpoint, self._runtime.leases.ttl)
+        return self._checkpoint is checkpoint
+
     async def initialize(self) -> None:
         """Connect to the database now, not at first use."""
         with self._in_use():
@@ -311,7 +323,7 @@ class AgentDock:
         await self._runtime.shut_down(grace_period)
         model, summarizer = self._blueprint.model, self._blueprint.summarizer
         resources: list[AgentDockModel | CheckpointAdapter] = [summarizer.model] if summarizer else []
-        for resource in (model, *resources, self._checkpoint):
+        for resource in (model, *resources, *([self._checkpoint] if self._owns_checkpoint else [])):
             try:
                 await asyncio.wait_for(resource.close(), 2)
             except Exception as error:
@@ -333,6 +345,7 @@ class AgentDock:
 
     def _order(self, run_id: str, context: Any, session_id: str, options: Mapping[str, object]) -> Order:
         self._in_use()
+        self._checkpoint_is_fixed = True
         settings = settle(self._blueprint.defaults, options)
         return Order(
             runtime=self._runtime,
