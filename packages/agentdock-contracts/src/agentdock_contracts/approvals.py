@@ -1,9 +1,9 @@
 """Asking a person before a tool runs."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import ConfigDict, Field, StrictBool
+from pydantic import ConfigDict, Field, StrictBool, model_validator
 
 from .base import Contract, Json
 from .parts import ToolCall
@@ -40,6 +40,20 @@ class RecordedDecision(ApprovalDecision):
     model_config = ConfigDict(extra="ignore")
 
     decided_at: datetime
+    outcome: Literal["answered", "rejected", "expired"]
+    """How the wait ended. It is `expired` from the request's `expires_at` on, whatever the answer was."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_outcome(cls, fields: Any) -> Any:
+        """Format 1 stored no outcome, and gave an approval that came too late a fixed reason."""
+        if not isinstance(fields, dict) or "outcome" in fields:
+            return fields
+        late = fields.get("reason") == "The request expired before it was approved."
+        return {
+            **fields,
+            "outcome": "answered" if fields.get("approved") else "expired" if late else "rejected",
+        }
 
 
 class Interrupt(Contract):

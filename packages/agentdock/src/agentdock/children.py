@@ -78,7 +78,9 @@ async def _run_child(parent: Phase, blueprint: Blueprint, task: str, ctx: ToolCo
     pending = [request.approval_id for request in result.approval_requests]
     # After a crash the child may have used these decisions already, and wait for others.
     if pending and pending == [decision.approval_id for decision in ctx.decisions]:
-        decisions = [ApprovalDecision(**each.model_dump(exclude={"decided_at"})) for each in ctx.decisions]
+        decisions = [
+            ApprovalDecision(**each.model_dump(exclude={"decided_at", "outcome"})) for each in ctx.decisions
+        ]
         return await _work(order, partial(admission.resume, decisions=decisions), ctx)
     return result
 

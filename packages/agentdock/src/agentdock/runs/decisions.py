@@ -46,8 +46,10 @@ def resolve(order: Order, held: HeldSession, decisions: list[ApprovalDecision]) 
 
 def _record(request: ApprovalRequest, decision: ApprovalDecision, now: datetime) -> RecordedDecision:
     late = {"approved": False, "reason": "The request expired before it was approved."}
-    overruled = late if decision.approved and has_expired(request, now) else {}
-    return RecordedDecision.model_validate({**dict(decision), **overruled, "decided_at": now})
+    fields = {**dict(decision), "decided_at": now, "outcome": "answered" if decision.approved else "rejected"}
+    if has_expired(request, now):
+        fields |= {**(late if decision.approved else {}), "outcome": "expired"}
+    return RecordedDecision.model_validate(fields)
 
 
 def _check_edit(order: Order, name: str, decision: RecordedDecision) -> None:
