@@ -161,5 +161,5 @@ def test_a_fallback_has_the_smallest_window(windows, smallest):
 
 @pytest.mark.parametrize("models", [(), ("gpt-4o",), ([ScriptedModel([])],)])
 def test_a_fallback_needs_models(models):
-    with pytest.raises(InvalidArgumentError, match="AgentDockModel objects"):
+    with pytest.raises(InvalidArgumentError, match="Model objects"):
         AgentDockModel.fallback(*models)

@@ -25,6 +25,15 @@ class Usage(Contract):
     reasoning_tokens: int | None = None
     cost: float | None = None
     """In US dollars."""
+    unpriced_requests: int = 0
+    """Calls whose cost is missing from `cost`, wholly or in part. If it isn't given, the rest tells."""
+
+    def model_post_init(self, context: object) -> None:
+        # Neither a user's own model nor what 0.5.0 stored states the field.
+        if self.cost is None:
+            self.__dict__["unpriced_requests"] = self.requests
+        elif self.total_tokens is not None and "unpriced_requests" not in self.model_fields_set:
+            self.__dict__["unpriced_requests"] = self.unreported_requests
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(**{name: _add(value, other.__dict__[name]) for name, value in self.__dict__.items()})

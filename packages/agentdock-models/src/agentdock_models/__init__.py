@@ -1,6 +1,15 @@
 """Model providers for Agentdock."""
 
-from .exchange import Conversation, DeltaKind, ModelError, ModelReply, ModelRequest, OnDelta, ToolSchema
+from .exchange import (
+    Conversation,
+    DeltaKind,
+    Model,
+    ModelError,
+    ModelReply,
+    ModelRequest,
+    OnDelta,
+    ToolSchema,
+)
 from .model import AgentDockModel
 from .options import CallOptions, ModelOptions
 from .scripted import RecordedRequest, ScriptedCall, ScriptedModel, ScriptedReply
@@ -10,6 +19,7 @@ __all__ = [
     "CallOptions",
     "Conversation",
     "DeltaKind",
+    "Model",
     "ModelError",
     "ModelOptions",
     "ModelReply",

@@ -4,11 +4,12 @@ import asyncio
 import logging
 import math
 import random
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from asyncio import sleep
 from collections.abc import Set
 from dataclasses import replace
 from datetime import timedelta
+from functools import cached_property
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_after_attempt
 
@@ -16,7 +17,7 @@ from agentdock_contracts import InvalidArgumentError, Usage
 
 from .assembler import Assembler, Tokens
 from .catalog import Listing
-from .exchange import ModelError, ModelReply, ModelRequest, OnDelta
+from .exchange import Model, ModelError, ModelReply, ModelRequest, OnDelta
 from .failures import ProviderError, redacted
 from .history import simplified
 from .options import CallOptions
@@ -28,7 +29,7 @@ _MAX_RETRY_AFTER = 60
 _STALL_CHECKS = 4
 
 
-class Driver(ABC):
+class Driver(Model):
     """Calls one model of one provider. A subclass sends the request and reads the stream."""
 
     def __init__(
@@ -58,11 +59,8 @@ class Driver(ABC):
     async def stream(self, request: ModelRequest, reply: Assembler) -> None:
         """Send the request once, and feed what comes back to `reply`."""
 
-    @abstractmethod
-    async def close(self) -> None:
-        """Release connections once the calls in flight have ended."""
-
-    def context_window(self) -> int | None:
+    @cached_property
+    def context_window(self) -> int | None:  # type: ignore[override]
         return self._window or self.known_window()
 
     def known_window(self) -> int | None:
@@ -73,7 +71,7 @@ class Driver(ABC):
         try:
             return await self._retried(request, deltas)
         except ModelError as error:
-            refused = error.code == "model_request_invalid" and not deltas.sent
+            refused = error.refused and error.code == "model_request_invalid" and not deltas.sent
             if not (refused and (simple := simplified(request.conversation))):
                 raise
             logger.warning("Asking %s again without earlier media and reasoning. %r", self.name, str(error))

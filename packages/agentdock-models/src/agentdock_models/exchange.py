@@ -1,5 +1,6 @@
 """What the runtime asks of a model, and what it gets back."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypeVar
@@ -7,6 +8,8 @@ from typing import Any, Literal, TypeAlias, TypeVar
 from agentdock_contracts import AgentDockError, FinishReason, Json, Message, Part, Usage
 
 _T = TypeVar("_T")
+
+_UNREPORTED = Usage(requests=1, unreported_requests=1)
 
 DeltaKind: TypeAlias = Literal["text", "reasoning"]
 """What a streamed piece of a reply is."""
@@ -66,13 +69,59 @@ class ModelReply:
     """A reply that the provider finished. Its calls have ids that are new to the conversation."""
 
     content: list[Part]
-    finish_reason: FinishReason
-    usage: Usage
-    model: str
-    """The name of the model that answered, which may be a fallback."""
+    finish_reason: FinishReason = "stop"
+    """`stop` becomes `tool_calls` if there are calls. They run after no other finish reason."""
+    usage: Usage = _UNREPORTED
+    """By default, one call whose tokens and cost are unknown."""
+    model: str = ""
+    """The name of the model that answered, which may be a fallback. Empty means the one that was asked."""
+
+    def __post_init__(self) -> None:
+        if self.finish_reason == "stop" and any(part.type == "tool-call" for part in self.content):
+            object.__setattr__(self, "finish_reason", "tool_calls")
 
 
 class ModelError(AgentDockError):
     """A call that gave no finished reply. The message never holds the API key."""
 
     code = "model_failed"
+
+    def __init__(
+        self, message: str, *, code: str | None = None, status: int | None = None, refused: bool | None = None
+    ) -> None:
+        super().__init__(message, code=code)
+        self.status = status
+        """The HTTP status, if the provider answered with an error."""
+        self._refused = refused
+
+    @property
+    def refused(self) -> bool:
+        """Whether the provider turned down what the request holds, so that it would fail again.
+
+        It is true for a content filter, a request that is too large and any other invalid request, and false
+        for a wrong key, an unknown model or path, a quota, a rate limit and an outage. Unless the
+        constructor was told, the code decides.
+        """
+        if self._refused is None:
+            return self.code in ("model_request_invalid", "agent_context_capacity")
+        return self._refused
+
+
+class Model(ABC):
+    """What an agent needs of a language model. A subclass writes `generate`, and may set the rest."""
+
+    name: str = "custom"
+    """Shown in traces and stored with each run."""
+    provider: str = "custom"
+    context_window: int | None = None
+    """How many tokens a request may have, or `None` if that is unknown."""
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.provider} {self.name!r}>"
+
+    @abstractmethod
+    async def generate(self, request: ModelRequest, on_delta: OnDelta) -> ModelReply:
+        """Stream one reply to `on_delta` and return it whole. Any failure is a `ModelError`."""
+
+    async def close(self) -> None:  # noqa: B027 (most models hold nothing)
+        """Release the connections. Calls in flight go on, and a later call connects again."""

@@ -12,6 +12,8 @@ from agentdock_contracts import Json, clean_text
 from .exchange import ModelError
 
 _MAX_MESSAGE_CHARS = 2_000
+# Further on, a message may quote the request, and a user's words must not decide what kind of failure it is.
+_REASON_CHARS = 300
 _URL_LOGIN = re.compile(r"://[^\s/@]+@")
 _SECRET_NAME = re.compile("auth|key|token|secret|cookie|sig|pass", re.IGNORECASE)
 
@@ -22,11 +24,35 @@ _OVERFLOW = re.compile(
     r"|reduce the length of the messages|tokens exceed the configured limit",
     re.IGNORECASE,
 )
-_UNKNOWN_MODEL = re.compile(
-    r"model_not_found|not_found_error model:|(unknown|invalid|not a valid) model\b"
-    r"|\bmodel\b.{0,200}(not found|not exist)",
+# A 4xx is taken to be about what the request holds. The wordings below only find the exceptions to that, and
+# a content filter that answers with another status.
+_FILTERED = re.compile(
+    r"content[ _](filter|policy|management|moderation)|moderation|\bflagged\b|guardrail|prohibited_content"
+    r"|ResponsibleAIPolicy|data_?inspection_?failed|inappropriate content|safety (system|filter|check)",
     re.IGNORECASE,
 )
+_OUTAGE = re.compile(r"unavailable|timed? ?out|overloaded|rate.limit", re.IGNORECASE)
+_WRONG_KEY = re.compile(
+    r"(invalid|incorrect|missing|expired|no)[ _](x-)?api[ _-]?key|authentication_error|security token"
+    r"|api[ _]key[ _](is )?(not valid|invalid|expired)",
+    re.IGNORECASE,
+)
+_NO_ACCESS = re.compile(
+    r"permission|access.?denied|(not|n't) have access|(not |un)auth(oriz|enticat)|credential|\bkey\b"
+    r"|country|region",
+    re.IGNORECASE,
+)
+_NO_CREDIT = re.compile(
+    r"insufficient[ _](quota|credit|balance|funds)|credit balance|billing_|api usage limits|budget_exceeded"
+    r"|key limit exceeded|spending limit",
+    re.IGNORECASE,
+)
+_UNKNOWN_MODEL = re.compile(
+    r"model_not_found|model_decommissioned|not_found_error model:|(unknown|invalid|not a valid) model\b"
+    r"|\bmodel\b\S*( \S+)?( is| was| does)? not (found|exist)|model identifier is invalid",
+    re.IGNORECASE,
+)
+_ABOUT_MEDIA = re.compile(r"\b(image|audio|video|file) (input|url)|\bfile\b.{1,80}not found\b", re.IGNORECASE)
 _UNKNOWN_PATH = re.compile("not found|not allowed|invalid url|cannot post", re.IGNORECASE)
 PATH_ADVICE = "Check the path of base_url: most end in /v1, with nothing after it, and Ollama's has none."
 # An error inside a stream has no status of its own, only a type or a code.
@@ -36,6 +62,9 @@ _STATUS_OF_TYPE = {
     "authentication_error": 401,
     "invalid_api_key": 401,
     "permission_error": 403,
+    "not_found_error": 404,
+    "model_not_found": 404,
+    "request_too_large": 413,
     "insufficient_quota": 402,
     "rate_limit_error": 429,
     "rate_limit_exceeded": 429,
@@ -52,8 +81,13 @@ class ProviderError(ModelError):
     retry_after: float | None = None
 
 
-def provider_error(body: Json, status: int | None = None, headers: Mapping[str, str] = {}) -> ModelError:
-    """The error for a response with this status, or for an error object inside a stream."""
+def provider_error(
+    body: Json, status: int | None = None, headers: Mapping[str, str] = {}, *, implied: int | None = None
+) -> ModelError:
+    """The error for a response with this status, or for an error object inside a stream.
+
+    `implied` is the status that an exception's class stands for, where the real one is unknown.
+    """
     detail = body[0] if isinstance(body, list) and body else body
     detail = detail.get("error") or detail if isinstance(detail, dict) else detail
     fields = detail if isinstance(detail, dict) else {"message": detail}
@@ -62,14 +96,44 @@ def provider_error(body: Json, status: int | None = None, headers: Mapping[str, 
         message += f" ({metadata['raw']})"  # OpenRouter keeps the upstream provider's words here.
     kinds = [str(fields.get("code")), str(fields.get("type"))]
     stated = [int(kind) if kind.isdecimal() else _STATUS_OF_TYPE.get(kind) for kind in kinds]
-    meant = 402 if 402 in stated else status or stated[0] or stated[1]
     text = " ".join([*kinds, message])
+    # A validation error lists the input that it objects to.
+    quoted = isinstance(fields.get("message") or fields.get("detail"), list | dict)
+    reason = "" if quoted else text[:_REASON_CHARS]
+    meant = _meant(status or implied or stated[0] or stated[1], reason)
     code, cause = _cause(meant, text)
     # The advice comes first, since a long message is cut.
-    said = f". {advice} It said" if (advice := _advice(meant, text)) else ""
-    error = ProviderError(f"{cause}{f' (HTTP {status})' if status else ''}{said}: {message}", code=code)
-    error.retry_after = math.inf if meant == 402 else _retry_after(headers)
+    said = f". {advice} It said" if (advice := _advice(meant, reason)) else ""
+    error = ProviderError(
+        f"{cause}{f' (HTTP {status})' if status else ''}{said}: {message}",
+        code=code,
+        status=status,
+        refused=code == "agent_context_capacity" or _is_refusal(meant, reason),
+    )
+    error.retry_after = math.inf if meant == 402 or error.refused else _retry_after(headers)
     return error
+
+
+def _meant(status: int | None, reason: str) -> int | None:
+    """The usual status for this failure. Some providers answer 400 to a wrong key, or 500 to a prompt."""
+    if _FILTERED.search(reason) and not _OUTAGE.search(reason):
+        return 400
+    if _NO_CREDIT.search(reason):
+        return 402
+    return 401 if status in (None, 400) and _WRONG_KEY.search(reason) else status
+
+
+def _is_refusal(status: int | None, reason: str) -> bool:
+    match status:
+        case 401 | 402 | 405 | 407 | 408 | 409 | 410 | None:
+            return False
+        case 403:
+            return not (_NO_ACCESS.search(reason) or _UNKNOWN_MODEL.search(reason))
+        case 404:  # OpenRouter's answer when none of a model's hosts takes the request's media.
+            return _ABOUT_MEDIA.search(reason) is not None
+        case 429:  # One request can be larger than all that the account may send in a minute.
+            return "request too large" in reason.lower()
+    return 400 <= status < 500 and not _UNKNOWN_MODEL.search(reason)
 
 
 def _cause(status: int | None, text: str) -> tuple[str, str]:
@@ -122,7 +186,8 @@ def redacted(error: Exception, secrets: Iterable[str]) -> ProviderError:
     message = _URL_LOGIN.sub("://", message)
     for secret in sorted(secrets, key=len, reverse=True):
         message = message.replace(secret, "[redacted]")
-    code = error.code if isinstance(error, ModelError) else None
-    safe = ProviderError(clean_text(message[:_MAX_MESSAGE_CHARS]), code=code)
+    cause = error if isinstance(error, ModelError) else ModelError(message)
+    message = clean_text(message[:_MAX_MESSAGE_CHARS])
+    safe = ProviderError(message, code=cause.code, status=cause.status, refused=cause.refused)
     safe.retry_after = error.retry_after if isinstance(error, ProviderError) else None
     return safe

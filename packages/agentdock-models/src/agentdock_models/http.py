@@ -152,7 +152,7 @@ def parse_url(url: str) -> URL:
 async def _read(response: aiohttp.ClientResponse, on_chunk: Callable[[Json], None]) -> None:
     if response.content_type == "text/html":
         message = f"{response.url.origin()} answered with a web page. {PATH_ADVICE}"
-        raise ModelError(message, code="model_request_invalid")
+        raise ModelError(message, code="model_request_invalid", refused=False)
     body = response.content
     reader = LineReader(on_chunk, document=response.content_type == "application/json")
     while not reader.done and (data := await body.readany()):

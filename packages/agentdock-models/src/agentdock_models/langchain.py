@@ -97,9 +97,6 @@ class LangChainDriver(Driver):
             reply.requests += 1
             await self._ask([*messages, said], request, reply, reader)
 
-    async def close(self) -> None:
-        """The chat model's client is the application's to close."""
-
     async def _ask(
         self, messages: list[BaseMessage], request: ModelRequest, reply: Assembler, reader: ChunkReader
     ) -> None:
@@ -124,7 +121,7 @@ class LangChainDriver(Driver):
             model, settings = unwrapped(self._model.bind_tools([function_schema(tool) for tool in tools]))
         except NotImplementedError:
             message = f"{type(self._model).__name__} can't call tools: it has no bind_tools."
-            raise ModelError(message, code="model_request_invalid") from None
+            raise ModelError(message, code="model_request_invalid", refused=False) from None
         own = {"tools": [*settings.get("tools", ()), *self._bound["tools"]]} if "tools" in self._bound else {}
         return model, {**settings, **self._bound, **own}
 
@@ -216,18 +213,30 @@ async def _stream(
 def _translated(error: Exception, *, started: bool) -> ModelError:
     """Our error for one of LangChain, of a provider's SDK or of its HTTP client."""
     text = f"{type(error).__name__}: {error}"
+    status = _status(error) or _status(error.__cause__)
     if isinstance(error, exceptions.ContextOverflowError):
-        return ModelError(text, code="agent_context_capacity")
-    if isinstance(error, _LOST) or any(kind.__name__ == "TransportError" for kind in type(error).__mro__):
+        return ModelError(text, code="agent_context_capacity", status=status)
+    lost = isinstance(error, _LOST) or any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
+    if lost and status is None:  # An HTTP error of `requests` is an OSError too.
         return ModelError(text, code="model_stream_cut" if started else "model_unavailable")
-    status = getattr(error, "status_code", None)
-    if not (isinstance(status, int) and status >= 300):
-        status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), None)
+    implied = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), None)
     body = getattr(error, "body", None)
-    if not (status or body or started) and isinstance(error, ValueError):
-        # This is how a chat model refuses a message that it can't convert.
-        return ModelError(text, code="model_request_invalid")
-    return provider_error(body or text, status, getattr(getattr(error, "response", None), "headers", {}))
+    if not (status or implied or body or started) and isinstance(error, ValueError):
+        implied = 400  # This is how a chat model refuses a message that it can't convert.
+    headers = getattr(getattr(error, "response", None), "headers", {})
+    return provider_error(body or text, status, headers, implied=implied)
+
+
+def _status(error: BaseException | None) -> int | None:
+    """The HTTP status, where the SDKs of OpenAI, Anthropic, Google and AWS, httpx and requests keep it."""
+    response = getattr(error, "response", None)
+    places = [
+        getattr(error, "status_code", None),
+        getattr(error, "code", None),
+        getattr(response, "status_code", None),
+        isinstance(response, dict) and response.get("ResponseMetadata", {}).get("HTTPStatusCode"),
+    ]
+    return next((int(status) for status in places if isinstance(status, int) and 300 <= status < 600), None)
 
 
 def _assistant(parts: list[Part]) -> AIMessage:

@@ -1,13 +1,13 @@
 """The model that an agent is given."""
 
 import logging
+from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 from agentdock_contracts import InvalidArgumentError
 
-from .driver import Driver
-from .exchange import DeltaKind, ModelError, ModelReply, ModelRequest, OnDelta
+from .exchange import DeltaKind, Model, ModelError, ModelReply, ModelRequest, OnDelta
 from .options import CallOptions, ModelOptions, checked
 
 if TYPE_CHECKING:
@@ -19,31 +19,13 @@ logger = logging.getLogger("agentdock.models")
 _NO_FALLBACK = ("model_credentials", "model_request_invalid", "agent_context_capacity")
 
 
-class AgentDockModel:
-    """A language model. Make one with a constructor below; agents, threads and event loops may share it."""
+class AgentDockModel(Model):
+    """A `Model` with a constructor for each provider. Agents, threads and event loops may share one."""
 
-    def __init__(self, driver: Driver) -> None:
-        if not isinstance(driver, Driver):
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if cls is AgentDockModel:
             raise InvalidArgumentError('Name the provider, as in AgentDockModel.openai("gpt-5.4-mini").')
-        self._driver = driver
-        self.name = driver.name
-        self.provider = driver.provider
-
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.provider} {self.name!r}>"
-
-    @cached_property
-    def context_window(self) -> int | None:
-        """How many tokens a request may have, or `None` if that is unknown."""
-        return self._driver.context_window()
-
-    async def generate(self, request: ModelRequest, on_delta: OnDelta) -> ModelReply:
-        """Stream one reply to `on_delta` and return it whole. Any failure is a `ModelError`."""
-        return await self._driver.generate(request, on_delta)
-
-    async def close(self) -> None:
-        """Release the connections. Calls in flight go on, and a later call connects again."""
-        await self._driver.close()
+        return super().__new__(cls)
 
     @staticmethod
     def openai(
@@ -60,7 +42,7 @@ class AgentDockModel:
         """
         from .providers import openai
 
-        return AgentDockModel(openai(model, api_key, base_url, api, checked(model, options, ModelOptions)))
+        return _Provided(openai(model, api_key, base_url, api, checked(model, options, ModelOptions)))
 
     @staticmethod
     def openrouter(
@@ -73,7 +55,7 @@ class AgentDockModel:
         """A model on OpenRouter, by default with `OPENROUTER_API_KEY` and `OPENROUTER_BASE_URL`."""
         from .providers import openrouter
 
-        return AgentDockModel(openrouter(model, api_key, base_url, checked(model, options, ModelOptions)))
+        return _Provided(openrouter(model, api_key, base_url, checked(model, options, ModelOptions)))
 
     @staticmethod
     def ollama(
@@ -86,7 +68,7 @@ class AgentDockModel:
         """A model in Ollama, by default at `OLLAMA_HOST` or on this machine. No prompt is cut to fit."""
         from .providers import ollama
 
-        return AgentDockModel(ollama(model, api_key, base_url, checked(model, options, ModelOptions)))
+        return _Provided(ollama(model, api_key, base_url, checked(model, options, ModelOptions)))
 
     @staticmethod
     def openai_compatible(
@@ -95,16 +77,14 @@ class AgentDockModel:
         """A model of any server that speaks Chat Completions. No key is taken from the environment."""
         from .providers import openai_compatible
 
-        return AgentDockModel(
-            openai_compatible(model, api_key, base_url, checked(model, options, ModelOptions))
-        )
+        return _Provided(openai_compatible(model, api_key, base_url, checked(model, options, ModelOptions)))
 
     @staticmethod
     def from_langchain(chat_model: "LanguageModelLike", **options: Unpack[CallOptions]) -> "AgentDockModel":
         """Any LangChain chat model, such as `ChatAnthropic` or `AzureChatOpenAI`, with its own settings."""
         from .providers import from_langchain
 
-        return AgentDockModel(from_langchain(chat_model, checked("langchain", options, CallOptions)))
+        return _Provided(from_langchain(chat_model, checked("langchain", options, CallOptions)))
 
     @staticmethod
     def create(*, provider: str, model_id: str, **options: Any) -> "AgentDockModel":
@@ -121,23 +101,43 @@ class AgentDockModel:
         return model
 
     @staticmethod
-    def fallback(*models: "AgentDockModel") -> "AgentDockModel":
+    def fallback(*models: Model) -> "AgentDockModel":
         """The first of these models that answers. Once a reply has begun to stream, no other is tried."""
-        if not models or not all(isinstance(model, AgentDockModel) for model in models):
-            raise InvalidArgumentError(
-                "fallback takes one or more AgentDockModel objects, as separate arguments."
-            )
+        if not models or not all(isinstance(model, Model) for model in models):
+            raise InvalidArgumentError("fallback takes one or more Model objects, as separate arguments.")
         return _Fallback(models)
 
 
+class _Provided(AgentDockModel):
+    """A driver as an `AgentDockModel`. It can't be a subclass, since the constructors import it."""
+
+    def __init__(self, driver: Model) -> None:
+        self._driver = driver
+        self.name = driver.name
+        self.provider = driver.provider
+
+    def __repr__(self) -> str:
+        return f"<AgentDockModel {self.provider} {self.name!r}>"
+
+    @cached_property
+    def context_window(self) -> int | None:  # type: ignore[override]
+        return self._driver.context_window
+
+    async def generate(self, request: ModelRequest, on_delta: OnDelta) -> ModelReply:
+        return await self._driver.generate(request, on_delta)
+
+    async def close(self) -> None:
+        await self._driver.close()
+
+
 class _Fallback(AgentDockModel):
-    def __init__(self, models: tuple[AgentDockModel, ...]) -> None:
+    def __init__(self, models: tuple[Model, ...]) -> None:
         self._models = models
         self.name = models[0].name
         self.provider = models[0].provider
 
     @cached_property
-    def context_window(self) -> int | None:
+    def context_window(self) -> int | None:  # type: ignore[override]
         windows = [model.context_window or 0 for model in self._models]
         return min(windows) or None
 
@@ -151,13 +151,18 @@ class _Fallback(AgentDockModel):
 
         for model in self._models[:-1]:
             try:
-                return await model.generate(request, watch)
+                return await _named_reply(model, request, watch)
             except ModelError as error:
                 if emitted or error.code in _NO_FALLBACK:
                     raise
                 logger.warning("%s failed, so the next model is asked. %r", model.name, str(error))
-        return await self._models[-1].generate(request, on_delta)
+        return await _named_reply(self._models[-1], request, on_delta)
 
     async def close(self) -> None:
         for model in self._models:
             await model.close()
+
+
+async def _named_reply(model: Model, request: ModelRequest, on_delta: OnDelta) -> ModelReply:
+    reply = await model.generate(request, on_delta)
+    return reply if reply.model else replace(reply, model=model.name)

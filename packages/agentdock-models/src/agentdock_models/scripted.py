@@ -15,7 +15,7 @@ from agentdock_contracts import Duration, InvalidArgumentError, Json, Message, R
 from .assembler import Assembler, Tokens
 from .catalog import Listing
 from .driver import Driver
-from .exchange import DeltaKind, ModelError, ModelRequest, ToolSchema
+from .exchange import DeltaKind, ModelError, ModelReply, ModelRequest, OnDelta, ToolSchema
 from .model import AgentDockModel
 from .options import CallOptions, checked
 
@@ -73,8 +73,14 @@ class ScriptedModel(AgentDockModel):
             raise InvalidArgumentError(f"Give a list of replies, such as [{replies!r}], or a function.")
         seconds = delay.total_seconds() if isinstance(delay, timedelta) else delay
         driver = _ScriptedDriver(replies if callable(replies) else _in_turn(replies), context_window, seconds)
-        super().__init__(driver)
+        self._driver = driver
+        self.name = self.provider = "scripted"
+        self.context_window = context_window
         self.requests = driver.requests
+
+    async def generate(self, request: ModelRequest, on_delta: OnDelta) -> ModelReply:
+        """Play the next reply."""
+        return await self._driver.generate(request, on_delta)
 
     @staticmethod
     def call(name: str, input: dict[str, Json] | str = "{}", *, id: str | None = None) -> ScriptedCall:
@@ -141,6 +147,3 @@ class _ScriptedDriver(Driver):
         for word in _WORD.findall(text):
             await asyncio.sleep(self._delay)
             reply.delta(kind, word)
-
-    async def close(self) -> None:
-        pass
