@@ -3,6 +3,7 @@
 from .agent import Agent, Decisions, Prompt, RunStream
 from .approvals import ApprovalDecision, ApprovalRequest, Interrupt, RecordedDecision
 from .base import Contract, Json
+from .durations import Seconds, to_seconds
 from .errors import (
     AgentClosedError,
     AgentDockError,
@@ -121,6 +122,7 @@ __all__ = [
     "RunStartedEvent",
     "RunStatus",
     "RunStream",
+    "Seconds",
     "Session",
     "SessionBusyError",
     "SessionCheckpoint",
@@ -148,4 +150,5 @@ __all__ = [
     "reduce_agent_event",
     "reduce_agent_events",
     "text_of",
+    "to_seconds",
 ]

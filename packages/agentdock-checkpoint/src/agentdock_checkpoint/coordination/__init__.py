@@ -1,0 +1,28 @@
+"""How Agentdock's processes share work through the database. Its own packages use this; it may change."""
+
+from .agenda import Agenda, due
+from .calling import call, in_thread
+from .flags import Flags
+from .leases import HeldLease, LeaseLostError, Leases
+from .records import Codec, Records, Versioned, add_format, split_format
+from .tasks import Tasks, run_all
+from .watching import Watcher
+
+__all__ = [
+    "Agenda",
+    "Codec",
+    "Flags",
+    "HeldLease",
+    "LeaseLostError",
+    "Leases",
+    "Records",
+    "Tasks",
+    "Versioned",
+    "Watcher",
+    "add_format",
+    "call",
+    "due",
+    "in_thread",
+    "run_all",
+    "split_format",
+]
