@@ -20,6 +20,14 @@ def test_it_passes_the_conformance_suite():
     assert (ended.stdout, ended.stderr) == (f"All {len(CHECKS)} checks passed.\n", "")
 
 
+def test_it_implements_only_the_methods_that_release_0_5_0_had():
+    """So its conformance shows that an adapter written for that release works unchanged."""
+    adapter = runpy.run_path(str(EXAMPLE))["FolderCheckpoint"]
+    released = "bound_to_loop connect disconnect is_transient now get query put delete acquire renew release"
+    released += " append read purge"
+    assert {name for name in vars(adapter) if not name.startswith("_")} == set(released.split())
+
+
 async def test_a_run_that_waits_in_the_folder_is_resumed_by_another_agent(tmp_path):
     adapter = runpy.run_path(str(EXAMPLE))["FolderCheckpoint"]
 

@@ -4,7 +4,8 @@ Everything stored is a document: a small body under a collection and a key, foun
 A document may also have a log of records, which only the holder of its lease can extend.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import NamedTuple
 from urllib.parse import quote
@@ -15,6 +16,23 @@ MAX_BYTES = 4 * 1024 * 1024
 MAX_NAME = 256
 """The longest collection, key, tag or sort key. Each is printable ASCII with no space and no brace."""
 
+MAX_ORDERS = 16
+"""The most orders that one document may have."""
+
+MAX_SELECTED_TAGS = 128
+"""The most tags that one query may ask for."""
+
+
+class Cursor(NamedTuple):
+    """A place in an index."""
+
+    sort: str
+    key: str
+
+    def follows(self, other: "Cursor | None", descending: bool) -> bool:
+        """Whether a query in that direction comes here after `other`, where `None` is its start."""
+        return other is None or (self < other if descending else self > other)
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Content:
@@ -22,9 +40,11 @@ class Content:
 
     body: bytes = b""
     tags: tuple[str, ...] = ()
-    """Each lists the document in one index. Join several conditions into one tag with `make_key`."""
+    """Each lists the document in one index. A query may ask for several at once."""
     sort: str = ""
     """Orders the document in each of those indexes, byte by byte, with its key breaking ties."""
+    orders: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """More indexes, each with a sort key of its own. A query names one as its `order`."""
     ttl: float | None = None
     """Seconds until the document and its log expire. It never expires while its lease is live."""
 
@@ -37,6 +57,7 @@ class Document:
     key: str
     body: bytes
     sort: str
+    """Its sort key. From a query with an `order`, its key in that order."""
     version: str
     """Given by the last write of its content."""
     incarnation: str
@@ -45,6 +66,11 @@ class Document:
     """Records in its log."""
     leased: bool
     """Whether a lease is live, by the database's clock."""
+
+    @property
+    def cursor(self) -> Cursor:
+        """Its place in the query that found it."""
+        return Cursor(self.sort, self.key)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -66,11 +92,30 @@ class Acquisition(NamedTuple):
     """The database's clock, in seconds since the epoch."""
 
 
-class Cursor(NamedTuple):
-    """A place in an index."""
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Selection:
+    """The documents of a collection that have all of `tags`, and a sort key from `start` up to `stop`."""
 
-    sort: str
-    key: str
+    collection: str
+    tags: tuple[str, ...]
+    """No two are the same. There is at least one, unless `order` is given."""
+    order: str | None = None
+    """Selects only the documents that have this order, and uses its key in place of their `sort`."""
+    start: str | None = None
+    stop: str | None = None
+
+    def covers(self, sort: str) -> bool:
+        """Whether a sort key is in the range."""
+        return (self.start is None or sort >= self.start) and (self.stop is None or sort < self.stop)
+
+    def arrange(
+        self, documents: Iterable[Document], after: Cursor | None, descending: bool
+    ) -> list[Document]:
+        """Those of `documents` that are in the range and past `after`, in order."""
+        kept = [
+            each for each in documents if self.covers(each.sort) and each.cursor.follows(after, descending)
+        ]
+        return sorted(kept, key=lambda document: document.cursor, reverse=descending)
 
 
 def make_key(*parts: str) -> str:

@@ -2,40 +2,43 @@
 
 import asyncio
 import random
-import re
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
+from dataclasses import replace
 from secrets import token_urlsafe
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
-from .documents import MAX_BYTES, MAX_NAME, Acquisition, Content, Cursor, Document, Lease
+from .documents import Acquisition, Content, Cursor, Document, Lease
 from .errors import CheckpointError, CheckpointUnavailableError
-
-if TYPE_CHECKING:
-    from .adapter import CheckpointAdapter
+from .limits import check_content, check_names, check_size, select
+from .listener import Listener
+from .orders import MARK, pack, unpack
+from .primitives import Primitives
+from .reindexing import reindex
 
 _T = TypeVar("_T")
 
-_NAME = re.compile(rf"[!-z|~]{{0,{MAX_NAME}}}")
 _FIRST_CONTACT = 3
 """Seconds to keep trying a database that has never answered, where a wrong URL is the likely cause."""
-_MAX_PURGE_RESTARTS = 3
+_MAX_RESTARTS = 3
 
 
 class Store:
-    """An adapter's primitives, made safe to call. See `CheckpointAdapter` for what each does.
+    """An adapter's primitives, made safe to call. See `Primitives` for what each does.
 
     An operation is tried again until `outage_timeout` has passed, and a write is never doubled by that.
     """
 
-    def __init__(self, adapter: "CheckpointAdapter", *, outage_timeout: float) -> None:
+    def __init__(self, adapter: Primitives, *, outage_timeout: float) -> None:
         self._adapter = adapter
         self.outage_timeout = outage_timeout
         self._connected = False
         self._ever_connected = False
         self._connecting = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._listener = Listener(adapter, self.open)
+        self._wake = self._listener.watched.wake
 
     async def open(self) -> None:
         """Connect and prepare the schema now, not at first use."""
@@ -44,6 +47,7 @@ class Store:
     async def close(self) -> None:
         """Disconnect. A later call connects again."""
         self._enter_loop()
+        await self._listener.stop()
         async with self._alone():
             if self._connected:
                 self._connected = False
@@ -53,6 +57,10 @@ class Store:
         """The database's clock, in seconds since the epoch."""
         return (await self._call(self._adapter.now))[0]
 
+    async def check_writable(self) -> None:
+        """Make one small write, to raise `CheckpointError` if the database takes none."""
+        await self.acquire("agentdock-probes", "writable", 0)
+
     async def get(self, collection: str, key: str) -> Document | None:
         """The document, if it exists."""
         return (await self.get_many(collection, [key])).get(key)
@@ -61,69 +69,133 @@ class Store:
         """The documents that exist, by key."""
         if not keys:
             return {}
-        _check_names(collection, *keys)
+        check_names(collection, *keys)
         documents, _ = await self._call(lambda: self._adapter.get(collection, keys))
-        return {document.key: document for document in documents}
+        return {document.key: unpack(document) for document in documents}
 
     async def query(
-        self, collection: str, tag: str, *, after: Cursor | None = None, limit: int, descending: bool = False
+        self,
+        collection: str,
+        tag: str | Sequence[str],
+        *,
+        order: str | None = None,
+        start: str | None = None,
+        stop: str | None = None,
+        after: Cursor | None = None,
+        offset: int = 0,
+        limit: int,
+        descending: bool = False,
     ) -> list[Document]:
-        """Up to `limit` documents with `tag`, in order of sort key and key, strictly past `after`."""
-        _check_names(collection, tag, *(after or ()))
+        """Up to `limit` documents that have `tag`, or all of several tags, in order of sort key and key.
+
+        `order` names one of their `orders` to go by, and then no tag is needed. Sort keys are at least
+        `start` and below `stop`. The page begins `offset` documents past `after`.
+        """
+        selection = select(collection, tag, order, start, stop)
+        check_names(*(after or ()))
+        if not 0 <= offset < 2**31:
+            raise CheckpointError(f"offset must be from 0 to {2**31 - 1:,}, not {offset}.")
         if limit < 1:
             return []
-        documents, _ = await self._call(
-            lambda: self._adapter.query(collection, tag, after=after, limit=limit, descending=descending)
-        )
-        return documents
+
+        def read() -> Awaitable[list[Document]]:
+            if len(selection.tags) == 1 and (order, start, stop, offset) == (None, None, None, 0):
+                (only,) = selection.tags
+                return self._adapter.query(collection, only, after=after, limit=limit, descending=descending)
+            return self._adapter.select_page(
+                selection, after=after, offset=offset, limit=limit, descending=descending
+            )
+
+        return list(map(unpack, (await self._call(read))[0]))
 
     async def scan(
         self,
         collection: str,
-        tag: str,
+        tag: str | Sequence[str],
         *,
+        order: str | None = None,
+        start: str | None = None,
+        stop: str | None = None,
         after: Cursor | None = None,
         descending: bool = False,
         page: int = 100,
     ) -> AsyncIterator[Document]:
-        """Every document with `tag`, read `page` at a time. A small `page` applies only to the first read."""
+        """All that `query` finds, read `page` at a time. A small `page` applies only to the first read."""
         while True:
-            documents = await self.query(collection, tag, after=after, limit=page, descending=descending)
+            documents = await self.query(
+                collection,
+                tag,
+                order=order,
+                start=start,
+                stop=stop,
+                after=after,
+                limit=page,
+                descending=descending,
+            )
             for document in documents:
                 yield document
             if len(documents) < page:
                 return
-            after, page = Cursor(documents[-1].sort, documents[-1].key), max(page, 64)
+            after, page = documents[-1].cursor, max(page, 64)
+
+    async def count(
+        self,
+        collection: str,
+        tag: str | Sequence[str],
+        *,
+        order: str | None = None,
+        start: str | None = None,
+        stop: str | None = None,
+    ) -> int:
+        """The number of documents that `query` finds."""
+        selection = select(collection, tag, order, start, stop)
+        return (await self._call(lambda: self._adapter.count_selected(selection)))[0]
+
+    def watch(
+        self, collection: str, key: str | None, wake: Callable[[], object]
+    ) -> AbstractContextManager[None]:
+        """Within the block, call `wake` soon after the document is written, deleted or released.
+
+        A `key` of `None` watches the whole collection. This only cuts a poll short: a call may be needless,
+        and one for another process's write may be lost.
+        """
+        check_names(collection, key or "")
+        return self._listener.watch((collection, key), wake)
 
     async def put(self, collection: str, key: str, content: Content, *, expected: str | None) -> str | None:
         """Compare and set. Returns the new version, or `None` if the current one isn't `expected`."""
-        _check_names(collection, key)
-        _check_content(content)
-        version = token_urlsafe(12)
+        check_names(collection, key)
+        content, version = self._storable(content), token_urlsafe(12)
         written, retried = await self._call(
             lambda: self._adapter.put(collection, key, content, version=version, expected=expected)
         )
         if not written and retried:
             current = await self.get(collection, key)
             written = current is not None and version in (current.version, current.incarnation)
-        return version if written else None
+        if not written:
+            return None
+        self._wake(collection, key)
+        return version
 
     async def delete(
         self, collection: str, key: str, *, expected: str | None = None, lease: Lease | None = None
     ) -> bool:
         """Remove a document, only at the version `expected` or under `lease` if given. Says if it did."""
-        _check_names(collection, key)
+        check_names(collection, key)
         token = lease.token if lease else None
         deleted, retried = await self._call(
             lambda: self._adapter.delete(collection, key, expected=expected, token=token)
         )
+        self._wake(collection, key)
         return deleted or (retried and await self.get(collection, key) is None)
 
     async def acquire(self, collection: str, key: str, ttl: float) -> tuple[Lease, Acquisition]:
         """Ask for a lease, which is of use only if the acquisition says that it was granted."""
-        _check_names(collection, key)
+        check_names(collection, key)
         lease = Lease(collection=collection, key=key, token=token_urlsafe(12))
-        return lease, (await self._call(lambda: self._adapter.acquire(lease, ttl)))[0]
+        taken, _ = await self._call(lambda: self._adapter.acquire(lease, ttl))
+        document = unpack(taken.document)
+        return lease, taken if document is taken.document else taken._replace(document=document)
 
     async def renew(self, leases: Sequence[Lease], ttl: float) -> list[Lease]:
         """Extend the leases that are still held, and return those."""
@@ -134,6 +206,7 @@ class Store:
     async def release(self, lease: Lease) -> None:
         """End the lease, if it is still held."""
         await self._call(lambda: self._adapter.release(lease))
+        self._wake(lease.collection, lease.key)
 
     async def append(
         self,
@@ -150,15 +223,16 @@ class Store:
         """
         if not records:
             raise CheckpointError("An append needs at least one record.")
-        _check_size(*records)
+        check_size(*records)
         if content:
-            _check_content(content)
+            content = self._storable(content)
         version = token_urlsafe(12) if content else ""
         written, retried = await self._call(
             lambda: self._adapter.append(
                 lease, position, records, content=content, version=version, release=release
             )
         )
+        self._wake(lease.collection, lease.key)
         if written or not retried:
             return written
         current, stop = await self.get(lease.collection, lease.key), position + len(records)
@@ -172,26 +246,71 @@ class Store:
             return []
         return (await self._call(lambda: self._adapter.read(document, start, stop)))[0]
 
+    async def reindex(
+        self,
+        collection: str,
+        index: Callable[[Document], Awaitable[Content | None]],
+        *,
+        version: int,
+        listed_under: Sequence[str],
+    ) -> None:
+        """Bring a collection's tags, sort keys and orders up to `version`. Once done, this costs one read.
+
+        `index` gives a document's content as it would be written now, or `None` to leave it. Documents with
+        no body are skipped. A pass that is cut short goes on from there, and processes may run it at once.
+        `listed_under` names old tags that cover the collection, for an adapter that can't list its keys.
+        """
+        check_names(collection, *listed_under)
+
+        async def rebuild(document: Document) -> bool:
+            if (content := await index(document)) is None:
+                return True
+            stored = self._storable(replace(content, body=document.body))
+            return (await self._call(lambda: self._adapter.replace_index(document, stored)))[0]
+
+        def keys_after(key: str | None) -> AsyncIterator[list[str]]:
+            return self._batches(
+                lambda: self._adapter.list_keys(collection, after=key, listed_under=listed_under),
+                "listing keys",
+            )
+
+        await reindex(self, collection, version, keys_after, rebuild)
+
     async def purge(self) -> None:
         """Reclaim the space of expired documents. `outage_timeout` applies to each batch."""
-        batches = self._adapter.purge()
+        async for _ in self._batches(self._adapter.purge, "a purge"):
+            pass
 
-        async def advance() -> bool:
+    def _storable(self, content: Content) -> Content:
+        check_content(content)
+        if (content.orders and not self._adapter.keeps_orders) or content.body.startswith(MARK):
+            content = pack(content)
+            check_size(content.body)
+        return content
+
+    async def _batches(self, begin: Callable[[], AsyncIterator[_T]], activity: str) -> AsyncIterator[_T]:
+        """Give each batch the time of one operation. After a fault, the batches begin again."""
+        batches = begin()
+
+        async def advance() -> list[_T]:
             nonlocal batches
             try:
-                return await anext(batches, "end") != "end"
+                return [await anext(batches)]
+            except StopAsyncIteration:
+                return []
             except Exception:
-                batches = self._adapter.purge()
+                batches = begin()
                 raise
 
         restarts = 0
-        while restarts <= _MAX_PURGE_RESTARTS:
-            more, retried = await self._call(advance)
-            if not more:
+        while restarts <= _MAX_RESTARTS:
+            batch, retried = await self._call(advance)
+            if not batch:
                 return
             restarts += retried
+            yield batch[0]
         raise CheckpointUnavailableError(
-            f"{type(self._adapter).__name__} kept losing its database in a purge."
+            f"{type(self._adapter).__name__} kept losing its database in {activity}."
         )
 
     async def _call(self, operation: Callable[[], Awaitable[_T]]) -> tuple[_T, bool]:
@@ -258,25 +377,6 @@ class Store:
             if not self._connected:
                 await self._adapter.connect()
                 self._connected = self._ever_connected = True
-
-
-def _check_names(*names: str) -> None:
-    for name in names:
-        if not _NAME.fullmatch(name):
-            raise CheckpointError(
-                f"{name[:80]!r} can't be a collection, key, tag or sort key. Each is at most {MAX_NAME} "
-                "printable ASCII characters, with no space and no brace; make_key() makes one of any text."
-            )
-
-
-def _check_content(content: Content) -> None:
-    _check_names(content.sort, *content.tags)
-    _check_size(content.body)
-
-
-def _check_size(*values: bytes) -> None:
-    if (size := max(map(len, values))) > MAX_BYTES:
-        raise CheckpointError(f"A body or record has {size:,} bytes; the limit is {MAX_BYTES:,}.")
 
 
 def _describe(error: Exception) -> str:

@@ -10,7 +10,7 @@ from inspect import iscoroutinefunction
 from types import MappingProxyType
 
 from ..adapter import CheckpointAdapter
-from . import documents, expiry, leases, logs, model
+from . import documents, expiry, leases, logs, model, queries
 from .trial import Trial
 
 __all__ = ["CHECKS", "ConformanceError", "run_conformance"]
@@ -18,7 +18,7 @@ __all__ = ["CHECKS", "ConformanceError", "run_conformance"]
 _CHECKS: Mapping[str, Callable[[Trial], Awaitable[None]]] = MappingProxyType(
     {
         name: check
-        for module in (documents, leases, logs, expiry, model)
+        for module in (documents, queries, leases, logs, expiry, model)
         for name, check in vars(module).items()
         if iscoroutinefunction(check) and not name.startswith("_")
     }
