@@ -9,7 +9,7 @@ import pytest
 
 from agentdock import AgentDockError
 from agentdock_checkpoint import Content
-from agentdock_checkpoint.saver import shelf
+from agentdock_checkpoint.saver import layout
 from agentdock_contracts import reduce_agent_events
 from support.agents import codes, collect
 
@@ -133,10 +133,10 @@ class WithGraphDeleted(Trial):
 
 class WithGraphDamaged(WithGraphDeleted):
     async def change(self, thread):
-        tags = (shelf.scope(), shelf.scope(thread), shelf.scope(thread, ""))
-        async for entry in self.site.store.scan(shelf.COLLECTION, shelf.scope(thread)):
+        tags = (layout.tag_of(), layout.tag_of(thread), layout.tag_of(thread, ""))
+        async for entry in self.site.store.scan(layout.COLLECTION, layout.tag_of(thread)):
             content = Content(body=entry.body[:-9] + b"scribbled", tags=tags, sort=entry.sort)
-            assert await self.site.store.put(shelf.COLLECTION, entry.key, content, expected=entry.version)
+            assert await self.site.store.put(layout.COLLECTION, entry.key, content, expected=entry.version)
 
 
 class WithGraphRewound(WithGraphDeleted):

@@ -14,7 +14,7 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import Command, Send, interrupt
 
 from agentdock_checkpoint import CheckpointError, Content, MemoryCheckpoint
-from agentdock_checkpoint.saver.shelf import COLLECTION, scope
+from agentdock_checkpoint.saver.layout import COLLECTION, tag_of
 
 DURABILITIES = ["sync", "async", "exit"]
 
@@ -70,7 +70,7 @@ async def log_of(graph, config):
 
 
 async def documents(adapter, thread):
-    return [document async for document in adapter.store.scan(COLLECTION, scope(thread))]
+    return [document async for document in adapter.store.scan(COLLECTION, tag_of(thread))]
 
 
 async def put(saver, config, values, versions=None, new=None):
@@ -307,7 +307,7 @@ async def test_newer_or_damaged_data_is_named_and_can_still_be_deleted(spoil, me
     adapter = MemoryCheckpoint()
     await put(adapter.saver, on("t"), {"text": "a" * 1000})
     document = (await documents(adapter, "t"))[which]
-    tags = (scope("t"), scope("t", ""))
+    tags = (tag_of("t"), tag_of("t", ""))
     content = Content(body=spoil(document.body), tags=tags, sort=document.sort)
     await adapter.store.put(COLLECTION, document.key, content, expected=document.version)
     with pytest.raises(CheckpointError, match=message):

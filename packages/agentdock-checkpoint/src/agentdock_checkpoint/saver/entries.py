@@ -53,7 +53,7 @@ class Address(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Head:
+class Snapshot:
     """A checkpoint, without the writes made after it."""
 
     address: Address
@@ -75,7 +75,7 @@ class Head:
     def runs(self) -> set[str]:
         return {self.run} if self.run else set()
 
-    def held(self) -> Iterator[Value]:
+    def all_values(self) -> Iterator[Value]:
         yield from (self.rest, self.metadata, *self.values.values())
         for seed, writes in (self.inherited or {}).values():
             yield from [seed] if seed else []
@@ -99,18 +99,18 @@ class Task:
     def runs(self) -> set[str]:
         return {write.run for write in self.writes if write.run}
 
-    def held(self) -> Iterator[Value]:
+    def all_values(self) -> Iterator[Value]:
         return (write.value for write in self.writes)
 
 
-Entry = Head | Task
+Entry = Snapshot | Task
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Step:
     """A checkpoint with the tasks that followed it."""
 
-    head: Head
+    snapshot: Snapshot
     tasks: list[Task] = field(default_factory=list)
 
     def writes(self) -> list[Write]:
@@ -140,7 +140,7 @@ def decode(data: bytes) -> Entry:
     if kind == "task":
         return Task(address=address, id=fields[0], path=fields[1], writes=_writes(fields[2]))
     parent, run, rest, metadata, versions, values, inherited = fields
-    return Head(
+    return Snapshot(
         address=address,
         parent=parent,
         run=run,
@@ -156,12 +156,12 @@ def decode(data: bytes) -> Entry:
     )
 
 
-def seal(data: bytes) -> bytes:
+def add_header(data: bytes) -> bytes:
     """Put the format version and a checksum in front."""
     return bytes([FORMAT]) + zlib.crc32(data).to_bytes(4) + data
 
 
-def unseal(key: str, body: bytes) -> bytes:
+def strip_header(key: str, body: bytes) -> bytes:
     data = body[5:]
     if len(body) < 5 or body[1:5] != zlib.crc32(data).to_bytes(4):
         raise CheckpointError(f"The stored graph data {key!r} is damaged.")

@@ -4,22 +4,24 @@ from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from dataclasses import replace
 
 from ..errors import CheckpointError
-from .entries import Address, Entry, Head, History, Step, Task, Value, Write
-from .shelf import Shelf, Stored, batches, chunk_key, scope
+from .entries import Address, Entry, History, Snapshot, Step, Task, Value, Write
+from .layout import EntryStore, Stored, batches, chunk_key, tag_of
 
 
-async def history(shelf: Shelf, address: Address, channels: Collection[str]) -> dict[str, History]:
+async def channel_history(
+    store: EntryStore, address: Address, channels: Collection[str]
+) -> dict[str, History]:
     """Each channel's seed and writes along the parents of a checkpoint. An empty id means the latest."""
     seeds: dict[str, Value | None] = {}
     newest_first: dict[str, list[Write]] = {channel: [] for channel in channels}
-    last: Head | None = None
-    async for step in _ancestry(shelf, address):
+    last: Snapshot | None = None
+    async for step in _ancestry(store, address):
         if last is not None:  # The checkpoint's own writes belong to its next step.
             for write in reversed(step.writes()):
                 if write.channel in newest_first and write.channel not in seeds:
                     newest_first[write.channel].append(write)
-            seeds = {name: value for name, value in step.head.values.items() if name in channels} | seeds
-        last = step.head
+            seeds = {name: value for name, value in step.snapshot.values.items() if name in channels} | seeds
+        last = step.snapshot
         if last.inherited is not None:
             for channel in newest_first.keys() - seeds.keys():
                 seeds[channel], writes = last.inherited.get(channel, History(None, []))
@@ -35,107 +37,111 @@ async def history(shelf: Shelf, address: Address, channels: Collection[str]) -> 
     return {channel: History(seeds.get(channel), writes[::-1]) for channel, writes in newest_first.items()}
 
 
-async def keep_latest(shelf: Shelf, thread: str) -> None:
+async def keep_latest(store: EntryStore, thread: str) -> None:
     """Remove all but each namespace's latest checkpoint, and the tasks of the step after it."""
-    stored = [item async for item in shelf.entries(scope(thread))]
-    heads = [item.entry.address for item in reversed(stored) if isinstance(item.entry, Head)]
-    latest = {address.namespace: address.id for address in heads}
+    stored = [item async for item in store.scan(tag_of(thread))]
+    snapshots = [item.entry.address for item in reversed(stored) if isinstance(item.entry, Snapshot)]
+    latest = {address.namespace: address.id for address in snapshots}
 
     def keep(entry: Entry) -> Entry | None:
         return entry if entry.address.id >= latest.get(entry.address.namespace, "") else None
 
-    await _cut(shelf, thread, stored, keep)
+    await _rewrite(store, thread, stored, keep)
 
 
-async def drop_runs(shelf: Shelf, thread: str, runs: set[str]) -> None:
+async def drop_runs(store: EntryStore, thread: str, runs: set[str]) -> None:
     """Remove the runs' checkpoints, and what the runs wrote after another run's checkpoint."""
-    stored = [item async for item in shelf.entries(scope(thread))]
+    stored = [item async for item in store.scan(tag_of(thread))]
     dropped = {
-        item.entry.address for item in stored if isinstance(item.entry, Head) and item.entry.run in runs
+        item.entry.address for item in stored if isinstance(item.entry, Snapshot) and item.entry.run in runs
     }
 
     def keep(entry: Entry) -> Entry | None:
         if entry.address in dropped:
             return None
-        if isinstance(entry, Head) or runs.isdisjoint(entry.runs):
+        if isinstance(entry, Snapshot) or runs.isdisjoint(entry.runs):
             return entry
         writes = [write for write in entry.writes if write.run not in runs]
         return replace(entry, writes=writes) if writes else None
 
-    await _cut(shelf, thread, stored, keep)
+    await _rewrite(store, thread, stored, keep)
 
 
-async def copy(shelf: Shelf, source: str, target: str) -> None:
+async def copy_thread(store: EntryStore, source: str, target: str) -> None:
     """Oldest first, so that a crash leaves the target as the source once was."""
-    async for _ in shelf.steps(scope(target), page=4):
+    async for _ in store.steps(tag_of(target), page=4):
         raise ValueError(f"Thread {target!r} already has checkpoints. Delete it first, or copy to another.")
-    entries = [item.entry async for item in shelf.entries(scope(source))]
+    entries = [item.entry async for item in store.scan(tag_of(source))]
     for batch in batches(_chunks(entries)):
-        await shelf.write_chunks(target, await shelf.read_chunks(source, batch))
+        await store.write_chunks(target, await store.read_chunks(source, batch))
     # The copy belongs to no run: rolling one back changes only the thread that it ran on.
     for entry in reversed(entries):
         address = entry.address._replace(thread=target)
-        if isinstance(entry, Head):
-            await shelf.write(replace(entry, address=address, run=None), expected=None)
+        if isinstance(entry, Snapshot):
+            await store.write(replace(entry, address=address, run=None), expected=None)
         else:
             writes = [write._replace(run=None) for write in entry.writes]
-            await shelf.write(replace(entry, address=address, writes=writes), expected=None)
+            await store.write(replace(entry, address=address, writes=writes), expected=None)
 
 
-async def _ancestry(shelf: Shelf, address: Address) -> AsyncIterator[Step]:
+async def _ancestry(store: EntryStore, address: Address) -> AsyncIterator[Step]:
     """A checkpoint and its parents. They are usually neighbours in the index; after a fork it seeks again."""
-    tag = scope(address.thread, address.namespace)
+    tag = tag_of(address.thread, address.namespace)
     wanted, seen = address.id, set[str]()
     while True:
         sought = len(seen)
-        async for step in shelf.steps(tag, start=wanted):
-            if wanted and step.head.address.id != wanted:
+        async for step in store.steps(tag, start=wanted):
+            if wanted and step.snapshot.address.id != wanted:
                 break
             yield step
-            seen.add(step.head.address.id)
-            if step.head.parent is None or step.head.parent in seen:
+            seen.add(step.snapshot.address.id)
+            if step.snapshot.parent is None or step.snapshot.parent in seen:
                 return
-            wanted = step.head.parent
+            wanted = step.snapshot.parent
         if len(seen) == sought:
             return
 
 
-async def _cut(
-    shelf: Shelf, thread: str, stored: list[Stored], keep: Callable[[Entry], Entry | None]
+async def _rewrite(
+    store: EntryStore, thread: str, stored: list[Stored], keep: Callable[[Entry], Entry | None]
 ) -> None:
     """Make each entry what `keep` says. What built on a changed one first takes over what it needs."""
     kept = {item.entry.key: keep(item.entry) for item in stored}
     changed = {item.entry.address for item in stored if kept[item.entry.key] is not item.entry}
     gone = [item for item in stored if kept[item.entry.key] is None]
-    parents = {item.entry.address: item.entry.parent for item in gone if isinstance(item.entry, Head)}
+    parents = {item.entry.address: item.entry.parent for item in gone if isinstance(item.entry, Snapshot)}
 
-    for key, head in kept.items():
-        if isinstance(head, Head) and head.parent and head.address._replace(id=head.parent) in changed:
-            parent: str | None = head.parent
-            while parent and (address := head.address._replace(id=parent)) in parents:
+    for key, snapshot in kept.items():
+        if (
+            isinstance(snapshot, Snapshot)
+            and snapshot.parent
+            and snapshot.address._replace(id=snapshot.parent) in changed
+        ):
+            parent: str | None = snapshot.parent
+            while parent and (address := snapshot.address._replace(id=parent)) in parents:
                 parent = parents[address]
-            inherited = await history(shelf, head.address, _rebuilt_channels(head))
-            kept[key] = replace(head, parent=parent, inherited=inherited)
+            inherited = await channel_history(store, snapshot.address, _rebuilt_channels(snapshot))
+            kept[key] = replace(snapshot, parent=parent, inherited=inherited)
 
     rewritten = [(new, item) for item in stored if (new := kept[item.entry.key]) and new is not item.entry]
     for entry, item in sorted(rewritten, key=lambda pair: isinstance(pair[0], Task)):
-        if not await shelf.write(entry, expected=item.version):
+        if not await store.write(entry, expected=item.version):
             raise CheckpointError(f"Thread {thread!r} changed while checkpoints were removed. Try again.")
 
     unused = _chunks(item.entry for item in stored) - _chunks(filter(None, kept.values()))
     unused.update(chunk for item in gone + [item for _, item in rewritten] for chunk in item.overflow)
-    await shelf.remove(
-        checkpoints=[item.entry.key for item in gone if isinstance(item.entry, Head)],
+    await store.remove(
+        checkpoints=[item.entry.key for item in gone if isinstance(item.entry, Snapshot)],
         others=[item.entry.key for item in gone if isinstance(item.entry, Task)],
     )
-    await shelf.remove(checkpoints=[], others=[chunk_key(thread, chunk) for chunk in unused])
+    await store.remove(checkpoints=[], others=[chunk_key(thread, chunk) for chunk in unused])
 
 
-def _rebuilt_channels(head: Head) -> set[str]:
+def _rebuilt_channels(snapshot: Snapshot) -> set[str]:
     """A saver isn't told which channels are deltas: any that was written and has no value may be one."""
-    empty = head.versions.keys() - head.values.keys()
+    empty = snapshot.versions.keys() - snapshot.values.keys()
     return {channel for channel in empty if channel != "__start__" and not channel.startswith("branch:to:")}
 
 
 def _chunks(entries: Iterable[Entry]) -> set[str]:
-    return {chunk for entry in entries for value in entry.held() for chunk in value.chunks}
+    return {chunk for entry in entries for value in entry.all_values() for chunk in value.chunks}

@@ -19,10 +19,10 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from ..documents import make_key
 from ..store import Store
-from . import lineage
-from .home import Home
+from .layout import EntryStore
+from .lineage import copy_thread, drop_runs, keep_latest
+from .loops import LoopRunner
 from .serializer import Name, Serializer
-from .shelf import Shelf
 from .threads import Threads
 
 _PAGE = 25
@@ -36,8 +36,8 @@ class CheckpointSaver(BaseCheckpointSaver[int]):
 
     def __init__(self, store: Store, *, serde: SerializerProtocol | None = None) -> None:
         self.serde = serde or Serializer()
-        self._shelf = Shelf(store)
-        self._home = Home(store)
+        self._entries = EntryStore(store)
+        self._runner = LoopRunner(store)
 
     def allow(self, *classes: type) -> Self:
         """A saver that also stores these pydantic models, dataclasses, enums and named tuples."""
@@ -45,8 +45,8 @@ class CheckpointSaver(BaseCheckpointSaver[int]):
             raise TypeError(
                 "`allow` configures the default serializer. Tell your own `serde` of the classes."
             )
-        if strays := [entry for entry in classes if not isinstance(entry, type)]:
-            raise TypeError(f"`allow` takes classes, not {strays[0]!r}.")
+        if others := [entry for entry in classes if not isinstance(entry, type)]:
+            raise TypeError(f"`allow` takes classes, not {others[0]!r}.")
         return self._allowing(self.serde, classes)
 
     def with_allowlist(self, extra_allowlist: Collection[Name]) -> BaseCheckpointSaver[int]:
@@ -56,10 +56,10 @@ class CheckpointSaver(BaseCheckpointSaver[int]):
 
     def close(self) -> None:
         """Close the adapter from blocking code."""
-        self._home.close()
+        self._runner.close()
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        return await self._home.run(self._threads.get(config))
+        return await self._runner.run(self._threads.get(config))
 
     async def alist(
         self,
@@ -71,7 +71,7 @@ class CheckpointSaver(BaseCheckpointSaver[int]):
     ) -> AsyncIterator[CheckpointTuple]:
         below, left = get_checkpoint_id(before) if before else None, sys.maxsize if limit is None else limit
         while left > 0:
-            page = await self._home.run(self._threads.page(config, filter or {}, below, min(left, _PAGE)))
+            page = await self._runner.run(self._threads.page(config, filter or {}, below, min(left, _PAGE)))
             for found in page[:left]:
                 yield found
             if len(page) < _PAGE:
@@ -85,28 +85,30 @@ class CheckpointSaver(BaseCheckpointSaver[int]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        return await self._home.run(self._threads.put(config, checkpoint, metadata, new_versions))
+        return await self._runner.run(self._threads.put(config, checkpoint, metadata, new_versions))
 
     async def aput_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
-        await self._home.run(self._threads.put_writes(config, writes, task_id, task_path))
+        await self._runner.run(self._threads.put_writes(config, writes, task_id, task_path))
 
     async def aget_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        return await self._home.run(self._threads.history(config, channels))
+        return await self._runner.run(self._threads.history(config, channels))
 
     async def adelete_thread(self, thread_id: str) -> None:
-        await self._home.run(self._shelf.remove_thread(str(thread_id)))
+        await self._runner.run(self._entries.remove_thread(str(thread_id)))
 
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
         runs = {make_key(run_id) for run_id in _ids("run_ids", run_ids)}
-        for thread in {name for run in runs for name in await self._home.run(self._shelf.threads_of(run))}:
-            await self._home.run(lineage.drop_runs(self._shelf, thread, runs))
+        for thread in {
+            name for run in runs for name in await self._runner.run(self._entries.threads_of(run))
+        }:
+            await self._runner.run(drop_runs(self._entries, thread, runs))
 
     async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
-        await self._home.run(lineage.copy(self._shelf, str(source_thread_id), str(target_thread_id)))
+        await self._runner.run(copy_thread(self._entries, str(source_thread_id), str(target_thread_id)))
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
         if strategy not in ("keep_latest", "delete"):
@@ -115,10 +117,10 @@ class CheckpointSaver(BaseCheckpointSaver[int]):
             if strategy == "delete":
                 await self.adelete_thread(thread)
             else:
-                await self._home.run(lineage.keep_latest(self._shelf, thread))
+                await self._runner.run(keep_latest(self._entries, thread))
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        return self._home.wait(self.aget_tuple(config))
+        return self._runner.wait(self.aget_tuple(config))
 
     def list(
         self,
@@ -133,7 +135,7 @@ class CheckpointSaver(BaseCheckpointSaver[int]):
         async def advance() -> CheckpointTuple | None:
             return await anext(source, None)
 
-        while found := self._home.wait(advance()):
+        while found := self._runner.wait(advance()):
             yield found
 
     def put(
@@ -143,34 +145,34 @@ class CheckpointSaver(BaseCheckpointSaver[int]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        return self._home.wait(self.aput(config, checkpoint, metadata, new_versions))
+        return self._runner.wait(self.aput(config, checkpoint, metadata, new_versions))
 
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
-        self._home.wait(self.aput_writes(config, writes, task_id, task_path))
+        self._runner.wait(self.aput_writes(config, writes, task_id, task_path))
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        return self._home.wait(self.aget_delta_channel_history(config=config, channels=channels))
+        return self._runner.wait(self.aget_delta_channel_history(config=config, channels=channels))
 
     def delete_thread(self, thread_id: str) -> None:
-        self._home.wait(self.adelete_thread(thread_id))
+        self._runner.wait(self.adelete_thread(thread_id))
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
-        self._home.wait(self.adelete_for_runs(run_ids))
+        self._runner.wait(self.adelete_for_runs(run_ids))
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
-        self._home.wait(self.acopy_thread(source_thread_id, target_thread_id))
+        self._runner.wait(self.acopy_thread(source_thread_id, target_thread_id))
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        self._home.wait(self.aprune(thread_ids, strategy=strategy))
+        self._runner.wait(self.aprune(thread_ids, strategy=strategy))
 
     @property
     def _threads(self) -> Threads:
         # LangGraph copies a saver and then replaces its `serde`, so this can't be made just once.
-        return Threads(self._shelf, self.serde)
+        return Threads(self._entries, self.serde)
 
     def _allowing(self, serde: Serializer, classes: Iterable[type | Name]) -> Self:
         clone = copy.copy(self)

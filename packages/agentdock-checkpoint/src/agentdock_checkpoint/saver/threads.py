@@ -17,9 +17,9 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from ..documents import make_key
-from . import lineage
-from .entries import Address, Head, Step, Task, Value, Write
-from .shelf import Chunks, Shelf, scope, split
+from .entries import Address, Snapshot, Step, Task, Value, Write
+from .layout import Chunks, EntryStore, split, tag_of
+from .lineage import channel_history
 
 _INLINE_VALUE_BYTES = 256
 """A channel's value up to this size is repeated in each checkpoint, which costs less than pointing at it."""
@@ -29,8 +29,8 @@ _INLINE_WRITE_BYTES = 16 * 1024
 class Threads:
     """The saver's reads and writes, with one serializer."""
 
-    def __init__(self, shelf: Shelf, serde: SerializerProtocol) -> None:
-        self._shelf = shelf
+    def __init__(self, entries: EntryStore, serde: SerializerProtocol) -> None:
+        self._entries = entries
         self._serde = serde
 
     async def put(
@@ -53,7 +53,7 @@ class Threads:
         rest = {
             key: item for key, item in checkpoint.items() if key not in ("channel_values", "channel_versions")
         }
-        head = Head(
+        snapshot = Snapshot(
             address=parent._replace(id=checkpoint["id"]),
             parent=parent.id or None,
             run=_run(metadata),
@@ -64,17 +64,17 @@ class Threads:
         )
         # Forks reuse version numbers, so a version names a value only between a checkpoint and its parent.
         unchanged = [name for name in live if name not in values]
-        before = await self._shelf.get(parent) if unchanged and parent.id else None
+        before = await self._entries.get(parent) if unchanged and parent.id else None
         for name in unchanged:
             if before and name in before.values and before.versions.get(name, "") == versions.get(name):
                 values[name] = before.values[name]
             else:
                 values[name] = dump(live[name])
-        await self._shelf.write_chunks(parent.thread, chunks)
-        await self._shelf.add(
-            head, lambda old, head: replace(head, parent=old.parent, inherited=old.inherited)
+        await self._entries.write_chunks(parent.thread, chunks)
+        await self._entries.add(
+            snapshot, lambda old, snapshot: replace(snapshot, parent=old.parent, inherited=old.inherited)
         )
-        return _config(head.address)
+        return _config(snapshot.address)
 
     async def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str
@@ -91,15 +91,17 @@ class Threads:
             )
             for position, (channel, value) in enumerate(writes)
         ]
-        await self._shelf.write_chunks(address.thread, chunks)
-        await self._shelf.add(Task(address=address, id=task_id, path=task_path, writes=stored), _merge_tasks)
+        await self._entries.write_chunks(address.thread, chunks)
+        await self._entries.add(
+            Task(address=address, id=task_id, path=task_path, writes=stored), _merge_tasks
+        )
 
     async def get(self, config: RunnableConfig) -> CheckpointTuple | None:
         address = _address(config)
-        async for step in self._shelf.steps(
-            scope(address.thread, address.namespace), start=address.id, page=4
+        async for step in self._entries.steps(
+            tag_of(address.thread, address.namespace), start=address.id, page=4
         ):
-            return (await self._revive([step]))[0] if address.id in ("", step.head.address.id) else None
+            return (await self._tuples([step]))[0] if address.id in ("", step.snapshot.address.id) else None
         return None
 
     async def page(
@@ -109,20 +111,20 @@ class Threads:
         options = (config or {}).get("configurable", {})
         thread, only = options.get("thread_id"), options.get("checkpoint_id")
         namespace = options.get("checkpoint_ns")
-        tag = scope() if thread is None else scope(str(thread), namespace)
+        tag = tag_of() if thread is None else tag_of(str(thread), namespace)
         found: list[Step] = []
-        async for step in self._shelf.steps(tag, start=only, before=before, page=4 * size + 4):
-            address = step.head.address
+        async for step in self._entries.steps(tag, start=only, before=before, page=4 * size + 4):
+            address = step.snapshot.address
             if (only and address.id != only) or (
-                len(found) >= size and address.id != found[-1].head.address.id
+                len(found) >= size and address.id != found[-1].snapshot.address.id
             ):
                 break
-            metadata = self._load(step.head.metadata, {}) if filter else {}
+            metadata = self._load(step.snapshot.metadata, {}) if filter else {}
             if namespace in (None, address.namespace) and all(
                 metadata.get(k) == v for k, v in filter.items()
             ):
                 found.append(step)
-        return await self._revive(found)
+        return await self._tuples(found)
 
     async def history(
         self, config: RunnableConfig, channels: Sequence[str]
@@ -131,36 +133,36 @@ class Threads:
             return {}
         address = _address(config)
         result: dict[str, DeltaChannelHistory] = {}
-        for channel, (seed, writes) in (await lineage.history(self._shelf, address, channels)).items():
+        for channel, (seed, writes) in (await channel_history(self._entries, address, channels)).items():
             values = [write.value for write in writes] + ([seed] if seed else [])
-            chunks = await self._shelf.read_chunks(address.thread, _chunk_ids(values))
+            chunks = await self._entries.read_chunks(address.thread, _chunk_ids(values))
             result[channel] = {"writes": [(w.task_id, channel, self._load(w.value, chunks)) for w in writes]}
             if seed:
                 result[channel]["seed"] = self._load(seed, chunks)
         return result
 
-    async def _revive(self, steps: list[Step]) -> list[CheckpointTuple]:
+    async def _tuples(self, steps: list[Step]) -> list[CheckpointTuple]:
         needed: dict[str, list[Value]] = {}
         for step in steps:
-            values = needed.setdefault(step.head.address.thread, [])
-            values += [*step.head.values.values(), *(write.value for write in step.writes())]
+            values = needed.setdefault(step.snapshot.address.thread, [])
+            values += [*step.snapshot.values.values(), *(write.value for write in step.writes())]
         chunks: Chunks = {}
         for thread, values in needed.items():
-            chunks |= await self._shelf.read_chunks(thread, _chunk_ids(values))
+            chunks |= await self._entries.read_chunks(thread, _chunk_ids(values))
         return [self._tuple(step, chunks) for step in steps]
 
     def _tuple(self, step: Step, chunks: Chunks) -> CheckpointTuple:
-        head = step.head
-        checkpoint = self._load(head.rest, chunks)
-        checkpoint["channel_versions"] = head.versions
+        snapshot = step.snapshot
+        checkpoint = self._load(snapshot.rest, chunks)
+        checkpoint["channel_versions"] = snapshot.versions
         checkpoint["channel_values"] = {
-            name: self._load(value, chunks) for name, value in head.values.items()
+            name: self._load(value, chunks) for name, value in snapshot.values.items()
         }
         return CheckpointTuple(
-            config=_config(head.address),
+            config=_config(snapshot.address),
             checkpoint=checkpoint,
-            metadata=self._load(head.metadata, chunks),
-            parent_config=_config(head.address._replace(id=head.parent)) if head.parent else None,
+            metadata=self._load(snapshot.metadata, chunks),
+            parent_config=_config(snapshot.address._replace(id=snapshot.parent)) if snapshot.parent else None,
             pending_writes=[(w.task_id, w.channel, self._load(w.value, chunks)) for w in step.writes()],
         )
 

@@ -5,21 +5,21 @@ checkpoint with its writes. Large values are chunks, which never change and are 
 at them.
 """
 
-import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
 from itertools import islice
 from secrets import token_urlsafe
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import ormsgpack
 
+from ..coordination import run_all
 from ..documents import Content, Cursor, Document, make_key
 from ..errors import CheckpointError
 from ..store import Store
-from .entries import Address, Entry, Head, Step, Task, Value, decode, encode, seal, unseal
+from .entries import Address, Entry, Snapshot, Step, Task, Value, add_header, decode, encode, strip_header
 
 _T = TypeVar("_T")
-_E = TypeVar("_E", Head, Task)
+_E = TypeVar("_E", Snapshot, Task)
 
 COLLECTION = "graph_entries"
 MAX_ID_BYTES = 120
@@ -27,7 +27,7 @@ _CHUNK_BYTES = 1024 * 1024
 _ENTRY_BYTES = 64 * 1024
 """A larger entry moves into chunks, so that a page of entries stays small."""
 _BATCH = 64
-_HEAD, _TASK, _ABOVE = ".0", ".1", ".2"
+_SNAPSHOT, _TASK, _ABOVE = ".0", ".1", ".2"
 _CHUNK = "~"
 """Above every entry's sort key, so that a scan of a thread's entries can start below its chunks."""
 
@@ -43,7 +43,7 @@ class Stored(NamedTuple):
     """The chunks that hold the entry itself, if it is large."""
 
 
-def scope(thread: str | None = None, namespace: str | None = None) -> str:
+def tag_of(thread: str | None = None, namespace: str | None = None) -> str:
     """The tag of one namespace's entries, one thread's, or all."""
     return make_key("in", *[part for part in (thread, namespace) if part is not None])
 
@@ -57,18 +57,18 @@ def split(kind: str, data: bytes, chunks: Chunks, *, above: int) -> Value:
     return Value(kind, tuple(pieces))
 
 
-class Shelf:
+class EntryStore:
     """Reads and writes entries and chunks."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
 
-    async def get(self, address: Address) -> Head | None:
+    async def get(self, address: Address) -> Snapshot | None:
         document = await self._store.get(COLLECTION, make_key("checkpoint", *address))
         entry = (await self._open(document)).entry if document else None
-        return entry if isinstance(entry, Head) else None
+        return entry if isinstance(entry, Snapshot) else None
 
-    async def entries(
+    async def scan(
         self, tag: str, *, start: str | None = None, before: str | None = None, page: int = _BATCH
     ) -> AsyncIterator[Stored]:
         """Newest first, from the checkpoint id `start` or from just below `before`."""
@@ -82,14 +82,14 @@ class Shelf:
     ) -> AsyncIterator[Step]:
         """The same, grouped. LangGraph may store a task before its checkpoint; until then it is left out."""
         tasks: dict[Address, list[Task]] = {}
-        async for entry, _, _ in self.entries(tag, start=start, before=before, page=page):
+        async for entry, _, _ in self.scan(tag, start=start, before=before, page=page):
             if isinstance(entry, Task):
                 tasks.setdefault(entry.address, []).append(entry)
             else:
-                yield Step(head=entry, tasks=tasks.pop(entry.address, []))
+                yield Step(snapshot=entry, tasks=tasks.pop(entry.address, []))
 
     async def threads_of(self, run: str) -> set[str]:
-        return {stored.entry.address.thread async for stored in self.entries(make_key("run", run))}
+        return {stored.entry.address.thread async for stored in self.scan(make_key("run", run))}
 
     async def add(self, entry: _E, merge: Callable[[_E, _E], _E]) -> None:
         """Store the entry, or `merge(existing, entry)` if its key is taken."""
@@ -109,15 +109,15 @@ class Shelf:
         owner = thread.encode(errors="surrogatepass") if overflow else None
         runs = [make_key("run", run) for run in sorted(entry.runs)]
         content = Content(
-            body=seal(ormsgpack.packb([owner, value.data])),
-            tags=(scope(), scope(thread), scope(thread, namespace), *runs),
-            sort=_sort(checkpoint_id, _HEAD if isinstance(entry, Head) else _TASK),
+            body=add_header(ormsgpack.packb([owner, value.data])),
+            tags=(tag_of(), tag_of(thread), tag_of(thread, namespace), *runs),
+            sort=_sort(checkpoint_id, _SNAPSHOT if isinstance(entry, Snapshot) else _TASK),
         )
         return await self._store.put(COLLECTION, entry.key, content, expected=expected) is not None
 
     async def write_chunks(self, thread: str, chunks: Mapping[str, bytes]) -> None:
         async def write(chunk: str) -> None:
-            content = Content(body=seal(chunks[chunk]), tags=(scope(thread),), sort=_CHUNK)
+            content = Content(body=add_header(chunks[chunk]), tags=(tag_of(thread),), sort=_CHUNK)
             await self._store.put(COLLECTION, chunk_key(thread, chunk), content, expected=None)
 
         await _each(write, chunks)
@@ -129,7 +129,7 @@ class Shelf:
             documents = await self._store.get_many(COLLECTION, list(keys))
             if len(documents) < len(keys):
                 raise CheckpointError(f"A value of thread {thread!r} was deleted meanwhile, or is damaged.")
-            found |= {chunk: unseal(key, documents[key].body) for key, chunk in keys.items()}
+            found |= {chunk: strip_header(key, documents[key].body) for key, chunk in keys.items()}
         return found
 
     async def remove(self, *, checkpoints: Iterable[str], others: Iterable[str]) -> None:
@@ -140,15 +140,15 @@ class Shelf:
 
     async def remove_thread(self, thread: str) -> None:
         """Opens nothing, so it also removes a damaged thread."""
-        documents = self._store.scan(COLLECTION, scope(thread), descending=True, page=32)
-        found = [(item.key, item.sort.endswith(_HEAD)) async for item in documents]
+        documents = self._store.scan(COLLECTION, tag_of(thread), descending=True, page=32)
+        found = [(item.key, item.sort.endswith(_SNAPSHOT)) async for item in documents]
         await self.remove(
-            checkpoints=[key for key, is_head in found if is_head],
-            others=[key for key, is_head in found if not is_head],
+            checkpoints=[key for key, is_snapshot in found if is_snapshot],
+            others=[key for key, is_snapshot in found if not is_snapshot],
         )
 
     async def _open(self, document: Document) -> Stored:
-        owner, data = ormsgpack.unpackb(unseal(document.key, document.body))
+        owner, data = ormsgpack.unpackb(strip_header(document.key, document.body))
         if owner is None:
             return Stored(decode(data), document.version, ())
         chunks = await self.read_chunks(owner.decode(errors="surrogatepass"), data)
@@ -164,9 +164,9 @@ def batches(items: Iterable[_T]) -> Iterable[list[_T]]:
     return iter(lambda: list(islice(rest, _BATCH)), [])
 
 
-async def _each(action: Callable[[_T], Awaitable[object]], items: Iterable[_T]) -> None:
+async def _each(action: Callable[[_T], Coroutine[Any, Any, object]], items: Iterable[_T]) -> None:
     for batch in batches(items):
-        await (action(batch[0]) if len(batch) == 1 else asyncio.gather(*map(action, batch)))
+        await run_all([action(item) for item in batch])
 
 
 def _sort(checkpoint_id: str, mark: str) -> str:

@@ -12,8 +12,8 @@ from ..store import Store
 _T = TypeVar("_T")
 
 
-class Home:
-    """The loop that the store is used on, and otherwise a loop in a thread of its own."""
+class LoopRunner:
+    """Runs work on the loop that the store is used on, and otherwise on a loop in a thread of its own."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -23,21 +23,21 @@ class Home:
 
     async def run(self, work: Coroutine[Any, Any, _T]) -> _T:
         """Await the work from any loop."""
-        home = self._store._loop
-        if home and home is not asyncio.get_running_loop() and home.is_running() and self._store._connected:
-            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, home))
+        loop = self._store._loop
+        if loop and loop is not asyncio.get_running_loop() and loop.is_running() and self._store._connected:
+            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
         return await work
 
     def wait(self, work: Coroutine[Any, Any, _T]) -> _T:
         """Block this thread until the work is done."""
         try:
-            home = self._choose()
+            loop = self._choose()
         except CheckpointError:
             work.close()
             raise
-        future = asyncio.run_coroutine_threadsafe(work, home)
+        future = asyncio.run_coroutine_threadsafe(work, loop)
         while not concurrent.futures.wait([future], timeout=1).done:
-            if not home.is_running() and future.cancel():
+            if not loop.is_running() and future.cancel():
                 raise CheckpointError("The adapter's event loop stopped during a call to the saver.")
         return future.result()
 
@@ -54,15 +54,15 @@ class Home:
         here = _running_loop()
         with self._choosing:
             known = (self._store._loop, self._own, self._made_on)
-            home = next((loop for loop in known if loop and loop.is_running()), here)
-            if home is None:
+            loop = next((each for each in known if each and each.is_running()), here)
+            if loop is None:
                 return self._start()
-        if home is here:
+        if loop is here:
             raise CheckpointError(
                 "A blocking call to the saver would freeze the event loop that has to answer it. "
                 "Use the async methods here, such as `await graph.ainvoke(...)`, or call from a thread."
             )
-        return home
+        return loop
 
     def _start(self) -> asyncio.AbstractEventLoop:
         self._own, started = asyncio.new_event_loop(), threading.Event()
