@@ -11,6 +11,7 @@ pytest_plugins = [
     "support.provider",
     "support.serving",
     "support.receiver",
+    "support.recordings",
 ]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)

@@ -1,0 +1,1 @@
+"""What releases stored still opens, whole, and what was waiting goes on."""
