@@ -53,6 +53,25 @@ def test_a_skill_means_the_same_however_it_was_saved(project, add, as_saved):
     assert discover_skills(Workspace(project)) == ([expected], [])
 
 
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [
+        ("Fix issue #12 style bugs", "Fix issue #12 style bugs"),
+        ("#1 for releases", "#1 for releases"),
+        ("Use when: releasing", "Use when: releasing"),
+        ("\n  Fix issue\n  #12 first", "Fix issue #12 first"),
+        ('"Done" means #1', '"Done" means #1'),
+        ("[Draft] 1.10", "[Draft] 1.10"),
+        ("1.10", "1.10"),
+        ('"In quotes #1" # a comment', "In quotes #1"),
+    ],
+)
+def test_a_description_is_read_whole(project, add, written, read):
+    add("skills/a", f"---\ndescription: {written}\n# A comment\nwhen-to-use: {written}\nname: b\n---\nBody")
+    [skill], _ = discover_skills(Workspace(project))
+    assert (skill.description, skill.when_to_use, skill.name) == (read, read, "b")
+
+
 def test_skills_are_found_in_the_four_folders_and_in_groups(project, add):
     for folder in (".claude/skills/a", ".cursor/skills/b", ".agents/skills/c", "skills/group/d", "docs/e"):
         add(folder, "# No frontmatter")
@@ -84,7 +103,7 @@ def test_a_skill_is_offered_only_if_it_can_be_used(project, add, monkeypatch, he
     [
         ("", "no description and no instructions"),
         ("---\nname: a\nBody", "no closing ---"),
-        ("---\nname: a\ndescription: Use when: always\n---\n", "YAML at line 3"),
+        ("---\ndescription: a\n  b\nname: a: b\n---\n", "YAML at line 4"),
         ("---\n- a\n---\nBody", "must be a mapping"),
         ("---\ntags: {a: b}\n---\nBody", "tags: "),
         ("---\nname: Deploy\n---\nAnother body", "already has the name"),

@@ -1,9 +1,12 @@
 """Skills: instructions in `SKILL.md` files, listed in the prompt and read when they are needed."""
 
+import json
 import os
+import re
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
@@ -25,6 +28,9 @@ _MAX_DEPTH = 3
 _MAX_FOLDERS = 1_000
 _MAX_BODY = 32_000
 _MAX_FIELD = 1_024
+_PROSE = re.compile(
+    r"^(description|when[-_]?to[-_]?use) *:(?=\s)(.*(?:\n+[ \t].*)*)", re.MULTILINE | re.IGNORECASE
+)
 
 
 def _as_list(value: object) -> object:
@@ -154,7 +160,7 @@ def _files(workspace: Workspace, report: Callable[[str], None]) -> Iterator[Path
 
 def _read(workspace: Workspace, file: Path) -> Skill | None:
     head, body = _split(file, read_inside(workspace, file).text)
-    if isinstance(data := parse_yaml(file, head), dict):
+    if isinstance(data := parse_yaml(file, _PROSE.sub(lambda field: _quoted(file, field), head)), dict):
         data = {key: value for key, value in data.items() if value is not None}
     about = validated(_Frontmatter, file, data)
     if not (body or about.description):
@@ -164,12 +170,22 @@ def _read(workspace: Workspace, file: Path) -> Skill | None:
         return None
     return Skill(
         name=about.name or file.parent.name,
-        description=about.description or body.partition("\n")[0].strip("# \t"),
+        description=about.description or body.partition("\n")[0].lstrip("# \t").rstrip(),
         when_to_use=about.when_to_use,
         tags=about.tags,
         path=str(file.relative_to(workspace.root)),
         body=body,
     )
+
+
+def _quoted(file: Path, field: re.Match[str]) -> str:
+    """People write these fields as sentences, which YAML would end at ` #` and refuse for a `: `."""
+    if (value := field[2].strip())[:1] in "\"'|>[-":
+        with suppress(DocumentError):
+            parse_yaml(file, field[0])
+            return field[0]
+    # The empty lines keep the line numbers of errors right.
+    return f"{field[1]}: {json.dumps(value, ensure_ascii=False)}" + "\n" * field[0].count("\n")
 
 
 def _split(file: Path, text: str) -> tuple[str, str]:
