@@ -1,7 +1,7 @@
 import asyncio
 import sys
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, datetime, timedelta
 
 import pytest
 
@@ -78,6 +78,32 @@ async def test_a_rejection_tells_the_model_why(dock):
     for gone in (hook.id, "nonsense", "no:such"):
         with pytest.raises(HookNotWaitingError):
             await hooks.resume(gone, True)
+
+
+@pytest.mark.parametrize(
+    "reason",
+    [
+        "The hook's time ran out.",
+        "Another hook was answered, and this one still waits.",
+        "The request expired before it was approved.",
+    ],
+)
+async def test_a_rejection_is_one_whatever_its_reason_says(dock, reason):
+    _, hooks, [hook] = await waiting(dock, buying(timeout="1h", default=True))
+    result = await hooks.reject(hook.id, reason)
+    assert [error.message for error in result.tool_errors] == [f"purchase was rejected. {reason}"]
+
+
+async def test_a_process_whose_clock_is_ahead_fires_no_timeout_early(dock, monkeypatch):
+    class Tomorrow(datetime):
+        @classmethod
+        def now(cls, tz=None):
+            return datetime.now(tz) + timedelta(days=1)
+
+    _, hooks, listed = await waiting(dock, buying(timeout="1h", default=True))
+    monkeypatch.setattr(sys.modules[type(hooks).__module__], "datetime", Tomorrow)
+    await hooks.expire()
+    assert await hooks.list() == listed
 
 
 async def test_a_client_that_knows_nothing_of_hooks_can_answer(dock):

@@ -26,7 +26,7 @@ from agentdock_contracts import RunInfo
 
 from .calling import called
 from .durations import DurationLike, positive_duration
-from .hooks import CALL_PREFIX, PASSED_OVER, TIMED_OUT, PendingHook, question_of
+from .hooks import CALL_PREFIX, UNANSWERED, PendingHook, question_of
 
 logger = logging.getLogger("agentdock.toolkit")
 
@@ -142,8 +142,8 @@ class HookRegistry:
             if handle := await self._continue(run, [decision, *others]):
                 break
         result = await handle.result()
-        recorded = [each for each in result.decisions if each.approval_id == request.approval_id]
-        if recorded and request.expires_at and recorded[0].decided_at >= request.expires_at:
+        outcomes = {each.approval_id: each.outcome for each in result.decisions}
+        if outcomes.get(request.approval_id) == "expired":
             raise HookNotWaitingError(
                 f"The time of hook {hook_id!r} ran out, so its run went on without this."
             )
@@ -164,14 +164,10 @@ class HookRegistry:
         raise HookNotWaitingError(f"No hook {hook_id!r} waits. It may have been answered, or have timed out.")
 
     async def _continue(self, run: RunInfo, decisions: Sequence[ApprovalDecision]) -> RunHandle | None:
-        """Resume the run, or return `None` if someone else did first. Its other hooks will ask again."""
+        """Resume the run, or return `None` if someone else did first. Its other hooks expire or ask again."""
         decided = {decision.approval_id for decision in decisions}
         rest = [
-            ApprovalDecision(
-                approval_id=request.approval_id,
-                approved=False,
-                reason=TIMED_OUT if _is_due(request) else PASSED_OVER,
-            )
+            ApprovalDecision(approval_id=request.approval_id, approved=False, input=UNANSWERED)
             for request in run.approval_requests
             if question_of(request.approval_id) and request.approval_id not in decided
         ]

@@ -21,8 +21,8 @@ Payload = TypeVar("Payload", default=Any)
 Answer = TypeVar("Answer", default=Any)
 
 CALL_PREFIX = "hook:"
-TIMED_OUT = "The hook's time ran out."
-PASSED_OVER = "Another hook was answered, and this one still waits."
+UNANSWERED: dict[str, Json] = {"unanswered": True}
+"""A resume needs a decision for every request. With this as its `input`, a hook goes on waiting."""
 _ANY: Any = Any
 _NO_DEFAULT: Any = object()
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -80,13 +80,14 @@ class Hook(Generic[Payload, Answer]):
         if not answers:
             self._ask(ctx, question, data, 0, datetime.now(UTC) + self.timeout if self.timeout else None)
         last, deadline = answers[-1], _deadline_of(answers[-1].approval_id)
-        if last.reason == TIMED_OUT or (deadline and last.decided_at >= deadline):
+        # Format 1 stored a timeout as a rejection, so there only its time tells them apart.
+        if last.outcome == "expired" or (deadline and last.decided_at >= deadline):
             if self._default is None:
                 raise HookTimeoutError(f"Nobody answered {self.name} in time.")
             return self._answer.validate_json(self._default)
-        if last.reason == PASSED_OVER:
-            self._ask(ctx, question, data, len(answers), deadline)
-        if not last.approved:
+        if last.outcome == "rejected":
+            if last.input == UNANSWERED:
+                self._ask(ctx, question, data, len(answers), deadline)
             raise HookRejectedError(f"{self.name} was rejected. {last.reason or ''}".strip())
         try:
             return self._answer.validate_json(_answer_in(last), strict=True)
