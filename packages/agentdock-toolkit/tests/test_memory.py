@@ -60,7 +60,65 @@ async def test_what_is_remembered_is_in_the_next_conversations_prompt(toolkit_ag
     assert knows(agent.conversation()) == knows(toolkit_agent()) == [True] * 5
     (other := tmp_path / "elsewhere" / "project").mkdir(parents=True)
     for stranger in (toolkit_agent(name="Bot"), toolkit_agent(workspace_root=other)):
-        assert knows(stranger) == [True, True, False, False, False]
+        assert knows(stranger) == [True, False, False, False, False]
+
+
+async def test_a_recorded_preference_stays_with_its_agent_and_a_persons_reaches_all(toolkit_agent, home):
+    (home / "preferences.md").write_text("- Be brief.\n")
+    calls = [
+        call("remember", {"text": "Acme pays late.", "is_preference": True}),
+        call("forget", {"fact": "Be brief.", "is_preference": True}),
+    ]
+    acme = toolkit_agent([calls, "Noted."], name="acme")
+    waiting = await acme.run("Note this.")
+    await acme.resume(waiting.run_id, approve(waiting))
+
+    other = toolkit_agent([call("recall", {"query": "acme"}), "None."], name="other")
+    prompts = [acme.conversation().get_system_prompt(), other.get_system_prompt()]
+    assert [("Be brief" in each, "pays late" in each) for each in prompts] == [(True, True), (True, False)]
+    assert (await other.run("Recall.")).tool_results[0].output == {"entries": []}
+
+
+async def test_an_agent_with_its_own_home_keeps_everything_there(toolkit_agent, home, project):
+    (home / "identity.md").write_text("I am another's.")
+    calls = [
+        call("remember", {"text": "A fact.", "is_decision": True}),
+        call("update_context", {"summary": "Halfway."}),
+        call("progress_update", {"action": "Began."}),
+        call("file_read", {"path": "own/identity.md"}),
+    ]
+    (project / "own").mkdir()
+    (project / "own/identity.md").write_text("I am my own.")
+    agent = toolkit_agent([calls, "Noted."], home=project / "own")
+
+    assert [error.name for error in (await agent.run("Go.")).tool_errors] == ["file_read"]
+    assert ("my own" in agent.get_system_prompt(), "another's" in agent.get_system_prompt()) == (True, False)
+    assert agent.memory.path("context").is_relative_to(project / "own")
+    assert [file.name for file in home.iterdir()] == ["identity.md"]
+
+
+async def test_the_context_is_replaced_only_by_a_conversation_that_has_seen_it(memory, toolkit_agent):
+    (file := memory.path("context")).write_text("Old\n")
+    updates = [call("update_context", {"summary": text}) for text in ("One", "Two", "Three", "Four")]
+    agent = toolkit_agent([updates[0], updates[1], "Done.", updates[2], "Done.", updates[3], "Done."])
+    assert (await agent.run("Go.")).tool_errors == []
+
+    file.write_text("The user's\n")
+    assert "The user's" in (await agent.run("Go.")).tool_errors[0].message
+    assert file.read_text() == "The user's\n"
+
+    await agent.run("Go.")
+    assert file.read_text() == "Four\n"
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [(b"- a\n- b\r\n- c\n", b"- a\n- b\r\n- c\n- d\n"), (b"- a\r- b\r", b"- a\r- b\r- d\r")],
+)
+async def test_an_entry_leaves_the_other_lines_ends_as_they_are(memory, tools, ask, before, after):
+    memory.path("memory").write_bytes(before)
+    await ask(tools, "remember", text="d")
+    assert memory.path("memory").read_bytes() == after
 
 
 @pytest.mark.parametrize("name", ["../../out", "/etc", "..", ".", "a/b", "a\\b", "x\0", "助手", "n" * 999])

@@ -123,7 +123,7 @@ def test_a_link_that_appears_during_an_update_isnt_followed(project):
         return "{}"
 
     with pytest.raises(ToolError, match="links"):
-        edit(file, change, workspace=Workspace(project))
+        edit(file, change, home=project.parent, workspace=Workspace(project))
     assert not (project / "../outside.json").exists()
 
 

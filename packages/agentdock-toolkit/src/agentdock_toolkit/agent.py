@@ -41,6 +41,8 @@ def create_agent(
     name: str,
     instructions: str | None = None,
     workspace_root: str | os.PathLike[str] = ".",
+    home: str | os.PathLike[str] | None = None,
+    share_preferences: bool = False,
     model: AgentDockModel | Tier | None = None,
     tools: Iterable[Tool] = (),
     max_steps: int | None = None,
@@ -61,6 +63,8 @@ def create_agent(
         name: With the workspace, it selects the agent's memory and conversations.
         instructions: Added to the system prompt.
         workspace_root: The folder that the tools are kept in.
+        home: The folder for memory and conversations, in place of `AGENT_SDK_HOME` or `~/.agntk`.
+        share_preferences: Record preferences in the global file, which every agent with this home reads.
         model: A model, or a tier of the configured provider. By default, `"standard"`.
         tools: Your own. One with a built-in tool's name replaces it.
         max_steps: Model calls in a run together with its sub-agents: the configuration's, or 25.
@@ -77,14 +81,15 @@ def create_agent(
     """
     _expect("instructions", instructions, str | None, "text")
     _expect("workspace_root", workspace_root, str | os.PathLike, "a folder's path")
+    _expect("share_preferences", share_preferences, bool, "True or False")
     _expect("session_id", session_id, str | None, "text")
     _expect("guardrails", guardrails, Guardrails | None, "a Guardrails")
     _expect("config", config, Config | Mapping | None, "a dict, or what load_config(path) gives")
     _expect("context_management", context_management, Mapping | None, "a dict")
     if not isinstance(config, Config):
         config = load_config(workspace_root=workspace_root, overrides=config)
-    workspace = _workspace(workspace_root, config)
-    memory = Memory(name, workspace)
+    workspace = _workspace(workspace_root, config, home_folder(home))
+    memory = Memory(name, workspace, home=home, share_preferences=share_preferences)
     read_prompt = partial(system_prompt, name, instructions, workspace, memory)
     if not isinstance(model, AgentDockModel):
         model = resolve_model("standard" if model is None else model, config=config)
@@ -119,24 +124,23 @@ def create_agent(
     shared = Shared(
         dock=dock,
         hooks=HookRegistry(dock, context_for),
+        memory=memory,
         read_prompt=read_prompt,
         resources=resources,
         built_in=frozenset(built_in),
     )
-    return Agent(shared, session_id, name=name, config=config, memory=memory)
+    return Agent(shared, session_id, name=name, config=config)
 
 
 class Agent(Conversation):
     """What `create_agent` makes. It is a conversation itself, and can open others."""
 
-    def __init__(
-        self, shared: Shared, session_id: str | None, *, name: str, config: Config, memory: Memory
-    ) -> None:
+    def __init__(self, shared: Shared, session_id: str | None, *, name: str, config: Config) -> None:
         super().__init__(shared, session_id)
         self.name = name
         self.config = config
-        self.memory = memory
-        self.workspace = memory.workspace
+        self.memory = shared.memory
+        self.workspace = shared.memory.workspace
         if config.held_back:
             self._notify(str(config.held_back))
 
@@ -169,13 +173,13 @@ def _expect(name: str, value: object, kind: Any, wanted: str) -> None:
         raise InvalidArgumentError(f"{name} must be {wanted}, not a {type(value).__name__}.")
 
 
-def _workspace(root: str | os.PathLike[str], config: Config) -> Workspace:
+def _workspace(root: str | os.PathLike[str], config: Config, home: Path) -> Workspace:
     return Workspace(
         root,
         secrets=config.workspace.secrets,
         protected=[*config.workspace.protected, *([config.file] if config.file else [])],
-        # It holds the record of trust, and may lie in the workspace.
-        hidden=[home_folder()],
+        # They hold the record of trust and other agents' memory, and may lie in the workspace.
+        hidden={home_folder(), home},
     )
 
 
@@ -200,7 +204,7 @@ def _built_in(
         *planning_tools(),
         *memory_tools(memory),
         *skill_tools(workspace),
-        *progress_tools(workspace),
+        *progress_tools(workspace, home=memory.home),
         *browser.tools,
     ]
 

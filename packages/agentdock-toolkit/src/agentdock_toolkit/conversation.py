@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from secrets import token_hex
 from typing import Any, Unpack
@@ -20,6 +20,8 @@ from agentdock import (
 from agentdock_contracts import Decisions, Prompt, ResumeOptions, RunInfo
 
 from .advanced.hook_registry import HookRegistry
+from .documents import Document, DocumentError, read_document
+from .memory import Memory
 
 logger = logging.getLogger("agentdock.toolkit")
 
@@ -30,6 +32,7 @@ class Shared:
 
     dock: AgentDock
     hooks: HookRegistry
+    memory: Memory
     read_prompt: Callable[[], tuple[str, list[str]]]
     resources: AsyncExitStack
     built_in: frozenset[Tool]
@@ -56,16 +59,18 @@ class Conversation:
         """What the user should be told, such as a skill that was skipped. Complete after `init`."""
         self._shared = shared
         self._prompt: str | None = None
+        self._context_note = Document()
 
     async def init(self) -> None:
         """Read memory and skills, open the database and watch hooks' timeouts. A run does so too."""
         if self._prompt is None:
-            self._adopt(*await asyncio.to_thread(self._shared.read_prompt))
+            self._adopt(*await asyncio.to_thread(self._read))
+        self._shared.memory.context_shown[self.session_id] = self._context_note
         await self._shared.open()
 
     def get_system_prompt(self) -> str:
         """The prompt, with memory and skills. It is read once, so that the provider can cache it."""
-        return self._adopt(*self._shared.read_prompt()) if self._prompt is None else self._prompt
+        return self._adopt(*self._read()) if self._prompt is None else self._prompt
 
     def get_tool_names(self) -> list[str]:
         """The built-in tools' names, then those of your own."""
@@ -144,9 +149,16 @@ class Conversation:
         prompt = next(message for message in reversed(session.messages) if message.role == "user")
         return session.open_run_id, list(prompt.content)
 
-    def _adopt(self, prompt: str, notices: list[str]) -> str:
+    def _read(self) -> tuple[Document, str, list[str]]:
+        note = Document()
+        # It is read before the prompt, so an edit between the two counts as unseen.
+        with suppress(DocumentError):
+            note = read_document(self._shared.memory.path("context"))
+        return note, *self._shared.read_prompt()
+
+    def _adopt(self, context_note: Document, prompt: str, notices: list[str]) -> str:
         if self._prompt is None:
-            self._prompt = prompt
+            self._context_note, self._prompt = context_note, prompt
             self._notify(*notices)
         return self._prompt
 

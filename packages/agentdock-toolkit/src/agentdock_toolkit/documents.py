@@ -1,13 +1,13 @@
 """Reads the files that people write by hand, however their editor saved them."""
 
-import codecs
 import json
 import os
+import re
 import stat
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -16,11 +16,13 @@ from pydantic import BaseModel, ValidationError
 
 from agentdock_contracts import InvalidArgumentError
 
+from .encoding import Encoding
+
 MAX_BYTES = 1024 * 1024
 MAX_YAML_CHARS = 64 * 1024
 _MAX_ALIASES = 16
 _MAX_YAML_DEPTH = 32
-_MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+_CUT_TEXT = re.compile(r"[ \t]+#[^\s#]")
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -39,27 +41,22 @@ class Document:
     """A file's text with `\\n` line ends, and what it takes to save it as it was."""
 
     text: str = ""
-    mark: bytes = b""
-    newline: str = "\n"
+    saved: str = ""
+    """The text with its own line ends."""
+    encoding: Encoding = field(default_factory=Encoding)
 
     @classmethod
     def of(cls, file: Path, data: bytes) -> Self:
-        mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
+        encoding = Encoding.of(data) or Encoding()
         try:
-            text = data.removeprefix(mark).decode(_MARKS.get(mark, "utf-8"))
+            text = encoding.decode(data, "strict")
         except UnicodeDecodeError:
             text = "\0"
         if "\0" in text:
             raise DocumentError(
                 file, "it isn't UTF-8 text, or UTF-16 with a byte order mark. Save it as UTF-8."
             )
-        newline = "\r\n" if "\r\n" in text else "\n"
-        return cls(text=unix_lines(text), mark=mark, newline=newline)
-
-    def encode(self, text: str) -> bytes:
-        # Only JSON can bring a lone surrogate here, and it reads this escape back as one.
-        encoding = _MARKS.get(self.mark, "utf-8")
-        return self.mark + text.replace("\n", self.newline).encode(encoding, "backslashreplace")
+        return cls(text=unix_lines(text), saved=text, encoding=encoding)
 
 
 def read_document(file: Path) -> Document:
@@ -107,15 +104,16 @@ def parse_json(file: Path, text: str) -> Any:
         raise DocumentError(file, "it is nested too deeply.") from None
 
 
-def parse_yaml(file: Path, text: str) -> Any:
+def parse_yaml(file: Path, text: str, *, prose: bool = False) -> Any:
+    """With `prose`, a value such as `Fix issue #12` is refused, as YAML would drop its end as a comment."""
     if len(text) > MAX_YAML_CHARS:
         raise DocumentError(file, f"it has more than {MAX_YAML_CHARS:,} characters of YAML.")
     try:
         try:
-            return _load_yaml(text)
+            return _load_yaml(text, prose)
         except yaml.YAMLError:
             # YAML forbids tabs as indentation, and editors insert them all the same.
-            return _load_yaml(text.expandtabs(4))
+            return _load_yaml(text.expandtabs(4), prose)
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise DocumentError(file, f"it isn't valid YAML{line}: {error.problem}.") from None
@@ -148,13 +146,18 @@ def _problem(path: tuple[str | int, ...], kind: str, message: str) -> str:
     return f"{key}: {message}." if key else f"{message}."
 
 
-def _load_yaml(text: str) -> Any:
+def _load_yaml(text: str, prose: bool) -> Any:
     depth = aliases = 0
     for event in yaml.parse(text, yaml.CSafeLoader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         aliases += isinstance(event, yaml.AliasEvent)
         if depth > _MAX_YAML_DEPTH or aliases > _MAX_ALIASES:
             raise ValueError(f"it has more than {_MAX_YAML_DEPTH} levels or {_MAX_ALIASES} aliases")
+        plain = prose and isinstance(event, yaml.ScalarEvent) and not event.style
+        if plain and (end := event.end_mark) and _CUT_TEXT.match(text, end.index):
+            raise ValueError(
+                f"the # in line {end.line + 1} starts a comment. Quote the text, or put a space after #"
+            )
     return yaml.load(text, _Loader)
 
 

@@ -9,12 +9,14 @@ from filelock import FileLock
 
 from agentdock_contracts import InvalidArgumentError
 
-_LOCK_PATIENCE = 30
+_LOCK_TIMEOUT = 30
 
 
-def home_folder() -> Path:
-    """`~/.agntk`, or what `AGENT_SDK_HOME` names."""
-    return Path(os.environ.get("AGENT_SDK_HOME") or "~/.agntk").expanduser().resolve()
+def home_folder(given: str | os.PathLike[str] | None = None) -> Path:
+    """The given folder, or what `AGENT_SDK_HOME` names, or `~/.agntk`."""
+    if given is not None and not (isinstance(given, str | os.PathLike) and os.fspath(given)):
+        raise InvalidArgumentError(f"home must be a folder's path, not {given!r}.")
+    return Path(given or os.environ.get("AGENT_SDK_HOME") or "~/.agntk").expanduser().resolve()
 
 
 def project_key(name: str, workspace_root: Path) -> str:
@@ -38,10 +40,10 @@ def make_private(folder: Path) -> Path:
     return folder
 
 
-def lock_for(file: Path) -> FileLock:
+def lock_for(file: Path, home: Path) -> FileLock:
     """A lock across threads and processes. It is kept in the home folder, so it litters no workspace."""
-    locks = make_private(home_folder() / "locks")
-    return FileLock(locks / digest(os.path.realpath(file))[:32], timeout=_LOCK_PATIENCE)
+    locks = make_private(home / "locks")
+    return FileLock(locks / digest(os.path.realpath(file))[:32], timeout=_LOCK_TIMEOUT)
 
 
 def _slug(text: str) -> str:

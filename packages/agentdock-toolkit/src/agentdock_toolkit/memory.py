@@ -1,25 +1,32 @@
 """Memory as Markdown files that a person can read and edit."""
 
+import os
 from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
+from weakref import WeakValueDictionary
 
 from pydantic import Field
 
-from agentdock import Tool, ToolCall, ToolError, tool
+from agentdock import Tool, ToolCall, ToolContext, ToolError, tool
 
-from .documents import DocumentError, find_file, read_document, unix_lines
+from .calling import called
+from .documents import Document, DocumentError, find_file, read_document, unix_lines
 from .entries import Entry, as_item, read_entries, without
 from .home import home_folder, project_key
 from .ranking import rank
 from .records import Words, edit, read_inside, told_to_model
 from .workspace import Workspace
 from .workspace.text import cut
+from .workspace.versions import note_read, seen, version_of
 
-Kind: TypeAlias = Literal["identity", "preferences", "project", "memory", "context", "decisions"]
+Kind: TypeAlias = Literal[
+    "identity", "global_preferences", "preferences", "project", "memory", "context", "decisions"
+]
 
 PROMPT_CHARS: dict[Kind, int] = {
     "identity": 4_000,
+    "global_preferences": 4_000,
     "preferences": 4_000,
     "project": 16_000,
     "memory": 8_000,
@@ -28,8 +35,7 @@ PROMPT_CHARS: dict[Kind, int] = {
 }
 """How much of each file enters the prompt."""
 
-_GLOBAL = ("identity", "preferences")
-_GROWING = ("preferences", "memory", "decisions")
+_GROWING = ("global_preferences", "preferences", "memory", "decisions")
 _MAX_ENTRY = 2_000
 _MAX_RECALLED = 10
 
@@ -38,18 +44,35 @@ _Summary: TypeAlias = Annotated[Words, Field(max_length=PROMPT_CHARS["context"])
 
 
 class Memory:
-    """The files of one agent name in one workspace, with the two that all agents share."""
+    """The files of one agent name in one workspace, with the two that a person writes for all agents.
 
-    def __init__(self, name: str, workspace: Workspace) -> None:
-        self._home = home_folder()
+    Args:
+        home: The folder for all of them, in place of `AGENT_SDK_HOME` or `~/.agntk`.
+        share_preferences: Record preferences in the global file, which every agent with this home reads.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        workspace: Workspace,
+        *,
+        home: str | os.PathLike[str] | None = None,
+        share_preferences: bool = False,
+    ) -> None:
+        self.home = home_folder(home)
         self.workspace = workspace
-        self.folder = self._home / "agents" / project_key(name, workspace.root)
-        """It has the project's files, and is made at the first write."""
+        self.folder = self.home / "agents" / project_key(name, workspace.root)
+        """It has the agent's own files, and is made at the first write."""
+        self.preferences: Kind = "global_preferences" if share_preferences else "preferences"
+        """Where preferences are recorded."""
+        self.context_shown: WeakValueDictionary[str, Document] = WeakValueDictionary()
+        """By session, `context.md` as the system prompt of an open conversation has it."""
 
     def path(self, kind: Kind) -> Path:
         """Where a file is, or would be."""
-        folder = self._home if kind in _GLOBAL else self.folder
-        return find_file(folder, f"{kind}.md") or folder / f"{kind}.md"
+        folder = self.home if kind in ("identity", "global_preferences") else self.folder
+        name = f"{kind.removeprefix('global_')}.md"
+        return find_file(folder, name) or folder / name
 
     def read(self) -> tuple[dict[Kind, tuple[str, str]], list[str]]:
         """The name and text of each file that has any, and why others couldn't be read."""
@@ -87,15 +110,14 @@ def memory_tools(memory: Memory) -> list[Tool]:
         Args:
             text: The fact, in words that make sense on their own.
             is_decision: Also add it to the project's decision log.
-            is_preference: It is how the user likes things done in every project, not only this one.
-                The user is asked first.
+            is_preference: It is how the user likes things done, whatever the task. The user is asked first.
         """
         text = unix_lines(text)
-        file = memory.path("preferences" if is_preference else "memory")
+        file = memory.path(memory.preferences if is_preference else "memory")
         with told_to_model():
-            edit(file, lambda old: _with_entry(old, text))
+            edit(file, lambda old: _with_entry(old, text), home=memory.home)
             if is_decision:
-                edit(memory.path("decisions"), lambda old: _with_decision(old, text))
+                edit(memory.path("decisions"), lambda old: _with_decision(old, text), home=memory.home)
         return f"It is in {file.name}{' and decisions.md' if is_decision else ''}."
 
     @tool(idempotent=True)
@@ -120,14 +142,13 @@ def memory_tools(memory: Memory) -> list[Tool]:
         return answer | ({"unreadable": problems} if problems else {})
 
     @tool(idempotent=True)
-    def update_context(summary: _Summary) -> str:
+    async def update_context(summary: _Summary, ctx: ToolContext) -> str:
         """Replace the note on where the work stands, with which the next conversation starts.
 
         Args:
             summary: What was done, what is open and what comes next, in Markdown.
         """
-        with told_to_model():
-            edit(memory.path("context"), lambda _: f"{unix_lines(summary).strip()}\n")
+        await _replace_context(memory, ctx, f"{unix_lines(summary).strip()}\n")
         return "context.md is replaced."
 
     @tool(requires_approval=_is_preference)
@@ -138,17 +159,36 @@ def memory_tools(memory: Memory) -> list[Tool]:
             fact: The entry's text, or a part that no other entry has.
             is_preference: It is in preferences.md. The user is asked first.
         """
-        file = memory.path("preferences" if is_preference else "memory")
+        file = memory.path(memory.preferences if is_preference else "memory")
         with told_to_model():
             text = _only_match(fact, file)
-            edit(file, lambda old: without(old, _same_as(text, old)))
+            edit(file, lambda old: without(old, _same_as(text, old)), home=memory.home)
         return f"Removed from {file.name}: {cut(text, _MAX_ENTRY, 'All of it is removed.')}"
 
     return [remember, recall, update_context, forget]
 
 
+async def _replace_context(memory: Memory, ctx: ToolContext, summary: str) -> None:
+    """Text that the model hasn't seen, from a person or another conversation, is shown to it first."""
+    file, shown = memory.path("context"), memory.context_shown.get(ctx.session_id)
+    known = (await seen(ctx, file)).version
+
+    def replace(old: str) -> str:
+        unseen = old.strip() and version_of(old.encode()) != known and not (shown and shown.text == old)
+        return old if unseen else summary
+
+    with told_to_model():
+        text: str = await called(lambda: edit(file, replace, home=memory.home))
+    await note_read(ctx, file, version_of(text.encode()))
+    if text != summary:
+        raise ToolError(
+            f"{file.name} has text that you haven't seen. Call again with a summary that keeps what still "
+            f"holds of it:\n{text}"
+        )
+
+
 def _is_preference(call: ToolCall, context: object) -> bool:
-    """A preference reaches every workspace, so one misled run mustn't write it unasked."""
+    """A preference speaks for the user, so one misled run mustn't write it unasked."""
     return bool(call.input.get("is_preference"))
 
 
@@ -177,7 +217,9 @@ def _only_match(fact: str, file: Path) -> str:
     entries = {_plain(entry.text): entry.text for entry in read_entries(read_document(file).text)}
     found = [entries[wanted]] if wanted in entries else [entries[key] for key in entries if wanted in key]
     if not found:
-        raise ToolError(f"No entry of {file.name} has that text. Find its wording and file with recall.")
+        raise ToolError(
+            f"No entry of {file.name} that you may remove has that text. Find its wording with recall."
+        )
     if len(found) > 1:
         listed = "".join(as_item(cut(text, 200, "It goes on.")) for text in found[:_MAX_RECALLED])
         raise ToolError(f"{len(found)} entries have that text, so none was removed. Name one:\n{listed}")

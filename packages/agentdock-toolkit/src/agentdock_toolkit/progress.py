@@ -1,6 +1,7 @@
 """`progress.json`: how far a project's features have come, for work that outlasts a conversation."""
 
 import json
+import os
 from collections import Counter
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,6 +12,7 @@ from pydantic import BaseModel, Field
 from agentdock import Tool, ToolError, tool
 
 from .documents import DocumentError, find_file, parse_json, validated
+from .home import home_folder
 from .records import Words, edit, read_inside, told_to_model
 from .workspace import Workspace
 
@@ -33,8 +35,9 @@ class _Progress(BaseModel):
     log: list[Any] = Field(default_factory=list)
 
 
-def progress_tools(workspace: Workspace) -> list[Tool]:
-    """`progress_read` and `progress_update`."""
+def progress_tools(workspace: Workspace, *, home: str | os.PathLike[str] | None = None) -> list[Tool]:
+    """`progress_read` and `progress_update`. The file's lock is kept in `home`."""
+    folder = home_folder(home)
 
     @tool(idempotent=True)
     def progress_read() -> dict[str, Any]:
@@ -79,7 +82,7 @@ def progress_tools(workspace: Workspace) -> list[Tool]:
             return json.dumps(progress, indent=2, ensure_ascii=False) + "\n"
 
         with told_to_model():
-            edit(file := _locate(workspace), change, workspace=workspace)
+            edit(file := _locate(workspace), change, home=folder, workspace=workspace)
         return f"{file.name} is updated."
 
     return [progress_read, progress_update]

@@ -13,6 +13,7 @@ from agentdock import ToolError
 from .documents import MAX_BYTES, Document, DocumentError, file_errors, read_document
 from .home import lock_for, make_private
 from .workspace import Workspace, disk, write_atomically
+from .workspace.text import with_line_ends
 
 
 def _check_words(text: str) -> str:
@@ -32,19 +33,22 @@ def read_inside(workspace: Workspace, file: Path) -> Document:
         return Document.of(file, disk.read(workspace, target, MAX_BYTES) if os.path.lexists(file) else b"")
 
 
-def edit(file: Path, change: Callable[[str], str], *, workspace: Workspace | None = None) -> str:
+def edit(file: Path, change: Callable[[str], str], *, home: Path, workspace: Workspace | None = None) -> str:
     """Replace the file's text, under its lock, and return the new text. Its encoding and line ends stay.
 
     A file in a `workspace` is never written through a link.
     """
-    with file_errors(file), lock_for(file):
+    with file_errors(file), lock_for(file, home):
         document = read_inside(workspace, file) if workspace else read_document(file)
         if (text := change(document.text)) == document.text:
             return text
-        if len(data := document.encode(text)) > MAX_BYTES:
+        # Only JSON can bring a lone surrogate here, and it reads this escape back as one.
+        data = document.encoding.encode(with_line_ends(document.saved, text), "backslashreplace")
+        if len(data) > MAX_BYTES:
             raise DocumentError(file, f"it would have more than {MAX_BYTES:,} bytes. Remove some of it.")
         if workspace:
-            disk.write(workspace, file, data)
+            old = document.encoding.encode(document.saved) if os.path.lexists(file) else None
+            disk.write(workspace, file, data, replacing=old)
         else:
             write_atomically(make_private(file.parent) / file.name, data)
         return text

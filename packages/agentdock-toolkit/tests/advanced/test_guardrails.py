@@ -161,9 +161,10 @@ async def test_a_blocked_prompt_never_reaches_the_model_and_later_turns_work_aft
     assert "poker" not in repr(model.requests)
 
 
-async def test_a_filtered_prompt_stays_filtered_in_parts_files_and_after_a_restart(guarded, sqlite):
+@pytest.mark.parametrize("codec", ["utf-8", "utf-16"])
+async def test_a_filtered_prompt_stays_filtered_in_parts_files_and_after_a_restart(guarded, sqlite, codec):
     model = ScriptedModel(lambda request: "Noted well.")
-    attached = FilePart(data=f"KEY={KEY}".encode(), media_type="text/plain")
+    attached = FilePart(data=f"KEY={KEY}".encode(codec), media_type="text/plain")
     for prompt in (["Use ", KEY[:9], KEY[9:], attached], "And now?"):
         agent = guarded(model, input=[content_guard()], checkpoint=sqlite.open())
         run = await agent.stream(prompt, session_id="s")
@@ -214,7 +215,7 @@ async def test_a_prompt_is_in_no_file_as_it_was_typed(toolkit_agent, home, actio
 def test_a_guard_that_hangs_doesnt_keep_the_process_alive():
     script = """
 import asyncio, threading
-from agentdock_toolkit.advanced.calling import called
+from agentdock_toolkit.calling import called
 try:
     asyncio.run(asyncio.wait_for(called(threading.Event().wait), 0.01))
 except TimeoutError:

@@ -17,7 +17,7 @@ from support.provider import HANG, Call, HttpError, Reply
 
 TOUCH = Call("shell", {"command": "touch made", "outside_sandbox": True})
 CLIENT = [sys.executable, "-m", "agentdock_toolkit.cli"]
-PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+PIPES = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
 
 
 @pytest.fixture
@@ -53,13 +53,29 @@ def test_standard_output_gets_the_answer_alone(client, provider):
     [
         ([], b"\xef\xbb\xbfHello\n", "Hello"),
         (["Explain", "this:", "-"], b"caf\xe9", "Explain this:\n\ncaf\ufffd"),
-        (["--", "eval", "this"], b"unread", "eval this"),
+        (["--", "eval", "this"], b"", "eval this"),
+        (["Review this:"], b"+ a line\n", "Review this:\n\n+ a line"),
+        (["Is", "-", "right?"], "é".encode("utf-16"), "Is\n\né\n\nright?"),
     ],
 )
 def test_a_prompt_comes_from_arguments_or_standard_input(client, provider, arguments, stdin, prompt):
     provider.queue("Yes.")
     assert client(*arguments, stdin=stdin).code == 0
     assert provider.requests[0]["messages"][-1]["content"] == prompt
+
+
+def test_input_that_isnt_utf_8_is_reported(client, provider):
+    provider.queue("Yes.")
+    assert "isn't valid UTF-8" in client("Read:", stdin=b"caf\xe9").err
+    assert client("Read:", stdin=b"\x89PNG\0").code == 2
+
+
+def test_a_slow_pipe_is_waited_for_and_the_user_is_told(workspace, provider):
+    provider.queue("Yes.")
+    with subprocess.Popen([*CLIENT, "Review:"], stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert b"Waiting for the end of standard input" in process.stderr.readline()
+        process.communicate(b"late")
+    assert provider.requests[0]["messages"][-1]["content"] == "Review:\n\nlate"
 
 
 def test_json_prints_every_event_with_the_exact_text_and_no_raw_control(client, provider):

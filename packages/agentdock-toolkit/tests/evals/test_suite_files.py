@@ -65,6 +65,19 @@ def test_a_suite_is_the_same_however_it_was_saved(tmp_path, name, data):
     assert [check.name for check in case.expect] == NAMES
 
 
+def test_text_that_yaml_would_cut_at_a_number_sign_is_refused(tmp_path):
+    (file := tmp_path / "suite.YAML").write_text("# é😀\n" + case("\n    contains: order #12"))
+    with pytest.raises(DocumentError, match="# in line 6 starts a comment"):
+        load_suite(file)
+    file.write_text(case("\n    contains: 'order #12' #quoted\n    equals: a # spaced"))
+    assert load_suite(file).suite.cases[0].expect[0].name == "contains 'order #12'"
+
+
+def test_the_cases_of_a_file_take_turns_in_their_workspace(tmp_path):
+    (file := tmp_path / "suite.yaml").write_text(case("{contains: a}"))
+    assert load_suite(file).suite.concurrency == 1
+
+
 def case(expect):
     return f"cases:\n- name: one\n  prompt: Hi\n  expect: {expect}"
 

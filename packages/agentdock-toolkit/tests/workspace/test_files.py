@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from agentdock_toolkit.workspace import preview, write_atomically
 from agentdock_toolkit.workspace.text import replace_once
+from support.agents import call
 
 
 @pytest.mark.parametrize(
@@ -17,7 +18,7 @@ from agentdock_toolkit.workspace.text import replace_once
         (b"one\ntwo", "     1\tone\n     2\ttwo"),
         (codecs.BOM_UTF8 + b"one\r\n\r\n", "     1\tone\n     2\t"),
         ("é\r\n😀".encode("utf-16"), "     1\té\n     2\t😀"),
-        (b"caf\xe9\x0cx\n", "     1\tcaf\ufffd\x0cx"),
+        ("\ufffd\x0cx\n".encode(), "     1\t\ufffd\x0cx"),
         (b"\x89PNG\0\0", "[A binary file of 6 bytes.]"),
         (b"", "[An empty file.]"),
     ],
@@ -83,6 +84,7 @@ async def test_a_write_makes_parents_keeps_the_mode_and_replaces_the_file_whole(
 async def test_a_read_only_file_and_a_folder_are_not_replaced(use, root, make):
     make({"a/f": "old"})
     (root / "a/f").chmod(0o444)
+    await use("file_read", path="a/f")
     assert "read-only" in await use.fails("file_write", path="a/f", content="")
     assert "is a folder" in await use.fails("file_write", path="a", content="")
     assert "is a folder" in await use.fails("file_write", path=".", content="")
@@ -104,7 +106,7 @@ async def test_of_two_creations_one_wins(use, root):
         (b"a\r\nb\nc\r\nd\n", "a\nb\nc\nd", "a\nb\nX\nd", b"a\r\nb\nX\r\nd\n"),
         (b"a\r\nb\r\n", "\nb", "", b"a\r\n"),
         (b"a\nb\n", "a\r\nb", "c\r\nd", b"c\nd\n"),
-        (b"caf\xe9 \xff old\r", "old", "né", b"caf\xe9 \xff n\xc3\xa9\r"),
+        (b"caf\xe9 \xff old\r", "old", "new\nline", b"caf\xe9 \xff new\rline\r"),
         ("é\r\nold".encode("utf-16"), "é\nold", "😀\nnew", "😀\r\nnew".encode("utf-16")),
     ],
 )
@@ -123,6 +125,122 @@ def test_an_edit_is_the_same_with_either_line_ending(before, old, new, after, en
     assume(text.count(f"<{old}") == 1)
     edited = replace_once(text.replace("\n", ending), f"<{old}", new)
     assert edited == f"\n{before}{new}{after}".replace("\n", ending)
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("codec", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+async def test_a_write_keeps_the_files_encoding_and_line_ends(use, root, make, codec, ending):
+    make({"f": f"café{ending}old{ending}".encode(codec)})
+    await use("file_read", path="f")
+    await use("file_write", path="f", content="café\nnew\r\n😀\n")
+    assert (root / "f").read_bytes() == f"café{ending}new{ending}😀{ending}".encode(codec)
+
+
+async def test_among_mixed_line_ends_a_write_changes_only_the_lines_that_differ(use, workspace, root, make):
+    make({"f": b"a\r\nb\nc\r\nd\n"})
+    write = {"path": "f", "content": "a\nb\nX\nY\nd\n"}
+    assert preview(workspace, "file_write", write).endswith(" a\r\n b\n-c\r\n+X\r\n+Y\r\n d\n")
+    await use("file_read", path="f")
+    await use("file_write", **write)
+    assert (root / "f").read_bytes() == b"a\r\nb\nX\r\nY\r\nd\n"
+
+
+async def test_a_file_in_another_encoding_is_read_with_a_warning_and_keeps_its_letters(use, root, make):
+    files = {
+        "latin.py": "f('café')\n".encode("latin-1"),
+        "japanese": "表".encode("shift-jis"),
+        "unmarked": "text".encode("utf-16-le"),
+    }
+    make(files)
+    line, warning = (await use("file_read", path="latin.py")).split("\n")
+    assert (line, "isn't valid UTF-8" in warning) == ("     1\tf('caf\ufffd')", True)
+
+    rewrite = {"pattern": "f($A)", "rewrite": "né($A)", "lang": "python", "dry_run": False}
+    refusals = [
+        await use.fails("file_write", path="latin.py", content="f('caf\ufffd')\n"),
+        await use.fails("file_edit", path="latin.py", old_text="f(", new_text="né("),
+        await use.fails("file_edit", path="japanese", old_text="\\", new_text="/"),
+        await use("ast_grep_replace", paths=["latin.py"], **rewrite),
+    ]
+    assert all("isn't valid UTF-8" in refusal for refusal in refusals)
+    assert "binary" in await use.fails("file_write", path="unmarked", content="text")
+    assert {name: (root / name).read_bytes() for name in files} == files
+
+
+async def test_a_write_is_refused_until_the_users_edit_has_been_read(use, root, make):
+    make({"f": "a\nb\n"})
+    write = {"path": "f", "content": "new\n"}
+    assert "haven't read" in await use.fails("file_write", **write)
+    await use("file_read", path="f")
+    make({"f": "a\nthe user's\n"})
+    assert "changed since it was read" in await use.fails("file_write", **write)
+    await use("file_edit", path="f", old_text="a\n", new_text="c\n")
+    assert "changed since it was read" in await use.fails("file_write", **write)
+    await use("file_read", path="f", end_line=1)
+    assert "start_line=2" in await use.fails("file_write", **write)
+    assert (root / "f").read_text() == "c\nthe user's\n"
+
+    await use("file_read", path="f", start_line=2, end_line=2)
+    await use("file_write", **write)
+    assert (root / "f").read_text() == "new\n"
+
+
+async def test_the_models_own_changes_need_no_new_read(use, root):
+    await use("file_create", path="f", content="a\n")
+    await use("file_edit", path="f", old_text="a", new_text="b")
+    await use("file_write", path="./f", content="c\n")
+    await use("file_write", path="f", content="d\n")
+    assert (root / "f").read_text() == "d\n"
+
+
+async def test_an_edit_that_is_saved_while_a_write_waits_for_approval_stays(use, root, make):
+    make({"AGENTS.md": "Old"})
+    await use("file_read", path="AGENTS.md")
+    waiting = await use.asks("file_write", path="AGENTS.md", content="The model's")
+    make({"AGENTS.md": "The user's"})
+    assert "changed since it was read" in use.error(await use.decide(waiting))
+    assert (root / "AGENTS.md").read_text() == "The user's"
+
+
+@pytest.mark.parametrize(
+    ("name", "input"),
+    [
+        ("file_write", {"path": "f.py", "content": "g(1)"}),
+        ("file_edit", {"path": "f.py", "old_text": "f", "new_text": "g"}),
+        ("ast_grep_replace", {"pattern": "f($A)", "rewrite": "g($A)", "lang": "py", "dry_run": False}),
+    ],
+)
+async def test_an_edit_that_is_saved_during_a_call_stays(use, root, make, monkeypatch, name, input):
+    make({"f.py": "f(1)"})
+    await use("file_read", path="f.py")
+    monkeypatch.setattr("os.fsync", lambda _: make({"f.py": "f(2)"}))
+    assert "changed since it was read" in await use.fails(name, **input)
+    assert (root / "f.py").read_text() == "f(2)"
+
+
+async def test_a_later_agent_knows_what_its_conversation_has_read(toolkit_agent, project):
+    for name in "ab":
+        (project / name).write_text("Old")
+    async with toolkit_agent(
+        [[call("file_read", {"path": n}) for n in "ab"], "Read."], session_id="s"
+    ) as first:
+        await first.run("Read them.")
+    (project / "b").write_text("The user's")
+
+    writes = [call("file_write", {"path": name, "content": "New"}) for name in "ab"]
+    await toolkit_agent([writes, "Done."], session_id="s").run("Write them.")
+
+    assert [(project / name).read_text() for name in "ab"] == ["New", "The user's"]
+
+
+@pytest.mark.parametrize("writer", ["parent", "child"])
+async def test_a_read_by_one_of_a_family_lets_no_other_write(toolkit_agent, project, writer):
+    (project / "f").write_text("The user's")
+    read, write = call("file_read", {"path": "f"}), call("file_write", {"path": "f", "content": "New"})
+    spawn = call("spawn_agent", {"task": "Help."})
+    replies = [spawn, read, "Read.", write] if writer == "parent" else [read, spawn, write, "Tried."]
+    assert (await toolkit_agent([*replies, "Done."]).run("Go.")).text == "Done."
+    assert (project / "f").read_text() == "The user's"
 
 
 async def test_an_edit_needs_exactly_one_match(use, root, make):

@@ -97,6 +97,7 @@ async def test_links_and_absolute_paths_inside_the_workspace_work(equip, root, m
     (tmp_path / "alias").symlink_to(root)
     use = equip(Workspace(tmp_path / "alias"))
 
+    await use("file_read", path="real.txt")
     await use("file_write", path=str(tmp_path / "alias/link.txt"), content="new")
     assert (root / "link.txt").is_symlink()
     assert await use("file_read", path=str(root / "real.txt")) == "     1\tnew"

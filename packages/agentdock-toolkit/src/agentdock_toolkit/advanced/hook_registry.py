@@ -24,7 +24,7 @@ from agentdock import (
 )
 from agentdock_contracts import RunInfo
 
-from .calling import called
+from ..calling import called
 from .durations import DurationLike, positive_duration
 from .hooks import CALL_PREFIX, UNANSWERED, PendingHook, question_of
 

@@ -11,7 +11,8 @@ from typing import Any
 from agentdock import RefusedError
 from agentdock_contracts import Json, Part, TextPart, ToolCall, clean_text, text_of
 
-from .calling import called
+from ..calling import called
+from ..encoding import Encoding
 from .guards import Guard
 
 logger = logging.getLogger("agentdock.toolkit")
@@ -90,7 +91,8 @@ class Checker:
         if part.type != "file" or part.data is None or not _TEXT_FILE.match(part.media_type or ""):
             return part
         try:
-            text = b64decode(part.data).decode(errors="replace")
+            data = b64decode(part.data)
+            text = (Encoding.of(data) or Encoding()).decode(data, "replace")
         except ValueError:
             text = part.data
         if (passed := await self.text(text)) == text:

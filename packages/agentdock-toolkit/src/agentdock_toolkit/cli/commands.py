@@ -1,18 +1,21 @@
 """What each command does, once its arguments are read."""
 
+import errno
+import shutil
 import sys
-from collections.abc import Iterable
 from contextlib import AsyncExitStack, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
+from threading import Timer
 
-from agentdock import InvalidArgumentError, MemoryCheckpoint, Tool
+from agentdock import InvalidArgumentError, MemoryCheckpoint
 
 from ..agent import Agent, create_agent
 from ..config import load_config
+from ..encoding import Encoding
 from ..evals import Report, SuiteFile, load_suite
-from ..memory import memory_tools
+from ..memory import PROMPT_CHARS, Memory
 from ..models import resolve_model
 from ..settings import Config
 from ..trust import trust_config
@@ -20,18 +23,19 @@ from . import process
 from .client import Client
 from .options import Exit, Options
 from .review import describe, is_yes, show_box
-from .scratch import ScratchMemory
 from .terminal import Keyboard, attended, make_console, say
 from .text import harmless_json, revealed
 
 _MAX_INPUT_BYTES = 16 * 2**20
+_INPUT_NOTICE_SECONDS = 2
+_WAITING_FOR_INPUT = "Waiting for the end of standard input. To give none, add < /dev/null."
 _LEASE_SECONDS = 6
 """How long `--continue` may have to wait for a process that was killed."""
 
 
 def ask(options: Options, words: list[str], *, resume: bool, json: bool) -> Exit:
     chats = not words and not json and attended(make_console(stderr=False))
-    prompt = _prompt(words or ([] if sys.stdin.isatty() else ["-"]))
+    prompt = _prompt(words)
     if not (chats or prompt or resume):
         raise InvalidArgumentError(
             "Give a prompt, as an argument or on standard input. A chat needs a terminal."
@@ -90,13 +94,38 @@ def trust(workspace: Path, *, yes: bool) -> Exit:
 
 
 def _prompt(words: list[str]) -> str:
-    if "-" not in words:
+    """Standard input takes the place of a lone `-`. Without one, what is piped in follows the words."""
+    if "-" not in words and sys.stdin.isatty():
         return " ".join(words).strip()
-    data = sys.stdin.buffer.read(_MAX_INPUT_BYTES + 1)
+    place = [*words, "-"].index("-")
+    return "\n\n".join([" ".join(words[:place]), _standard_input(), " ".join(words[place + 1 :])]).strip()
+
+
+def _standard_input() -> str:
+    console = make_console(stderr=True)
+    # A slow command and a pipe that nobody will close look the same, and only waiting loses nothing.
+    notice = Timer(_INPUT_NOTICE_SECONDS, say, [console, _WAITING_FOR_INPUT])
+    if not sys.stdin.isatty():
+        notice.start()
+    try:
+        data = sys.stdin.buffer.read(_MAX_INPUT_BYTES + 1)
+    except OSError as error:
+        # nohup replaces a terminal with a file that can't be read.
+        if error.errno != errno.EBADF:
+            raise
+        return ""
+    finally:
+        notice.cancel()
     if len(data) > _MAX_INPUT_BYTES:
         raise InvalidArgumentError(f"Standard input has more than {_MAX_INPUT_BYTES:,} bytes.")
-    place, given = words.index("-"), data.decode("utf-8-sig", errors="replace")
-    return "\n\n".join([" ".join(words[:place]), given, " ".join(words[place + 1 :])]).strip()
+    if (encoding := Encoding.of(data)) is None:
+        raise InvalidArgumentError("Standard input isn't text: it holds NUL bytes.")
+    if encoding.encode(text := encoding.decode(data, "replace")) != data:
+        say(
+            console,
+            f"Standard input isn't valid {encoding.codec.upper()}, so some letters are sent as \ufffd.",
+        )
+    return text
 
 
 def _config(options: Options) -> Config:
@@ -105,19 +134,28 @@ def _config(options: Options) -> Config:
 
 
 def _agent(
-    options: Options, config: Config, checkpoint: MemoryCheckpoint | None = None, tools: Iterable[Tool] = ()
+    options: Options, config: Config, checkpoint: MemoryCheckpoint | None = None, home: Path | None = None
 ) -> Agent:
     return create_agent(
         name=options.name,
         instructions=options.instructions,
         workspace_root=options.workspace,
         model=options.tier,
-        tools=tools,
+        home=home,
+        # All of a terminal's agents work for one person.
+        share_preferences=True,
         max_steps=options.max_steps,
         config=config,
         checkpoint=checkpoint,
         lease_ttl=_LEASE_SECONDS,
     )
+
+
+def _copy_memory(source: Memory, copy: Memory) -> None:
+    copy.folder.mkdir(parents=True, exist_ok=True)
+    for kind in PROMPT_CHARS:
+        if (file := source.path(kind)).is_file():
+            shutil.copyfile(file, copy.path(kind))
 
 
 async def _report(options: Options, loaded: SuiteFile, only: str | None) -> Report:
@@ -134,8 +172,9 @@ async def _report(options: Options, loaded: SuiteFile, only: str | None) -> Repo
             scratch = stack.enter_context(TemporaryDirectory())
 
             def agent() -> Agent:
-                tools = memory_tools(ScratchMemory(memory, Path(mkdtemp(dir=scratch))))
-                return _agent(options, config, MemoryCheckpoint(), tools)
+                made = _agent(options, config, MemoryCheckpoint(), Path(mkdtemp(dir=scratch)))
+                _copy_memory(memory, made.memory)
+                return made
 
         elif not callable(agent):
             stack.push_async_callback(agent.close, 0)

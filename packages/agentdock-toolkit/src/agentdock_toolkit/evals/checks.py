@@ -10,7 +10,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from agentdock_contracts import InvalidArgumentError, Json, RunResult, ToolCall, Usage
 from agentdock_models import AgentDockModel
 
-from ..advanced.calling import called
+from ..calling import called
 
 _T = TypeVar("_T")
 Test: TypeAlias = Callable[[RunResult], bool | str | Awaitable[bool | str]]

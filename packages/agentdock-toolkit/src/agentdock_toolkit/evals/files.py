@@ -67,7 +67,8 @@ class _Case(_Strict):
 class _Suite(_Strict):
     name: str | None = None
     instructions: str | None = None
-    concurrency: int = Suite.concurrency
+    concurrency: int = 1
+    """These cases share one workspace, where two at once could spoil each other's results."""
     timeout: str | float | None = None
     cases: list[_Case]
 
@@ -75,14 +76,15 @@ class _Suite(_Strict):
 def load_suite(path: str | os.PathLike[str]) -> SuiteFile:
     """Read a `.yaml`, `.yml` or `.json` suite, or run a `.py` file that sets `suite` and perhaps `agent`."""
     file = Path(path)
-    if (kind := file.suffix) not in (".yaml", ".yml", ".json", ".py"):
+    if (kind := file.suffix.lower()) not in (".yaml", ".yml", ".json", ".py"):
         raise DocumentError(file, "a suite's name ends in .yaml, .yml, .json or .py.")
     if not file.exists():
         raise DocumentError(file, "there is no such file.")
     if kind == ".py":
         return _from_python(file)
-    parse = parse_json if kind == ".json" else parse_yaml
-    given = validated(_Suite, file, parse(file, read_document(file).text))
+    text = read_document(file).text
+    data = parse_json(file, text) if kind == ".json" else parse_yaml(file, text, prose=True)
+    given = validated(_Suite, file, data)
     cases = [_case(file, each) for each in given.cases]
     timeout = Suite.timeout if given.timeout is None else given.timeout
     try:

@@ -178,7 +178,7 @@ class _Attempt:
         options: dict[str, Any] = {"session_id": self._id, "abort_signal": abort}
         first: dict[str, Any] = {"run_id": self._id}
         if isinstance(agent, Agent):
-            await (conversation := agent.conversation()).init()
+            await (conversation := agent.conversation(self._id)).init()
             options["session_namespace"] = self._namespace
             first["system_prompt"] = conversation.get_system_prompt()
         result = await self._dock.run(case.prompt, case.context, **first, **options)

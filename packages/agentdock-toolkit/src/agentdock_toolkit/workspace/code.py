@@ -12,12 +12,13 @@ from pydantic import Field
 
 from agentdock import Tool, ToolCall, ToolContext, ToolError, tool
 
+from ..encoding import UNDECODED, Encoding
 from . import disk, ripgrep
 from .globs import Globs
 from .pages import MAX_CHARS
 from .paths import Workspace, check_positive
 from .rewriting import check_rewrite, rewritten
-from .text import Change, Encoding, cut, decode
+from .text import Change, cut, decode
 
 if TYPE_CHECKING:
     from ast_grep_py import SgNode
@@ -59,7 +60,6 @@ EXTENSIONS = {
 _ALIASES = {"c++": "cpp", "c#": "csharp", "golang": "go"} | {
     extension: language for language, extensions in EXTENSIONS.items() for extension in extensions.split()
 }
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _MISSING = (
     "This tool needs ast-grep. Install agentdock-toolkit with its `ast` extra, or `pip install ast-grep-py`."
 )
@@ -140,6 +140,11 @@ class _Parsed:
     encoding: Encoding
     matches: "list[SgNode]"
 
+    def changed_to(self, after: str) -> Change:
+        return Change(
+            target=self.target, name=self.name, before=self.text, after=after, encoding=self.encoding
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class Search:
@@ -177,15 +182,10 @@ class Search:
             elif len(file.matches) * max(map(len, file.text.split("\n"))) > _MAX_SCANNED_CHARS:
                 self.skipped.append(f"{file.name} has too many matches for the length of its lines.")
             elif (after := rewritten(file.text, file.matches, rewrite)) != file.text:
-                changes.append(
-                    Change(
-                        target=file.target,
-                        name=file.name,
-                        before=file.text,
-                        after=after,
-                        encoding=file.encoding,
-                    )
-                )
+                try:
+                    changes.append(file.changed_to(after))
+                except ToolError as error:
+                    self.skipped.append(str(error))
             if len(changes) > MAX_REWRITTEN_FILES:
                 raise ToolError(f"That would change over {MAX_REWRITTEN_FILES} files. Give fewer paths.")
         return changes
@@ -221,9 +221,7 @@ class Search:
             raise ToolError(_MISSING) from None
         try:
             # One character for each invalid byte keeps the offsets right.
-            return (
-                SgRoot(_SURROGATE.sub("\ufffd", text), self._language).root().find_all(pattern=self.pattern)
-            )
+            return SgRoot(UNDECODED.sub("\ufffd", text), self._language).root().find_all(pattern=self.pattern)
         except RuntimeError as error:
             cause = re.split(r"\n +\d+: ", str(error).partition("Stack backtrace")[0])[-1].strip()
             raise ToolError(f"The pattern isn't one piece of {self._language} code. {cause}") from None
@@ -232,7 +230,7 @@ class Search:
 def _apply(workspace: Workspace, changes: list[Change]) -> None:
     for index, change in enumerate(changes):
         try:
-            disk.write(workspace, change.target, change.encoding.encode(change.after))
+            disk.write(workspace, change.target, change.new_bytes, replacing=change.old_bytes)
         except ToolError as error:
             done = ", ".join(change.name for change in changes[:index]) or "none"
             raise ToolError(f"{error} Files changed before it: {done}.", outcome_unknown=index > 0) from None

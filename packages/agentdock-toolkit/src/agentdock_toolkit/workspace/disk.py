@@ -3,7 +3,7 @@
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from secrets import token_hex
@@ -45,15 +45,25 @@ def read(workspace: Workspace, target: Path, limit: int) -> bytes:
         return file.read()
 
 
-def write(workspace: Workspace, target: Path, data: bytes, *, new: bool = False) -> None:
+def write(workspace: Workspace, target: Path, data: bytes, *, replacing: bytes | None = None) -> None:
+    """Replace the file if it still holds `replacing`. With `None`, create it."""
+
+    def check_unchanged() -> None:
+        with reading(workspace, target) as file:
+            if file.read(len(replacing or b"") + 1) != replacing:
+                raise ToolError(f"{workspace.name(target)} has changed since it was read. Read it again.")
+
     with _parent(workspace, target, make=True) as (folder, name):
         if old := _status(folder, name):
             _check_regular(workspace, target, old)
-            if new:
+            if replacing is None:
                 raise ToolError(f"{workspace.name(target)} exists. Use file_edit or file_write to change it.")
             if not old.st_mode & 0o222:
                 raise ToolError(f"{workspace.name(target)} is read-only.")
-        _put(folder, name, data, old, new=new)
+        if replacing is None:
+            _put(folder, name, data, old, new=True)
+        else:
+            _put(folder, name, data, old, check=check_unchanged)
 
 
 @contextmanager
@@ -93,7 +103,15 @@ def _check_regular(workspace: Workspace, target: Path, status: os.stat_result) -
         raise ToolError(f"{name} is a pipe, a socket or a device, not a file.")
 
 
-def _put(folder: int, name: str, data: bytes, old: os.stat_result | None, *, new: bool = False) -> None:
+def _put(
+    folder: int,
+    name: str,
+    data: bytes,
+    old: os.stat_result | None,
+    *,
+    new: bool = False,
+    check: Callable[[], None] = lambda: None,
+) -> None:
     draft = f".{token_hex(8)}.tmp"
     descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666, dir_fd=folder)
     try:
@@ -105,6 +123,8 @@ def _put(folder: int, name: str, data: bytes, old: os.stat_result | None, *, new
                     os.fchown(descriptor, old.st_uid, old.st_gid)
                 os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
             os.fsync(descriptor)
+        # An editor takes no lock, so the check comes after the slow part.
+        check()
         # Unlike a rename, a link fails if someone else has just made the file.
         (os.link if new else os.replace)(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
     finally:

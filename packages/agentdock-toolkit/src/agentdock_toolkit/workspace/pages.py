@@ -3,11 +3,14 @@
 import asyncio
 import io
 import os
+from dataclasses import dataclass
 from typing import BinaryIO, TextIO
 
 from agentdock import ToolError
 
-from .text import SNIFFED_BYTES, Encoding
+from ..encoding import SNIFFED_BYTES, UNDECODED, Encoding
+from .text import not_valid
+from .versions import END
 
 MAX_LINES = 2000
 MAX_CHARS = 50_000
@@ -17,16 +20,30 @@ _MAX_SKIPPED = 1 << 22
 """How much of its long lines a page passes over in search of more lines."""
 
 
-def read_page(file: BinaryIO, *, first: int, last: int | None, column: int, signal: asyncio.Event) -> str:
+@dataclass(frozen=True)
+class Page:
+    text: str
+    stop: int
+    """The number of the first line that it doesn't show, or `END`."""
+
+
+def read_page(file: BinaryIO, *, first: int, last: int | None, column: int, signal: asyncio.Event) -> Page:
     if (encoding := Encoding.of(file.read(SNIFFED_BYTES))) is None:
-        return f"[A binary file of {os.fstat(file.fileno()).st_size:,} bytes.]"
+        return Page(f"[A binary file of {os.fstat(file.fileno()).st_size:,} bytes.]", first)
     file.seek(len(encoding.mark))
-    with io.TextIOWrapper(file, encoding.codec, errors="replace", newline="\n") as text:
-        _skip_to(text, first, column, signal)
-        if lines := _page(text, first, last, column):
-            return "\n".join(lines)
+    invalid = not_valid("The file", encoding)
+    with io.TextIOWrapper(file, encoding.codec, errors=encoding.errors, newline="\n") as text:
+        try:
+            _skip_to(text, first, column, signal)
+            lines, stop = _page(text, first, last, column)
+        except UnicodeDecodeError:
+            raise ToolError(invalid) from None
+    if lines:
+        shown, undecoded = UNDECODED.subn("\ufffd", "\n".join(lines))
+        warning = f"\n[{invalid} Each \ufffd stands for a byte that can't be shown. Don't copy it.]"
+        return Page(shown + warning if undecoded else shown, stop)
     if (first, column) == (1, 1):
-        return "[An empty file.]"
+        return Page("[An empty file.]", END)
     raise ToolError(f"The file ends before line {first}" + (f", column {column}." if column > 1 else "."))
 
 
@@ -44,13 +61,13 @@ def _skip_to(text: TextIO, line: int, column: int, signal: asyncio.Event) -> Non
         column -= len(piece)
 
 
-def _page(text: TextIO, number: int, last: int | None, column: int) -> list[str]:
+def _page(text: TextIO, number: int, last: int | None, column: int) -> tuple[list[str], int]:
     lines: list[str] = []
     size = skipped = 0
     width = MAX_CHARS if column > 1 else MAX_LINE_CHARS
     while (last is None or number <= last) and (piece := text.readline(width + 2)):
         if len(lines) == MAX_LINES or size >= MAX_CHARS or skipped >= _MAX_SKIPPED:
-            return [*lines, f"[Cut here. Continue with start_line={number}.]"]
+            return [*lines, f"[Cut here. Continue with start_line={number}.]"], number
         line = piece.removesuffix("\n").removesuffix("\r")
         if len(line) > width:
             line = f"{line[:width]} [Cut. Continue with start_line={number}, start_column={column + width}.]"
@@ -58,7 +75,8 @@ def _page(text: TextIO, number: int, last: int | None, column: int) -> list[str]
         size += len(lines[-1]) + 1
         while piece and not piece.endswith("\n"):
             if skipped >= _MAX_SKIPPED:
-                return [*lines, f"[Cut here. Any further lines follow from start_line={number + 1}.]"]
+                number += 1
+                return [*lines, f"[Cut here. Any further lines follow from start_line={number}.]"], number
             skipped += len(piece := text.readline(_CHUNK))
         number, column, width = number + 1, 1, MAX_LINE_CHARS
-    return lines
+    return lines, number if text.read(1) else END

@@ -14,12 +14,12 @@ from pydantic import Field
 
 from agentdock import Tool, ToolContext, ToolError, tool
 
+from ..encoding import SNIFFED_BYTES, Encoding
 from . import disk, ripgrep
 from .files import Positive
 from .globs import Globs
 from .pages import MAX_CHARS
 from .paths import Workspace, check_positive
-from .text import SNIFFED_BYTES, Encoding
 
 MAX_COLUMNS = 500
 _LONG_LINE = re.compile(r" \[\.\.\. (?:omitted end of long line|\d+ more match(?:es)?)\]$")

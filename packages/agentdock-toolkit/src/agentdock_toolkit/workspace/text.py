@@ -1,48 +1,20 @@
 """Files as text that turns back into the same bytes, and changes to them."""
 
-import codecs
 import difflib
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
 
 from agentdock import ToolError
 
-SNIFFED_BYTES = 8192
+from ..encoding import UNDECODED, Encoding
+
 _COMPARED_LINES = 1000
 _MAX_WINDOWS = 20
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Encoding:
-    mark: bytes = b""
-    codec: str = "utf-8"
-
-    @classmethod
-    def of(cls, data: bytes) -> Self | None:
-        """The encoding of a file that starts with these bytes, or `None` if it is binary."""
-        for mark, codec in _MARKS.items():
-            if data.startswith(mark):
-                return cls(mark=mark, codec=codec)
-        return None if b"\0" in data[:SNIFFED_BYTES] else cls()
-
-    def decode(self, data: bytes) -> str:
-        return data[len(self.mark) :].decode(self.codec, self._errors)
-
-    def encode(self, text: str) -> bytes:
-        return self.mark + text.encode(self.codec, self._errors)
-
-    @property
-    def _errors(self) -> str:
-        return "surrogateescape" if self.codec == "utf-8" else "surrogatepass"
+_LINE = re.compile(r"[^\n]*\n|[^\n]+")
+# In Shift JIS, GBK and Big5, the second byte of a character can look like ASCII.
+_NOT_ASCII = re.compile(r"[^\0-\x7f][@-~]?")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +25,21 @@ class Change:
     name: str
     before: str | None
     after: str
-    encoding: Encoding = Encoding()
+    encoding: Encoding = field(default_factory=Encoding)
+
+    def __post_init__(self) -> None:
+        if self.before is None or not UNDECODED.search(self.before):
+            return
+        if not {*_NOT_ASCII.findall(self.after)} <= {*_NOT_ASCII.findall(self.before)}:
+            raise ToolError(f"{not_valid(self.name, self.encoding)} Only ASCII text can be changed in it.")
+
+    @property
+    def old_bytes(self) -> bytes | None:
+        return None if self.before is None else self.encoding.encode(self.before)
+
+    @property
+    def new_bytes(self) -> bytes:
+        return self.encoding.encode(self.after)
 
     def diff(self) -> str:
         old, new = _lines(self.before or ""), _lines(self.after)
@@ -68,7 +54,11 @@ def decode(data: bytes, name: str) -> tuple[str, Encoding]:
     try:
         return encoding.decode(data), encoding
     except UnicodeDecodeError:
-        raise ToolError(f"{name} is not valid {encoding.codec}.") from None
+        raise ToolError(not_valid(name, encoding)) from None
+
+
+def not_valid(name: str, encoding: Encoding) -> str:
+    return f"{name} isn't valid {encoding.codec.upper()}, so it has another encoding or is damaged."
 
 
 def replace_once(text: str, old: str, new: str) -> str:
@@ -93,7 +83,23 @@ def line_ending(text: str, offset: int) -> str:
     """How the line at an offset ends, or else the line before it."""
     end = text.find("\n", offset)
     end = text.rfind("\n") if end < 0 else end
+    if end < 0:
+        return "\r" if "\r" in text else "\n"
     return "\r\n" if end > 0 and text[end - 1] == "\r" else "\n"
+
+
+def with_line_ends(before: str, after: str) -> str:
+    """`after`, with the line ends of `before`. If those are mixed, each line that stays keeps its own."""
+    if "\n" not in before and "\r" not in before:
+        return after
+    plain = after.replace("\r\n", "\n")
+    if before.count("\r\n") in (0, before.count("\n")):
+        return plain.replace("\n", line_ending(before, 0))
+    old, new, lines = _LINE.findall(before), _LINE.findall(plain), list[str]()
+    for kind, i, j, k, m in _Matcher([line.replace("\r\n", "\n") for line in old], new).get_opcodes():
+        ending = line_ending("".join(old[max(i - 1, 0) : i + 1]), len(old[i - 1]) if i else 0)
+        lines += old[i:j] if kind == "equal" else [line.replace("\n", ending) for line in new[k:m]]
+    return "".join(lines)
 
 
 def cut(text: str, limit: int, advice: str) -> str:
