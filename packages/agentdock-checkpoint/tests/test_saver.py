@@ -263,6 +263,12 @@ async def test_a_small_pause_takes_one_operation_to_store_and_one_to_read():
     assert adapter.operations == 3
 
 
+async def test_deleting_a_thread_that_does_not_exist_takes_one_operation():
+    adapter = Metered()
+    await adapter.saver.adelete_thread("t")
+    assert adapter.operations == 1
+
+
 @pytest.mark.parametrize(
     "operation",
     [

@@ -13,18 +13,17 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypedDict
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import pytest
 from langchain_core.documents import Document
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, RemoveMessage
-from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command, Interrupt, Overwrite, Send, interrupt
 from pydantic import BaseModel, Field, create_model, field_validator
 
 from agentdock_checkpoint import CheckpointError, MemoryCheckpoint
-from agentdock_checkpoint.saver import CheckpointSaver
 
 CONFIG = {"configurable": {"thread_id": "t"}}
 
@@ -89,7 +88,22 @@ async def test_plain_data_and_the_frameworks_types_need_no_permission(value):
 
 
 async def test_a_messages_text_is_stored_as_text():
-    assert await round_trip([AIMessage("hi").text, "\ud800"], MemoryCheckpoint().saver) == ["hi", "?"]
+    assert await round_trip([AIMessage("hi").text], MemoryCheckpoint().saver) == ["hi"]
+
+
+async def test_half_of_an_emoji_is_kept_wherever_it_is():
+    half = "a\ud83d"
+    value = [half, {half: (half,)}, Path(half), AIMessage(half), AIMessage(half).text]
+    assert await round_trip(value, MemoryCheckpoint().saver) == value
+
+
+async def test_a_time_keeps_its_zone_so_that_a_week_later_is_the_same_hour():
+    nine = datetime(2026, 3, 25, 9, tzinfo=ZoneInfo("Europe/Paris"))
+    repeated = datetime(2026, 10, 25, 2, 30, fold=1, tzinfo=nine.tzinfo)
+    value = [nine, repeated, repeated.replace(tzinfo=None)]
+    found = await round_trip(value, MemoryCheckpoint().saver)
+    assert found[0] + timedelta(days=7) == nine + timedelta(days=7)
+    assert repr(found) == repr(value)
 
 
 async def test_allowed_classes_come_back_whole_and_are_not_validated_twice():
@@ -136,14 +150,6 @@ def test_a_value_that_contains_itself_is_refused(wrap):
     value.append(wrap(value))
     with pytest.raises(CheckpointError, match=r"(?i)recursion"):
         MemoryCheckpoint().saver.serde.dumps_typed(value)
-
-
-async def test_another_serializer_can_be_supplied_and_its_data_is_not_misread():
-    adapter = MemoryCheckpoint()
-    theirs = CheckpointSaver(adapter.store, serde=JsonPlusSerializer())
-    assert await round_trip((1, 2), theirs) == [1, 2]
-    with pytest.raises(CheckpointError, match="another serializer"):
-        await adapter.saver.aget_tuple(CONFIG)
 
 
 async def test_a_transcript_channel_is_refused():

@@ -8,6 +8,7 @@ except ModuleNotFoundError as error:
         "wheel folder or git URL as this package."
     ) from error
 
+from .langgraph_format import langgraph_serializer
 from .saver import CheckpointSaver
 
-__all__ = ["CheckpointSaver"]
+__all__ = ["CheckpointSaver", "langgraph_serializer"]

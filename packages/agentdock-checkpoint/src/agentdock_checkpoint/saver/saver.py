@@ -19,10 +19,11 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from ..documents import make_key
 from ..store import Store
+from .classes import Name
 from .layout import EntryStore
 from .lineage import copy_thread, drop_runs, keep_latest
 from .loops import LoopRunner
-from .serializer import Name, Serializer
+from .serializer import Serializer
 from .threads import Threads
 
 _PAGE = 25

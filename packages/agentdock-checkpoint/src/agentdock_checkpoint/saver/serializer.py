@@ -4,14 +4,12 @@ LangGraph's own serializer answers a class that it may not revive with that clas
 a pydantic model holds, so it is used only for values that hold no others.
 """
 
-import dataclasses
 import ipaddress
 import re
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterable
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
-from enum import Enum
 from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,21 +17,22 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import ormsgpack
-from langchain_core import messages
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
-from pydantic import BaseModel
 
 from ..errors import CheckpointError
-
-Name = tuple[str, ...]
-"""A class's module and name."""
+from .classes import BUILT_IN, LoadedDataClasses, Name, name_of, put_together, take_apart
+from .langgraph_format import STRICT, revive_extension
+from .langgraph_internals import TRANSCRIPT_TYPES, listed_classes
 
 _T = TypeVar("_T")
 _FORMAT = "agentdock"
-_LEAF, _COLLECTION, _INTEGER, _INSTANCE = range(4)
+_LEAF, _COLLECTION, _INTEGER, _INSTANCE, _TEXT, _BROKEN_PATH, _DATETIME = range(7)
+_PATH = type(Path())
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _OPTIONS = (
-    ormsgpack.OPT_REPLACE_SURROGATES
-    | ormsgpack.OPT_PASSTHROUGH_BIG_INT
+    ormsgpack.OPT_PASSTHROUGH_BIG_INT
     | ormsgpack.OPT_PASSTHROUGH_DATACLASS
     | ormsgpack.OPT_PASSTHROUGH_DATETIME
     | ormsgpack.OPT_PASSTHROUGH_ENUM
@@ -42,34 +41,20 @@ _OPTIONS = (
     | ormsgpack.OPT_PASSTHROUGH_UUID
 )
 _LEAVES = {
-    *(date, datetime, time, timedelta, timezone, ZoneInfo, Decimal, UUID, re.Pattern, type(Path())),
+    *(date, datetime, time, timedelta, timezone, ZoneInfo, Decimal, UUID, re.Pattern, _PATH),
     *(ipaddress.IPv4Address, ipaddress.IPv4Interface, ipaddress.IPv4Network),
     *(ipaddress.IPv6Address, ipaddress.IPv6Interface, ipaddress.IPv6Network),
 }
 _COLLECTIONS: dict[str, type] = {
     kind.__name__: kind for kind in (dict, tuple, set, frozenset, deque, OrderedDict, Counter)
 }
-_SEND = ("langgraph.types", "Send")
-_BUILT_IN: list[Name] = [
-    _SEND,
-    *[("langgraph.types", name) for name in ("Command", "Interrupt", "Overwrite", "TimeoutPolicy")],
-    ("langgraph.checkpoint.serde.types", "_DeltaSnapshot"),
-    ("langchain_core.documents.base", "Document"),
-    *[
-        (getattr(messages, name).__module__, name)
-        for role in ("AI", "Base", "Chat", "Function", "Human", "System", "Tool")
-        for name in (f"{role}Message", f"{role}MessageChunk")
-    ],
-    (messages.RemoveMessage.__module__, "RemoveMessage"),
-]
 
 
 class Serializer:
     """Stores plain data, and instances of the classes that it was told of. Data never chooses a class."""
 
-    def __init__(self, allowed: Iterable[type | Name] = _BUILT_IN) -> None:
-        self._allowed = {_name(entry) if isinstance(entry, type) else entry: entry for entry in allowed}
-        self._leaves = JsonPlusSerializer(allowed_msgpack_modules=None)
+    def __init__(self, allowed: Iterable[type | Name] = BUILT_IN) -> None:
+        self._allowed = {name_of(entry) if isinstance(entry, type) else entry: entry for entry in allowed}
 
     def allow(self, classes: Iterable[type | Name]) -> "Serializer":
         return Serializer([*self._allowed.values(), *classes])
@@ -78,66 +63,84 @@ class Serializer:
         try:
             return _FORMAT, self._pack(obj, walk=False)
         except CheckpointError:
-            # A key that isn't text is rare, and finding one takes a walk in Python. Other faults recur.
+            # What `_mark` finds is rare, and finding it takes a walk in Python. Other faults recur.
             return _FORMAT, self._pack(obj, walk=True)
 
     def loads_typed(self, data: tuple[str, bytes]) -> Any:
-        if data[0] != _FORMAT:
-            raise CheckpointError(f"A value was stored by another serializer, as {data[0]!r}.")
-        return self._unpack(data[1])
+        if data[0] == _FORMAT:
+            return _unpack(
+                data[1], lambda code, inner: self._revive(code, self.loads_typed((_FORMAT, inner)))
+            )
+        if data[0] == "msgpack":
+            return self._read_langgraphs(data[1])
+        return load(STRICT, *data)
 
     def _pack(self, value: Any, *, walk: bool) -> bytes:
         return _convert(
-            lambda hook: ormsgpack.packb(_pair_up(value) if walk else value, default=hook, option=_OPTIONS),
+            lambda hook: ormsgpack.packb(_mark(value) if walk else value, default=hook, option=_OPTIONS),
             lambda item: self._extend(item, walk=walk),
             failure="A value can't be stored",
         )
 
-    def _unpack(self, data: bytes) -> Any:
-        return _convert(
-            lambda hook: ormsgpack.unpackb(data, ext_hook=hook),
-            lambda code, inner: self._revive(code, self._unpack(inner)),
-            failure="A stored value can't be read",
+    def _read_langgraphs(self, data: bytes) -> Any:
+        return _unpack(
+            data,
+            lambda code, inner: revive_extension(code, inner, self._read_langgraphs, self._find),
+            option=ormsgpack.OPT_NON_STR_KEYS,
         )
 
     def _extend(self, value: Any, *, walk: bool) -> Any:
         def tagged(code: int, state: Any) -> ormsgpack.Ext:
             return ormsgpack.Ext(code, self._pack(state, walk=walk))
 
-        kind, name = type(value), _name(type(value))
+        kind, name = type(value), name_of(type(value))
         if name in self._allowed and self._find(name) is kind:
-            return tagged(_INSTANCE, [*name, _take_apart(value)])
+            return tagged(_INSTANCE, [*name, take_apart(value)])
         if kind is _Pairs:
             return tagged(_COLLECTION, ["dict", list(value)])
         if _COLLECTIONS.get(kind.__name__) is kind:
             items = dict(value) if isinstance(value, dict) else list(value)
             return tagged(_COLLECTION, [kind.__name__, items, *([value.maxlen] if kind is deque else [])])
+        if kind is _BrokenText:
+            return tagged(_TEXT, value.encode(errors="surrogatepass"))
+        if kind is _PATH and _SURROGATE.search(str(value)):
+            return tagged(_BROKEN_PATH, _BrokenText(value))
+        if kind is datetime and _needs_more_than_offset(value):
+            return tagged(_DATETIME, [value.replace(tzinfo=None).isoformat(), value.tzinfo, value.fold])
+        if name == ("numpy", "ndarray") and value.dtype.kind in "OV":
+            raise CheckpointError(
+                "The saver can't store a NumPy array of objects or records. Use `tolist()`."
+            )
         if kind in _LEAVES or name == ("numpy", "ndarray"):
-            return tagged(_LEAF, self._leaves.dumps_typed(value)[1])
+            return tagged(_LEAF, STRICT.dumps_typed(value)[1])
         if kind is int:
             return tagged(_INTEGER, hex(value))
         if isinstance(value, BaseException):
             return repr(value)  # LangGraph records a failed task this way, and expects text back.
-        if name[0].startswith(("langchain_core.", "langgraph.")):
+        if isinstance(value, TRANSCRIPT_TYPES):
+            raise CheckpointError("This saver doesn't store a TranscriptChannel. Use a DeltaChannel.")
+        if name[0].startswith(("langchain_core.", "langgraph.")) and isinstance(value, str | dict):
             # The frameworks hand out their own subclasses, such as `message.text`, in place of plain data.
-            if isinstance(value, str):
-                return "".join([value, ""])
-            if isinstance(value, dict):
-                return _pair_up(dict(value)) if walk else dict(value)
-            if name[1].startswith("_Transcript"):
-                raise CheckpointError("This saver doesn't store a TranscriptChannel. Use a DeltaChannel.")
+            plain = "".join([value, ""]) if isinstance(value, str) else dict(value)
+            return _mark(plain) if walk else plain
         raise _refusal(name)
 
     def _revive(self, code: int, state: Any) -> Any:
         if code == _INSTANCE:
-            return _put_together(self._find((state[0], state[1])), state[2])
+            return put_together(self._find((state[0], state[1])), state[2])
         if code == _COLLECTION:
             return _COLLECTIONS[state[0]](*state[1:])
         if code == _LEAF:
-            return self._leaves.loads_typed(("msgpack", state))
+            return STRICT.loads_typed(("msgpack", state))
         if code == _INTEGER:
             return int(state, 16)
-        raise CheckpointError(f"A stored value has the unknown kind {code}.")
+        if code == _TEXT:
+            return state.decode(errors="surrogatepass")
+        if code == _BROKEN_PATH:
+            return Path(state)
+        if code == _DATETIME:
+            return datetime.fromisoformat(state[0]).replace(tzinfo=state[1], fold=state[2])
+        raise CheckpointError(f"A stored value has the unknown kind {code}. Upgrade agentdock-checkpoint.")
 
     def _find(self, name: Name) -> Any:
         entry = self._allowed.get(name)
@@ -146,18 +149,69 @@ class Serializer:
         return entry if isinstance(entry, type) else getattr(import_module(name[0]), name[1])
 
 
+class _WithLangGraphsRules(Serializer):
+    """Reads our format for LangGraph's serializer: the classes on its list, or else loaded data classes."""
+
+    def __init__(self, serde: JsonPlusSerializer) -> None:
+        listed = listed_classes(serde)
+        super().__init__([*BUILT_IN, *(listed or ())])
+        self._also = LoadedDataClasses() if listed is None else ()
+
+    def _find(self, name: Name) -> Any:
+        if name not in self._allowed and name not in self._also:
+            raise CheckpointError(
+                f"The saver isn't allowed to revive {'.'.join(name)}. Import that class first. If the "
+                "serializer has `allowed_msgpack_modules`, list it there."
+            )
+        return getattr(import_module(name[0]), name[1])
+
+
+def load(serde: SerializerProtocol, kind: str, data: bytes) -> Any:
+    """A stored value. A thread may hold values from our serializer and LangGraph's, so each reads both."""
+    if kind == _FORMAT:
+        inner = serde.serde if isinstance(serde, EncryptedSerializer) else serde
+        serde = _WithLangGraphsRules(inner) if isinstance(inner, JsonPlusSerializer) else serde
+    try:
+        return serde.loads_typed((kind, data))
+    except NotImplementedError:
+        raise CheckpointError(
+            f"A value was stored by another serializer, as {kind!r}. Read it with the `serde` that wrote it."
+        ) from None
+
+
+class _BrokenText(str):
+    """Text with a lone surrogate, such as half of an emoji, which MessagePack's text can't hold."""
+
+
 class _Pairs(list[list[Any]]):
     """A dict with a key that isn't text. ormsgpack would turn a UUID, date or enum there into a string."""
 
 
-def _pair_up(value: Any) -> Any:
+def _mark(value: Any) -> Any:
+    """The value with `_BrokenText` and `_Pairs` in place of what ormsgpack can't take."""
+    if type(value) is str:
+        return _BrokenText(value) if _SURROGATE.search(value) else value
     if type(value) is list:
-        return [_pair_up(item) for item in value]
+        return [_mark(item) for item in value]
     if type(value) is not dict:
         return value
-    if all(type(key) is str for key in value):
-        return {key: _pair_up(item) for key, item in value.items()}
+    if all(type(key) is str and not _SURROGATE.search(key) for key in value):
+        return {key: _mark(item) for key, item in value.items()}
     return _Pairs(map(list, value.items()))
+
+
+def _needs_more_than_offset(moment: datetime) -> bool:
+    """With only its offset, a time in a named zone would be an hour out after adding days across a change."""
+    zone = moment.tzinfo
+    return bool(moment.fold) if zone is None else type(zone) is ZoneInfo and zone.key is not None
+
+
+def _unpack(data: bytes, revive: Callable[[int, bytes], Any], *, option: int | None = None) -> Any:
+    return _convert(
+        lambda hook: ormsgpack.unpackb(data, ext_hook=hook, option=option),
+        revive,
+        failure="A stored value can't be read",
+    )
 
 
 def _convert(run: Callable[[Callable[..., Any]], _T], hook: Callable[..., Any], *, failure: str) -> _T:
@@ -180,67 +234,8 @@ def _convert(run: Callable[[Callable[..., Any]], _T], hook: Callable[..., Any], 
         raise CheckpointError(f"{failure}: {cause}") from cause
 
 
-def _name(kind: type) -> Name:
-    return kind.__module__, kind.__name__
-
-
 def _refusal(name: Name) -> CheckpointError:
     return CheckpointError(
         f"The saver isn't allowed to store or revive {'.'.join(name)}. If it is a pydantic model, dataclass, "
         f"enum or named tuple, compile the graph with `saver.allow({name[1]})`. Otherwise use plain data."
     )
-
-
-def _take_apart(value: Any) -> Any:
-    if isinstance(value, BaseModel):
-        fields = {name: item for name, item in vars(value).items() if name in type(value).model_fields}
-        return [fields, value.model_extra, list(value.model_fields_set), value.__pydantic_private__]
-    if isinstance(value, Enum):
-        return value.value
-    if dataclasses.is_dataclass(value):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return getattr(value, "__dict__", {}) | fields
-    if isinstance(value, tuple) and hasattr(value, "_asdict"):
-        return value._asdict()
-    if _name(type(value)) == _SEND:
-        return {"node": value.node, "arg": value.arg, "timeout": value.timeout}
-    raise CheckpointError(f"{type(value).__name__} isn't a pydantic model, dataclass, enum or named tuple.")
-
-
-def _put_together(kind: Any, state: Any) -> Any:
-    """Validators and `__post_init__` don't run again, since they could change the value a second time."""
-    if issubclass(kind, BaseModel):
-        fields, extra, given, private = state
-        for name in kind.model_fields.keys() - fields.keys():
-            if kind.model_fields[name].is_required():
-                raise _outgrown(kind, name)
-            fields[name] = kind.model_fields[name].get_default(
-                call_default_factory=True, validated_data=fields
-            )
-        model = kind.__new__(kind)
-        model.__setstate__(
-            {
-                "__dict__": fields,
-                "__pydantic_extra__": extra,
-                "__pydantic_fields_set__": set(given),
-                "__pydantic_private__": private,
-            }
-        )
-        return model
-    if issubclass(kind, Enum):
-        return kind(state)
-    if not dataclasses.is_dataclass(kind):
-        return kind(**state)
-    instance: Any = object.__new__(kind)  # type: ignore[arg-type]
-    for field in dataclasses.fields(kind):
-        if field.name not in state:
-            if field.default is field.default_factory:  # Both are MISSING.
-                raise _outgrown(kind, field.name)
-            state[field.name] = field.default_factory() if callable(field.default_factory) else field.default
-    for name, item in state.items():
-        object.__setattr__(instance, name, item)
-    return instance
-
-
-def _outgrown(kind: Any, field: str) -> CheckpointError:
-    return CheckpointError(f"A stored {kind.__name__} has no {field!r}. Give that field a default.")

@@ -20,6 +20,7 @@ from ..documents import make_key
 from .entries import Address, Snapshot, Step, Task, Value, Write
 from .layout import Chunks, EntryStore, split, tag_of
 from .lineage import channel_history
+from .serializer import load
 
 _INLINE_VALUE_BYTES = 256
 """A channel's value up to this size is repeated in each checkpoint, which costs less than pointing at it."""
@@ -168,7 +169,7 @@ class Threads:
 
     def _load(self, value: Value, chunks: Chunks) -> Any:
         data = value.data if isinstance(value.data, bytes) else b"".join([chunks[id] for id in value.data])
-        return self._serde.loads_typed((value.type, data))
+        return load(self._serde, value.type, data)
 
 
 def _merge_tasks(old: Task, new: Task) -> Task:
