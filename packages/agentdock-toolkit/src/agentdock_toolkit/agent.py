@@ -27,7 +27,7 @@ from .progress import progress_tools
 from .prompt import system_prompt
 from .settings import Config, Tier
 from .skills import skill_tools
-from .subagents import FamilyOptions, subagent_tools
+from .subagents import InheritedOptions, subagent_tools
 from .workspace import Browser, Shell, Workspace, code_tools, file_tools, search_tools
 
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ def create_agent(
     if not isinstance(model, AgentDockModel):
         model = resolve_model("standard" if model is None else model, config=config)
     model = model if reflection is None else reflecting(model, reflection)
-    family: FamilyOptions = {
+    inherited: InheritedOptions = {
         "context_management": _SUMMARIZING if context_management is None else context_management,
         "screen": guardrails.screen if guardrails else None,
         "tracing": tracing,
@@ -103,7 +103,7 @@ def create_agent(
     shell, browser = _shell(workspace, config), _browser(workspace, config)
     own, built_in = ToolRegistry(tools).get_tools(), _built_in(workspace, memory, config, shell, browser)
     built_in += subagent_tools(
-        model, _merged(built_in, own), system_prompt=lambda: read_prompt()[0], **family
+        model, _merged(built_in, own), system_prompt=lambda: read_prompt()[0], **inherited
     )
     dock = AgentDock(
         model,
@@ -116,7 +116,7 @@ def create_agent(
             "session_namespace": project_key(name, workspace.root),
         },
         lease_ttl=lease_ttl,
-        **family,
+        **inherited,
     )
     resources = AsyncExitStack()
     resources.push_async_callback(shell.close)

@@ -1,6 +1,5 @@
 """One conversation of an agent."""
 
-import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
@@ -17,6 +16,7 @@ from agentdock import (
     RunResult,
     Tool,
 )
+from agentdock_checkpoint.coordination import in_thread
 from agentdock_contracts import Decisions, Prompt, ResumeOptions, RunInfo
 
 from .advanced.hook_registry import HookRegistry
@@ -64,13 +64,13 @@ class Conversation:
     async def init(self) -> None:
         """Read memory and skills, open the database and watch hooks' timeouts. A run does so too."""
         if self._prompt is None:
-            self._adopt(*await asyncio.to_thread(self._read))
+            self._set_prompt(*await in_thread(self._read))
         self._shared.memory.context_shown[self.session_id] = self._context_note
         await self._shared.open()
 
     def get_system_prompt(self) -> str:
         """The prompt, with memory and skills. It is read once, so that the provider can cache it."""
-        return self._adopt(*self._read()) if self._prompt is None else self._prompt
+        return self._set_prompt(*self._read()) if self._prompt is None else self._prompt
 
     def get_tool_names(self) -> list[str]:
         """The built-in tools' names, then those of your own."""
@@ -139,7 +139,7 @@ class Conversation:
         await self.init()
         if self._shared.watching:
             # The prompt would otherwise cancel a run whose hook is overdue, or find the session busy.
-            await self.hooks.catch_up(self.session_id)
+            await self.hooks.wait_for_timeouts(self.session_id)
         return {"system_prompt": self._prompt, **options}
 
     async def _unfinished(self) -> tuple[str, list[Any]]:
@@ -156,7 +156,7 @@ class Conversation:
             note = read_document(self._shared.memory.path("context"))
         return note, *self._shared.read_prompt()
 
-    def _adopt(self, context_note: Document, prompt: str, notices: list[str]) -> str:
+    def _set_prompt(self, context_note: Document, prompt: str, notices: list[str]) -> str:
         if self._prompt is None:
             self._context_note, self._prompt = context_note, prompt
             self._notify(*notices)

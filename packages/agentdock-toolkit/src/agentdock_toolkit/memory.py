@@ -9,8 +9,8 @@ from weakref import WeakValueDictionary
 from pydantic import Field
 
 from agentdock import Tool, ToolCall, ToolContext, ToolError, tool
+from agentdock_checkpoint.coordination import in_thread
 
-from .calling import called
 from .documents import Document, DocumentError, find_file, read_document, unix_lines
 from .entries import Entry, as_item, read_entries, without
 from .home import home_folder, project_key
@@ -178,7 +178,7 @@ async def _replace_context(memory: Memory, ctx: ToolContext, summary: str) -> No
         return old if unseen else summary
 
     with told_to_model():
-        text: str = await called(lambda: edit(file, replace, home=memory.home))
+        text = await in_thread(edit, file, replace, home=memory.home)
     await note_read(ctx, file, version_of(text.encode()))
     if text != summary:
         raise ToolError(

@@ -1,10 +1,10 @@
 """`spawn_agent`: a task for a child agent with a conversation of its own."""
 
-import asyncio
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Literal, TypedDict, Unpack
 
 from agentdock import AgentDock, ContextManagement, InvalidArgumentError, Screen, Tool, ToolContext, tool
+from agentdock_checkpoint.coordination import in_thread
 from agentdock_contracts import Json
 from agentdock_models import AgentDockModel
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _MAX_DEPTH = 2
 
 
-class FamilyOptions(TypedDict, total=False):
+class InheritedOptions(TypedDict, total=False):
     """The arguments of `AgentDock` that a child should have too."""
 
     context_management: ContextManagement | None
@@ -30,13 +30,13 @@ def subagent_tools(
     tools: Iterable[Tool],
     *,
     system_prompt: str | Callable[[], str] = "",
-    **options: Unpack[FamilyOptions],
+    **options: Unpack[InheritedOptions],
 ) -> list[Tool]:
     """`spawn_agent`, whose children have this model and these tools, and the limits of the calling run.
 
     A function as `system_prompt` is called in a thread for each child.
     """
-    if unknown := options.keys() - FamilyOptions.__optional_keys__:
+    if unknown := options.keys() - InheritedOptions.__optional_keys__:
         raise InvalidArgumentError(f"{min(unknown)!r} is not an option of subagent_tools.")
     shared = list(tools)
 
@@ -58,7 +58,7 @@ def subagent_tools(
                 role: The kind of work.
                 context: What it needs to know. It doesn't see this conversation.
             """
-            base = system_prompt if isinstance(system_prompt, str) else await asyncio.to_thread(system_prompt)
+            base = system_prompt if isinstance(system_prompt, str) else await in_thread(system_prompt)
             child = AgentDock(
                 model,
                 tools=[*shared, *([spawner(depth + 1)] if depth < _MAX_DEPTH else [])],

@@ -215,11 +215,17 @@ async def test_a_prompt_is_in_no_file_as_it_was_typed(toolkit_agent, home, actio
 def test_a_guard_that_hangs_doesnt_keep_the_process_alive():
     script = """
 import asyncio, threading
-from agentdock_toolkit.calling import called
-try:
-    asyncio.run(asyncio.wait_for(called(threading.Event().wait), 0.01))
-except TimeoutError:
-    pass
+from agentdock import AgentDock
+from agentdock_models import ScriptedModel
+from agentdock_toolkit.advanced import Guardrails, custom_guard
+
+guardrails = Guardrails(input=[custom_guard("stuck", lambda _: threading.Event().wait())], timeout=0.01)
+
+async def main():
+    async with AgentDock(ScriptedModel([]), screen=guardrails.screen) as agent:
+        assert (await agent.run("Hi", session_id="s")).error_code == "guardrail_failed"
+
+asyncio.run(main())
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
 

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextvars import Context
 from datetime import UTC, datetime
 from typing import Any, Protocol, Self, TypeAlias
 
@@ -22,9 +21,9 @@ from agentdock import (
     RunResult,
     SessionBusyError,
 )
+from agentdock_checkpoint.coordination import Tasks, call
 from agentdock_contracts import RunInfo
 
-from ..calling import called
 from .durations import DurationLike, positive_duration
 from .hooks import CALL_PREFIX, UNANSWERED, PendingHook, question_of
 
@@ -60,6 +59,7 @@ class HookRegistry:
         self._context_for = context_for
         self._namespace = namespace
         self._poll_interval = poll_interval
+        self._tasks = Tasks(logger)
         self._watchers: list[asyncio.Task[None]] = []
         self._firing = asyncio.Lock()
         self._fired: dict[str, asyncio.Task[RunResult]] = {}
@@ -107,7 +107,7 @@ class HookRegistry:
         runs, _ = await self._fire_due()
         return [await asyncio.shield(run) for run in runs]
 
-    async def catch_up(self, session_id: str) -> None:
+    async def wait_for_timeouts(self, session_id: str) -> None:
         """Wait for a look at the timeouts that has begun, and for this session's run if one continued it."""
         await asyncio.sleep(0)  # A watcher that was just made takes the lock.
         async with self._firing:
@@ -126,7 +126,7 @@ class HookRegistry:
         return [hook for hook in hooks if name in (None, hook.name)]
 
     async def __aenter__(self) -> Self:
-        self._watchers.append(asyncio.create_task(self._watch(), context=Context()))
+        self._watchers.append(self._tasks.spawn(self._watch()))
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -171,7 +171,7 @@ class HookRegistry:
             for request in run.approval_requests
             if question_of(request.approval_id) and request.approval_id not in decided
         ]
-        context = self._context_for and await called(self._context_for, run.principal, run.session_namespace)
+        context = self._context_for and await call(self._context_for, run.principal, run.session_namespace)
         try:
             return await self._dock.resume_stream(
                 run.run_id,
@@ -216,7 +216,7 @@ class HookRegistry:
         except Exception:
             logger.exception("A hook of run %r timed out, but the run couldn't be continued.", run.run_id)
             return None
-        task = self._fired[run.session_id] = asyncio.create_task(handle.result())
+        task = self._fired[run.session_id] = self._tasks.spawn(handle.result())
         task.add_done_callback(lambda _: self._fired.pop(run.session_id, None))
         return task
 

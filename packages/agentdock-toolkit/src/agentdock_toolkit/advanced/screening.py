@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from agentdock import RefusedError
+from agentdock_checkpoint.coordination import call
 from agentdock_contracts import Json, Part, TextPart, ToolCall, clean_text, text_of
 
-from ..calling import called
 from ..encoding import Encoding
 from .guards import Guard
 
@@ -117,7 +117,7 @@ class Checker:
     async def _call(self, guard: Guard, function: Any, text: str, returns: Any) -> Any:
         try:
             async with asyncio.timeout(self.timeout):
-                result = await called(function, text)
+                result = await call(function, text)
         except Exception as error:
             # The exception's text may quote what was being checked, so only the log gets it.
             logger.error("Guard %r failed.", guard.name, exc_info=error)

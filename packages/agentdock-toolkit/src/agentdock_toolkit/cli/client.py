@@ -18,13 +18,13 @@ from .markdown import Blocks
 from .options import Exit
 from .process import handling
 from .review import decide, show_request
-from .terminal import Keyboard, attended, make_console, say
+from .terminal import Keyboard, is_interactive, make_console, say
 from .text import harmless, harmless_json, one_line
 
 _HELP = """\
 Enter sends, and Alt-Enter starts a new line.
 Ctrl-C stops a run and keeps the conversation. Ctrl-D or /exit leaves.
-/new starts a new conversation. After leaving, --continue takes up the last one."""
+/new starts a new conversation. After leaving, --continue opens the last one."""
 _WAITS = "The run waits for approval. To decide, run agentdock-agent --continue in a terminal."
 
 
@@ -38,7 +38,7 @@ class Client:
         self._on_screen = sys.stdout.isatty() and not json
         self._console = make_console(stderr=not self._on_screen)
         self._activity = Activity(self._console, answers=self._on_screen)
-        self._keyboard = Keyboard(self._console) if attended(self._console) and not json else None
+        self._keyboard = Keyboard(self._console) if is_interactive(self._console) and not json else None
         self._interrupted = asyncio.Event()
         self._total = Usage()
 
@@ -46,7 +46,7 @@ class Client:
         """Finish what the conversation left open, and then run the prompt."""
         if not prompt and await self._agent.last_conversation() is None:
             raise InvalidArgumentError("There is no conversation to continue for this name and workspace.")
-        result = await self._take_up() if resume else None
+        result = await self._continue_last() if resume else None
         if prompt and (result is None or result.status in ("completed", "failed")):
             result = await self._turn(self._conversation.stream(prompt))
         elif prompt:
@@ -69,12 +69,12 @@ class Client:
             try:
                 if resume:
                     resume = False
-                    result = await self._take_up(recap=True)
+                    result = await self._continue_last(recap=True)
                 # A run is left waiting only by Ctrl-D at its question.
                 if result and result.status == "waiting_for_approval":
                     return Exit.waiting_for_approval
                 self._console.print()
-                result = await self._obey(await self._keyboard.prompt())
+                result = await self._handle_line(await self._keyboard.prompt())
             except KeyboardInterrupt:
                 continue
             except EOFError:
@@ -82,7 +82,7 @@ class Client:
             except AgentDockError as error:
                 say(self._console, str(error), "red")
 
-    async def _obey(self, line: str) -> RunResult | None:
+    async def _handle_line(self, line: str) -> RunResult | None:
         match line.strip():
             case "/exit" | "/quit":
                 raise EOFError
@@ -95,8 +95,8 @@ class Client:
                 return await self._turn(self._conversation.stream(line))
         return None
 
-    async def _take_up(self, *, recap: bool = False) -> RunResult | None:
-        """Go to the last conversation, and see its open run through."""
+    async def _continue_last(self, *, recap: bool = False) -> RunResult | None:
+        """Go to the last conversation, and finish its open run."""
         last = await self._agent.last_conversation()
         session = await self._agent.dock.get_session(last.session_id) if last else None
         if last is None or session is None:
@@ -132,7 +132,7 @@ class Client:
                     result = await self._follow(self._conversation.resume_stream(result.run_id, decisions))
                 else:
                     break
-        self._conclude(result)
+        self._show_result(result)
         return result
 
     async def _review(self, result: RunResult) -> list[ApprovalDecision]:
@@ -162,7 +162,7 @@ class Client:
 
     async def _follow(self, start: Awaitable[RunHandle]) -> RunResult:
         """Show a run until it ends or waits."""
-        with self._keyboard.muted() if self._keyboard else nullcontext():
+        with self._keyboard.without_echo() if self._keyboard else nullcontext():
             async with nullcontext() if self._json else self._activity.live("Starting"):
                 run = await start
                 stopper = asyncio.create_task(self._stop_if_interrupted(run.run_id))
@@ -181,7 +181,7 @@ class Client:
         self._activity.status = "Stopping"
         await self._conversation.stop(run_id)
 
-    def _conclude(self, result: RunResult) -> None:
+    def _show_result(self, result: RunResult) -> None:
         if self._json:
             if result.status == "waiting_for_approval":
                 say(self._console, _WAITS)

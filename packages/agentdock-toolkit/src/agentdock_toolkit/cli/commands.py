@@ -23,7 +23,7 @@ from . import process
 from .client import Client
 from .options import Exit, Options
 from .review import describe, is_yes, show_box
-from .terminal import Keyboard, attended, make_console, say
+from .terminal import Keyboard, is_interactive, make_console, say
 from .text import harmless_json, revealed
 
 _MAX_INPUT_BYTES = 16 * 2**20
@@ -34,7 +34,7 @@ _LEASE_SECONDS = 6
 
 
 def ask(options: Options, words: list[str], *, resume: bool, json: bool) -> Exit:
-    chats = not words and not json and attended(make_console(stderr=False))
+    chats = not words and not json and is_interactive(make_console(stderr=False))
     prompt = _prompt(words)
     if not (chats or prompt or resume):
         raise InvalidArgumentError(
@@ -83,7 +83,7 @@ def trust(workspace: Path, *, yes: bool) -> Exit:
         return Exit.completed
     show_box(console, revealed(f"{held_back.file} would set", "bold"), describe(held_back.settings))
     if not yes:
-        if not attended(console):
+        if not is_interactive(console):
             raise InvalidArgumentError("There is no terminal to ask in. To trust the file, pass --yes.")
         if not is_yes(process.run(lambda: Keyboard(console).answer("Trust this file? [y/N] "))):
             say(console, "It stays untrusted.")

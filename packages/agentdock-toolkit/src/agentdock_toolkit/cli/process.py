@@ -18,7 +18,7 @@ from agentdock import AgentDockError, InvalidArgumentError
 
 from .options import Exit
 from .terminal import make_console, say
-from .text import harmless, plain_marks
+from .text import harmless, replace_unencodable
 
 _T = TypeVar("_T")
 
@@ -60,11 +60,11 @@ def reporting(*, verbose: bool) -> Iterator[None]:
     """Logs and errors may quote a model or a file, so they too reach the terminal only as harmless text."""
     logging.basicConfig(handlers=[_Log(verbose=verbose)], level=logging.WARNING)
     logging.captureWarnings(capture=True)
-    codecs.register_error("plain-marks", plain_marks)
+    codecs.register_error("agentdock-replace", replace_unencodable)
     sys.stdin = sys.stdin or TextIOWrapper(BytesIO())
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, TextIOWrapper):
-            stream.reconfigure(errors="plain-marks")
+            stream.reconfigure(errors="agentdock-replace")
     try:
         yield
     except (KeyboardInterrupt, EOFError, asyncio.CancelledError, termios.error):

@@ -40,7 +40,7 @@ def say(console: Console, text: str, style: str = "") -> None:
     console.print(Text(harmless(text), style), soft_wrap=not console.is_terminal)
 
 
-def attended(console: Console) -> bool:
+def is_interactive(console: Console) -> bool:
     """Whether someone can be asked. A background job, as under `timeout`, would be suspended for trying."""
     if not (sys.stdin.isatty() and console.file.isatty()):
         return False
@@ -65,13 +65,13 @@ class Keyboard:
         self._console = console
 
     async def prompt(self) -> str:
-        with self.muted():  # On a dumb terminal, the prompt shows before the editor takes the keys.
+        with self.without_echo():  # On a dumb terminal, the prompt shows before the editor takes the keys.
             return await self._prompts.prompt_async([("bold ansicyan", "> ")], handle_sigint=False)
 
     async def answer(self, question: str) -> str:
         """Asks once typing has paused, and drops what was typed, so the end of "retry" approves nothing."""
         clear_typeahead(self._answers.input)
-        with self.muted():
+        with self.without_echo():
             while True:
                 termios.tcflush(sys.stdin, termios.TCIFLUSH)
                 await asyncio.sleep(_QUIET_SECONDS)
@@ -80,7 +80,7 @@ class Keyboard:
             return await self._answers.prompt_async([("bold", question)], handle_sigint=False)
 
     @contextmanager
-    def muted(self) -> Iterator[None]:
+    def without_echo(self) -> Iterator[None]:
         """Keys aren't echoed, which would garble the live lines, and a paste stays one prompt."""
         before = termios.tcgetattr(sys.stdin)
         tty.setcbreak(sys.stdin, termios.TCSANOW)

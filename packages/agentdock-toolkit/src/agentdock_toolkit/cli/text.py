@@ -43,7 +43,7 @@ def revealed(line: str, style: str = "") -> Text:
     return text
 
 
-def plain_marks(error: UnicodeError) -> tuple[str, int]:
+def replace_unencodable(error: UnicodeError) -> tuple[str, int]:
     """A codec's stand-ins for the client's own marks. They are as wide, or live lines would wrap."""
     assert isinstance(error, UnicodeEncodeError)
     character = error.object[error.start]

@@ -7,10 +7,9 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 
 from pydantic import Field, TypeAdapter, ValidationError
 
+from agentdock_checkpoint.coordination import call
 from agentdock_contracts import InvalidArgumentError, Json, RunResult, ToolCall, Usage
 from agentdock_models import AgentDockModel
-
-from ..calling import called
 
 _T = TypeVar("_T")
 Test: TypeAlias = Callable[[RunResult], bool | str | Awaitable[bool | str]]
@@ -46,7 +45,7 @@ def custom(name: str, test: Test) -> Check:
     """A check of your own. `test(result)`, sync or async, returns `True`, or else `False` or the reason."""
     if not callable(test):
         raise InvalidArgumentError(f"The test of check {name!r} must be a function of the run's result.")
-    return Check(name=text_argument("custom", name), test=lambda trial: called(test, trial.result))
+    return Check(name=text_argument("custom", name), test=lambda trial: call(test, trial.result))
 
 
 def contains(text: str, *, ignore_case: bool = False) -> Check:

@@ -7,8 +7,8 @@ from typing import Annotated
 from pydantic import Field
 
 from agentdock import Tool, ToolCall, ToolContext, ToolError, tool
+from agentdock_checkpoint.coordination import in_thread
 
-from ..calling import called
 from ..encoding import UNDECODED
 from . import disk
 from .pages import Page, read_page
@@ -57,8 +57,7 @@ def file_tools(workspace: Workspace) -> list[Tool]:
                 )
             return target, version, page
 
-        page: Page
-        target, version, page = await called(read)
+        target, version, page = await in_thread(read)
         if version:
             await note_read(ctx, target, version, start_line, page.stop)
         return page.text
@@ -99,7 +98,7 @@ def file_tools(workspace: Workspace) -> list[Tool]:
                 disk.write(workspace, change.target, change.new_bytes, replacing=change.old_bytes)
             return change, cut(change.diff(), _MAX_DIFF_CHARS, "file_read shows the result.")
 
-        change, diff = await called(edit)
+        change, diff = await in_thread(edit)
         await note_edit(ctx, change.target, version_of(change.old_bytes or b""), version_of(change.new_bytes))
         return f"Edited {change.name}.\n{diff}"
 
@@ -132,7 +131,7 @@ def plan_write(workspace: Workspace, path: str, content: str, *, new: bool) -> C
 
 
 async def _write(workspace: Workspace, ctx: ToolContext, path: str, content: str, *, new: bool) -> str:
-    change: Change = await called(lambda: plan_write(workspace, path, content, new=new))
+    change = await in_thread(plan_write, workspace, path, content, new=new)
     old, data = change.old_bytes, change.new_bytes
     if old and change.before and old != data:
         _check_seen(change.name, version_of(old), await seen(ctx, change.target))
@@ -141,7 +140,7 @@ async def _write(workspace: Workspace, ctx: ToolContext, path: str, content: str
         with workspace.writing:
             disk.write(workspace, change.target, data, replacing=old)
 
-    await called(write)
+    await in_thread(write)
     await note_read(ctx, change.target, version_of(data))
     return f"Wrote {len(data):,} bytes to {change.name}."
 
