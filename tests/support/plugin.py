@@ -7,6 +7,7 @@ from hypothesis import settings
 pytest_plugins = [
     "support.agents",
     "support.databases",
+    "support.offline",
     "support.projects",
     "support.provider",
     "support.serving",
