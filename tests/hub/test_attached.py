@@ -105,6 +105,23 @@ def outcomes(changes):
     return sorted((each["summary"], each["status"], each["decidedBy"]) for each in changes)
 
 
+def releases(outcomes):
+    """The decision, who made it, whether the call was released, and why."""
+    return sorted(
+        (each["status"], each.get("decidedBy"), each["release"]["released"], each["release"]["cause"])
+        for each in outcomes
+    )
+
+
+async def history(reviewer):
+    """As `releases`, after checking that the timeline says the same."""
+    (session,) = await reviewer.sessions()
+    told = {each["id"]: each["outcome"] for each in await reviewer.timeline(session) if "outcome" in each}
+    found = releases(await reviewer.changes(state="decided"))
+    assert releases(told.values()) == found
+    return found
+
+
 async def test_a_run_resumes_once_as_its_requester_when_each_request_is_decided(database, open_desk, start):
     desks = [await open_desk(database.open()) for _ in range(2)]
     sites = [await start(database.open(), agents=desk.agents) for desk in desks]
@@ -203,15 +220,78 @@ async def test_the_timeline_has_every_run_and_follows_the_next_until_it_is_stopp
     assert (await reviewer.stop(session)).status_code == 409
 
 
-async def test_stop_rejects_what_a_run_waits_for_even_if_part_was_approved(desk, start):
+async def test_stop_withholds_what_a_run_waits_for_and_an_approval_stays_in_the_history(desk, start):
     reviewer = (await start(agents=desk.agents)).reviewer()
     await desk.ask("refund A B")
     session = await reviewer.sees("waiting")
     await reviewer.decide((await reviewer.changes())[0])
     await reviewer.stop(session)
-    history = await reviewer.changes(state="decided")
-    assert outcomes(history) == [(f"order: {order}", "rejected", "reviewer") for order in "AB"]
+    assert await history(reviewer) == [
+        ("approved", "reviewer", False, "stopped"),
+        ("rejected", "reviewer", False, "stopped"),
+    ]
     assert desk.refunds == []
+
+
+async def test_an_approval_stays_one_when_another_request_of_its_run_expires(clock, desk, start):
+    clock.ahead = timedelta(hours=-1)  # The hub takes decisions until the test lets the time pass.
+    site = await start(clock, agents=desk.agents)
+    reviewer, run = site.reviewer(), await desk.ask("refund A B", approval_timeout=0.001)
+    await reviewer.decide((await until(reviewer.changes))[0], reason="Fine.")
+    clock.ahead = timedelta()
+    await desk.finished(run)
+
+    async def settled():
+        return all(each["release"] for each in await reviewer.changes(state="decided"))
+
+    await until(settled)
+    assert await history(reviewer) == [
+        ("approved", "reviewer", False, "expired"),
+        ("expired", None, False, "expired"),
+    ]
+    assert {each["reason"] for each in await reviewer.changes(state="decided")} == {"Fine.", None}
+
+
+@pytest.mark.parametrize("approved", [True, False])
+async def test_a_decision_that_the_application_overrules_stays_in_the_history(approved, desk, start):
+    site = await start(agents=desk.agents)
+    reviewer, run = site.reviewer(), await desk.ask("refund A B")
+    await reviewer.decide(
+        (await until(reviewer.changes))[0], approved, "The run ended before it was resumed."
+    )
+    other = {"approved": not approved, "decided_by": "ops"}
+    decisions = [{"approval_id": each.approval_id, **other} for each in run.approval_requests]
+    await desk.agent.resume(run.run_id, decisions, session_id="s1", session_namespace="acme")
+    await site.hub.sync("support", "acme")
+    here, there = ("approved", "rejected") if approved else ("rejected", "approved")
+    assert set(await history(reviewer)) == {
+        (here, "reviewer", not approved, "decided_elsewhere"),
+        (there, "ops", not approved, there),
+    }
+
+
+async def test_a_run_with_one_unpriced_call_marks_its_sum(start):
+    @tool
+    def look() -> str:
+        """Look."""
+        return "Seen."
+
+    replies = [[ScriptedModel.call("look", {}), USAGE], ["Done.", Usage(input_tokens=5, output_tokens=5)]]
+    async with AgentDock(ScriptedModel(replies), tools=[look]) as agent:
+        await agent.run("Look.", session_id="s1")
+        attached = Attached(agent, context_for=lambda *_: None, namespaces_for=lambda _: [None])
+        usage = (await (await start(agents={"a": attached})).reviewer().sees("done"))["usage"]
+    assert (usage["calls"], usage["unpricedCalls"], usage["cost"]) == (2, 1, 0.25)
+
+
+async def test_no_run_is_missed_when_the_hubs_clock_is_ahead_of_the_agents(clock, desk, start):
+    clock.ahead = timedelta(hours=1)
+    site = await start(clock, agents=desk.agents)
+    for name in "AB":
+        await site.hub.sync("support", "acme")
+        await desk.ask(f"refund {name}", name)
+    await site.hub.sync("support", "acme")
+    assert len(await site.reviewer().changes()) == 2
 
 
 async def test_what_happens_to_a_run_outside_the_hub_has_the_last_word(desk, start):

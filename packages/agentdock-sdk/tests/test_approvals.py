@@ -247,6 +247,49 @@ def test_the_list_of_writes_can_be_set_and_calls_without_a_session_are_gated(gat
         client.messages.create(**ask)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("name", "write", "read"),
+    [
+        ("bash", {"command": "view"}, None),
+        ("str_replace_based_edit_tool", {"command": "create"}, {"command": "view"}),
+        ("str_replace_editor", {"command": ["view"]}, {"command": "view"}),
+        ("memory", {"command": "delete"}, {"command": "view"}),
+        ("computer", {"action": "type"}, {"action": "screenshot"}),
+    ],
+)
+def test_anthropics_own_tools_are_held_unless_they_only_read(name, write, read, stream, gated, say, ask):
+    client = gated(approval_timeout=0.01)
+    say(Call(name, write))
+    with pytest.raises(ApprovalTimeoutError, match=name):
+        list(client.messages.create(**ask, stream=stream))
+    if read:
+        say(Call(name, read))
+        assert name in repr(list(client.messages.create(**ask, stream=stream)))
+
+
+@pytest.mark.parametrize(
+    ("block", "input", "held"),
+    [
+        ({"name": "str_replace_editor", "input": {"command": "view"}}, {"command": "create"}, True),
+        ({"name": "left_click", "toolset_name": "computer"}, {}, True),
+        ({"name": "javascript_exec", "toolset_name": "browser"}, {"action": "screenshot"}, True),
+        ({"name": "read_page", "toolset_name": "browser"}, {}, False),
+    ],
+)
+def test_a_streamed_call_is_judged_by_its_toolset_and_its_final_input(block, input, held, gated, say, ask):
+    delta = {"type": "input_json_delta", "partial_json": json.dumps(input)}
+    say(
+        Raw(opening().chunk | {"content_block": opening().chunk["content_block"] | block}),
+        Raw({"type": "content_block_delta", "index": 0, "delta": delta}),
+        Raw({"type": "content_block_stop", "index": 0}),
+    )
+    seen = []
+    with suppress(ApprovalTimeoutError):
+        collect(gated(approval_timeout=0.01).messages.create(**ask, stream=True), seen)
+    assert (block["name"] in str(seen)) != held
+
+
 def test_the_reviewer_sees_the_whole_input(gated, say, ask, background, pending, reviewer):
     command = "echo é\n" * 30_000 + "rm -r data \ud800"
     say(Call("Bash", {"command": command, "limit": 1e999}))

@@ -188,6 +188,12 @@ def test_neither_key_reaches_the_other_service_or_a_log(wrap, provider, server, 
     assert server.api_key not in f"{provider.headers}{provider.requests}{caplog.text}"
 
 
+def test_the_projects_key_in_a_prompt_is_not_stored(wrap, server, say, ask, timeline):
+    with (client := wrap()).with_session() as session:
+        client.messages.create(**ask | {"messages": [{"role": "user", "content": f"KEY={server.api_key}"}]})
+    assert timeline(session)[0] == ("prompt", "KEY=[redacted]")
+
+
 def test_a_malformed_request_costs_no_other_event(wrap, provider, say, ask, tokens):
     client = wrap()
     with client.with_session() as session:

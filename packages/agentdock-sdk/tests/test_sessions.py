@@ -131,6 +131,20 @@ def test_a_thread_pool_works_in_the_clients_only_session(wrap, say, ask, timelin
     assert "several open sessions" in warning
 
 
+def test_a_request_with_no_session_joins_no_other_requests_on_a_shared_client(wrap, say, ask, timeline):
+    client = wrap()
+
+    def earlier_request():
+        with client.with_session():
+            pass
+
+    Context().run(earlier_request)
+    session = Context().run(client.with_session)
+    Context().run(client.messages.create, **ask)
+    client.hub.close()
+    assert timeline(session) == []
+
+
 @pytest.mark.parametrize("start", [lambda client: client.with_session(name="Runs"), "in a coroutine"])
 def test_a_session_outlives_the_loop_that_started_it(start, wrap, provider, say, ask, server, reviewer):
     async def in_a_coroutine(client):

@@ -1,35 +1,23 @@
 """Changes: tool calls that wait for a reviewer, and the decisions on them."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import datetime, timedelta
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from agentdock_checkpoint import MAX_BYTES, Store, make_key, time_key
-from agentdock_contracts import Contract
 
 from .errors import HubError, not_found
+from .outcomes import Outcome, stopped
 from .previews import Block, Preview
 from .projects import scopes_of
 from .records import Record, Records, ref_of
 from .sessions import Sessions
 
-ChangeStatus: TypeAlias = Literal["pending", "approved", "rejected", "expired"]
-
 OWED = "owed"
-STOPPED = "The session was stopped."
 _MAX_PREVIEW_BYTES = MAX_BYTES - 1024
 _MAX_COUNTED = 20
 _NEVER = timedelta(days=36_500)
-
-
-class Outcome(Contract):
-    """What has become of a change."""
-
-    status: ChangeStatus = "pending"
-    reason: str | None = None
-    decided_by: str | None = None
-    decided_at: datetime | None = None
 
 
 class ChangeSummary(Outcome):
@@ -56,7 +44,7 @@ class Change(ChangeSummary, Record):
     principal: str | None = None
     warning: str | None = None
     settled: bool = False
-    """Whether the run has moved on, so that the outcome here is the one that it used."""
+    """Whether the run has moved on, so that `release` says what it did."""
     owed: bool = False
     """Whether it was decided here, and its run has yet to act on that and end or pause."""
     erased: bool = False
@@ -70,6 +58,9 @@ class Change(ChangeSummary, Record):
     def sort(self) -> str:
         """Pending changes are in order of urgency, and the others in order of decision."""
         return time_key((self.decided_at or self.expires_at or self.created_at + _NEVER).timestamp())
+
+    def after(self, step: Callable[[Outcome], Outcome]) -> "Change":
+        return self.but(**dict(step(Outcome.of(self))))
 
     def is_overdue(self, now: datetime) -> bool:
         return self.status == "pending" and self.expires_at is not None and self.expires_at <= now
@@ -137,14 +128,14 @@ class Changes(Records[Change]):
         if change.status != "pending":
             return change
         if change.is_overdue(await self.now()):
-            return await self.close(change, Outcome(status="expired", decided_at=change.expires_at))
+            return await self.expire(change, at=change.expires_at)
         if stop := await self.stops.get(change.session_ref):
-            return await self.close(change, rejection_by(stop))
+            return await self.stop(change, stop)
         return change
 
     async def decide(self, ref: str, *, approved: bool, reason: str | None, by: str) -> Change:
         """Of any number of decisions, one is stored and the others raise."""
-        status: ChangeStatus = "approved" if approved else "rejected"
+        status: Literal["approved", "rejected"] = "approved" if approved else "rejected"
         outcome = Outcome(status=status, reason=reason or None, decided_by=by, decided_at=await self.now())
 
         def edit(stored: Change) -> Change:
@@ -156,15 +147,25 @@ class Changes(Records[Change]):
         await self.reflect(decided)
         return decided
 
-    async def close(self, change: Change, outcome: Outcome) -> Change:
-        """Give the change this outcome, unless it has one."""
+    async def expire(self, change: Change, *, at: datetime | None) -> Change:
+        expired = Outcome(status="expired", decided_at=at)
+        return await self.advance(change, lambda now: expired if now.status == "pending" else now)
 
-        def edit(stored: Change) -> Change:
-            return stored.but(**dict(outcome)) if stored.status == "pending" else stored
+    async def stop(self, change: Change, stop: Stop) -> Change:
+        """Reject a wrapped client's change if it is pending. Only the client can say what it released."""
 
-        closed = await self.update(change.ref, edit, default=change)
-        await self.reflect(closed)
-        return closed
+        def reject(now: Outcome) -> Outcome:
+            if now.status != "pending":
+                return now
+            return stopped(now, by=stop.by, at=stop.at).model_copy(update={"release": None})
+
+        return await self.advance(change, reject)
+
+    async def advance(self, change: Change, step: Callable[[Outcome], Outcome]) -> Change:
+        """Store what `step` makes of the change's outcome."""
+        change = await self.update(change.ref, lambda stored: stored.after(step), default=change)
+        await self.reflect(change)
+        return change
 
     async def reflect(self, change: Change) -> None:
         """Make a wrapped client's session show whether it waits for this change."""
@@ -191,10 +192,6 @@ def change_ref(project: str, *ids: str) -> str:
 
 def tags_for(scopes: list[str], state: Literal["pending", "decided"]) -> list[str]:
     return [make_key(scope, state) for scope in scopes]
-
-
-def rejection_by(stop: Stop) -> Outcome:
-    return Outcome(status="rejected", reason=STOPPED, decided_by=stop.by, decided_at=stop.at)
 
 
 def already_decided(change: Change) -> HubError:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from agentdock_contracts import Contract
 
-from .changes import Outcome
+from .outcomes import Outcome
 from .previews import Preview, clip, clipped, preview_of
 from .tally import Tally
 

@@ -10,7 +10,7 @@ class Tally(Contract):
 
     calls: int = 0
     unpriced_calls: int = 0
-    """Calls whose price is unknown, and which `cost` leaves out."""
+    """Calls whose cost is missing from `cost`, wholly or in part."""
     input_tokens: int = 0
     output_tokens: int = 0
     cache_read_tokens: int = 0
@@ -37,7 +37,7 @@ def tally_of(usage: Usage) -> Tally:
     read, written = usage.cached_input_tokens or 0, usage.cache_write_tokens or 0
     return Tally(
         calls=usage.requests,
-        unpriced_calls=usage.requests if usage.cost is None else usage.unreported_requests,
+        unpriced_calls=usage.unpriced_requests,
         input_tokens=max((usage.input_tokens or 0) - read - written, 0),
         output_tokens=usage.output_tokens or 0,
         cache_read_tokens=read,

@@ -61,14 +61,14 @@ class Upkeep:
             await self._hub.mirror.approvals.erase_if_deleted(source, change)
 
     async def _delete_before(self, cutoff: datetime, project: Project) -> None:
-        hub = self._hub
+        hub, started_before = self._hub, cutoff
         if is_attached(project.name):
             # Without its session, a run that is read again would be counted again.
             if project.read_until is None:
                 return
-            cutoff = min(cutoff, project.read_until - OVERLAP)
+            started_before = min(cutoff, project.read_until - OVERLAP)
         async for session in hub.sessions.scan(Filters().tag(project.name)):
-            if session.started_at >= cutoff:
+            if session.started_at >= started_before:
                 break
             if session.updated_at < cutoff and not (session.changing or session.status == "orphaned"):
                 # The session goes last, so that a crash leaves the rest to be found again.

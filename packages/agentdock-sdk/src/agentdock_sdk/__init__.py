@@ -18,9 +18,10 @@ from .errors import (
     NotReviewableError,
     SessionStoppedError,
 )
-from .hub import WRITE_TOOLS, AgentDockHub
+from .hub import AgentDockHub
 from .scopes import AsyncSession, Session
 from .sessions import SessionStatus
+from .writes import WRITE_TOOLS
 
 __all__ = [
     "WRITE_TOOLS",

@@ -7,7 +7,7 @@ from typing import Any
 import jiter
 
 from .api import Json
-from .events import TOKENS
+from .costs import costs_of, has_other_charges
 
 _BY_CHOICE = ("tool_use", "end_turn", "pause_turn")
 _DELTAS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
@@ -126,6 +126,10 @@ class Answer:
     def stopped(self) -> bool:
         return self._stop_reason is not None
 
+    @property
+    def has_usage(self) -> bool:
+        return bool(self._usage)
+
     def content(self) -> tuple[list[Json], list[Json]]:
         """The blocks so far, and apart from them the tool calls that were cut off."""
         blocks, cut, pieces = [], [], _pieces(self.deltas)
@@ -152,17 +156,12 @@ class Answer:
             return None
         return arguments if isinstance(arguments, dict) else None
 
-    def new_tokens(self) -> dict[str, Json]:
-        """What has been used since the last time that this was asked, by model."""
+    def new_costs(self) -> list[Json]:
+        """Events for what has been used since the last time that this was asked."""
         usage, counted = self._usage, self._counted
         if usage is counted:
-            return {}
+            return []
         self._counted = usage
-        counts: defaultdict[str, Json] = defaultdict(lambda: dict.fromkeys(TOKENS, 0))
-        for sign, total in ((1, usage), (-1, counted)):
-            # Where iterations are listed, the totals leave out compaction and other models.
-            for part in total.get("iterations") or [total]:
-                tokens = counts[part.get("model") or self._model]
-                for ours, theirs in TOKENS.items():
-                    tokens[ours] = max(tokens[ours] + sign * (part.get(theirs) or 0), 0)
-        return {model: tokens for model, tokens in counts.items() if any(tokens.values())}
+        # The count of output tokens comes with the stop reason.
+        partial = not self.stopped or has_other_charges(usage, self.blocks)
+        return list(costs_of(usage, counted, self._model, partial=partial))

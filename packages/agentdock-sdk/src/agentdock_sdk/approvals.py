@@ -8,7 +8,14 @@ from typing import Literal
 from uuid import uuid4
 
 from .api import MAX_BODY, Json, RequestFailedError, encode
-from .errors import ApprovalTimeoutError, ChangeRejectedError, HubUnavailableError, NotReviewableError
+from .errors import (
+    ApprovalTimeoutError,
+    ChangeRejectedError,
+    HubError,
+    HubUnavailableError,
+    NotReviewableError,
+    SessionStoppedError,
+)
 from .events import of_call, redacted
 from .outbox import logger
 from .sessions import Record
@@ -26,6 +33,8 @@ class Policy:
     require_approval: bool
     approval_timeout: float
     on_no_decision: Literal["raise", "allow"]
+    key: str = field(repr=False)
+    """The project's key, which is redacted like the client's own."""
 
 
 @dataclass(kw_only=True)
@@ -46,6 +55,7 @@ class Review:
     ) -> None:
         self._record = record
         self._policy = policy
+        self._secrets = secrets
         self._abandoned = threading.Event()
         self._changes = []
         for block in writes:
@@ -65,17 +75,51 @@ class Review:
 
     def wait(self) -> None:
         with self._record.link.reviewing():
-            self._record.flush()  # The reviewer should see what led to the change.
             try:
-                failure = self._follow()
-            finally:
-                self._withdraw()  # A decision can win the race with this, and then it holds.
+                self._decide()
+            except BaseException as error:
+                self._report(error)
+                raise
+            self._report(None)
+
+    def _decide(self) -> None:
+        self._record.flush()  # The reviewer should see what led to the change.
+        try:
+            failure = self._follow()
+        finally:
+            self._withdraw()  # A decision can win the race with this, and then it holds.
         for change in self._those("rejected"):
             block, state = change.block, change.state
             raise ChangeRejectedError(block["name"], block["id"], state.get("reason"), state.get("decidedBy"))
         self._record.check()
-        if undecided := [change.block["name"] for change in self._changes if change.status != "approved"]:
-            self._no_decision(f"The {', '.join(dict.fromkeys(undecided))} call", failure)
+        undecided = [change.block["name"] for change in self._changes if change.status != "approved"]
+        if undecided or self._abandoned.is_set():
+            self._no_decision(f"The {', '.join(dict.fromkeys(undecided)) or 'approved'} call", failure)
+
+    def _report(self, error: BaseException | None) -> None:
+        """Tell the hub whether the caller got each write, which the decision on it doesn't say."""
+        events = []
+        for change in self._changes:
+            release = {"released": error is None, "cause": self._cause(change, error)}
+            event = {"type": "change_ended", "changeId": change.id, "release": release}
+            # The history must also have a write that went ahead while the hub was away.
+            events.append(event if change.state or error else event | {"call": of_call(change.block)})
+        self._record.report(events.copy, self._secrets, essential=True)
+
+    def _cause(self, change: _Change, error: BaseException | None) -> str:
+        if error is None:
+            return "approved" if change.status == "approved" else "allowed"
+        if change.status == "rejected":
+            return "rejected"
+        if isinstance(error, ChangeRejectedError):
+            return "other_call"
+        if isinstance(error, SessionStoppedError):
+            return "stopped"
+        if self._closed() or not isinstance(error, HubError):
+            return "abandoned"
+        if change.status == "approved" or isinstance(error, NotReviewableError):
+            return "other_call"
+        return "unreachable" if isinstance(error, HubUnavailableError) else "expired"
 
     def _no_decision(self, call: str, failure: RequestFailedError | None) -> None:
         if self._closed():

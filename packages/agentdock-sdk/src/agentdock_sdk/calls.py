@@ -11,9 +11,11 @@ from . import events
 from .answers import DELTA_STARTS, Answer, Frames
 from .api import Json
 from .approvals import Policy, Review
+from .costs import unknown_cost
 from .errors import NotReviewableError
 from .outbox import cannot_report, logger
 from .sessions import Record
+from .writes import is_write, may_write
 
 
 class Call:
@@ -23,6 +25,9 @@ class Call:
         self._record = record
         self._policy = policy
         self._secrets = record.secrets = list({*secrets, *events.secrets_in(request.headers)})
+        self._request = request
+        self.accepted = False
+        """Whether Anthropic has answered with success, and so charges for the call."""
         self._answer = Answer()
         self._frames = Frames()
         self._held: list[bytes] = []
@@ -66,7 +71,7 @@ class Call:
             for frame in self._frames.feed(chunk):
                 known, fault = len(answer.blocks), answer.error
                 answer.take_frame(frame)
-                holding = gated and (self._held or self._writes(answer.blocks[known:]))
+                holding = gated and (self._held or self._possible_writes(answer.blocks[known:]))
                 # An error passes, so that the client raises it as usual.
                 (self._held if holding and answer.error is fault else passed).append(frame)
         except Exception as error:
@@ -79,18 +84,20 @@ class Call:
     def review(self) -> Review | None:
         """At the end of the response: what must be approved before `release`."""
         self.finish()
-        if not self._policy.require_approval or not self._writes(self._answer.blocks):
+        if not self._policy.require_approval or not self._possible_writes(self._answer.blocks):
             return None
         try:
             blocks, cut = self._answer.content()
         except Exception as error:
             self._cannot_read(error)  # It raises, as approval is on.
-        if cut := self._writes(cut if self._answer.stopped and not self._answer.error else blocks + cut):
+        whole = self._answer.stopped and not self._answer.error
+        if cut := self._possible_writes(cut if whole else blocks + cut):
             raise NotReviewableError(
                 f"The answer was cut off, so its {cut[0]['name']} call is withheld. If it ran out of tokens, "
                 "raise max_tokens."
             )
-        self._review = Review(self._record, self._policy, self._writes(blocks), self._secrets)
+        if writes := [block for block in blocks if is_write(block, self._policy.write_tools)]:
+            self._review = Review(self._record, self._policy, writes, self._secrets)
         return self._review
 
     def release(self) -> bytes:
@@ -109,6 +116,8 @@ class Call:
             answer, writes = self._answer, self._policy.write_tools
             self._record.report(lambda: events.of_blocks(answer.content()[0], writes), self._secrets)
             self._record.before_end.discard(self._count)
+            if self.accepted and not answer.has_usage:
+                self._report_now(lambda: [unknown_cost(self._request.json["model"])], essential=True)
         self._count()
         if self._answer.error:
             self._report_error(self._answer.error)
@@ -122,13 +131,13 @@ class Call:
             self._failed = True
             self._report_now(lambda: [events.of_error(error)])
 
-    def _writes(self, blocks: Iterable[Json]) -> list[Json]:
-        return [block for block in blocks if events.is_write(block, self._policy.write_tools)]
+    def _possible_writes(self, blocks: Iterable[Json]) -> list[Json]:
+        return [block for block in blocks if may_write(block, self._policy.write_tools)]
 
     def _count(self) -> None:
         """Also called early, from any thread, if the session ends while the stream is open."""
         with self._counting:
-            self._report_now(lambda: events.of_tokens(self._answer.new_tokens()), essential=True)
+            self._report_now(self._answer.new_costs, essential=True)
 
     def _report_now(self, make: Callable[[], Iterable[Json]], *, essential: bool = False) -> None:
         """For events that are made from what may yet change."""

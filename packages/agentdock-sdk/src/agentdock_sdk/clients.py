@@ -113,7 +113,7 @@ def _adopt(client: Any, reporter: Reporter, options: Mapping[str, Any]) -> Any:
     middleware = [own, *(other for other in others if getattr(other, "scope", None) is not own.scope)]
     wrapped = client.copy(**{**options, "middleware": middleware})
     wrapped.__class__ = _wrapped_class(wrapped.__class__)
-    wrapped._reporter, own.secrets = own, secrets_of(wrapped)
+    wrapped._reporter, own.secrets = own, secrets_of(wrapped, own.policy.key)
     return wrapped
 
 

@@ -5,23 +5,18 @@ from datetime import UTC, datetime
 from typing import Any
 
 from .api import Json, encode
+from .writes import is_write
 
 MAX_TEXT = 64_000
 MAX_DEPTH = 32
 MAX_EVENT = 1_000_000
-TOKENS = {
-    "inputTokens": "input_tokens",
-    "outputTokens": "output_tokens",
-    "cacheReadTokens": "cache_read_input_tokens",
-    "cacheWriteTokens": "cache_creation_input_tokens",
-}
 _SECRET_HEADERS = ("x-api-key", "api-key", "authorization")
 _SECRET_OPTIONS = ("api_key", "access_token", "aws_secret_key", "aws_session_token")
 
 
-def secrets_of(client: object) -> list[str]:
+def secrets_of(client: object, hub_key: str) -> list[str]:
     """A client's credentials. Those of a cloud aren't among the headers that a middleware sees."""
-    return _keys(getattr(client, name, None) for name in _SECRET_OPTIONS)
+    return _keys([hub_key, *(getattr(client, name, None) for name in _SECRET_OPTIONS)])
 
 
 def secrets_in(headers: Mapping[str, object]) -> list[str]:
@@ -46,7 +41,8 @@ def packed(event: Json, at: float, secrets: Sequence[str]) -> bytes:
     event["at"] = datetime.fromtimestamp(at, UTC).isoformat()
     data = encode(event)
     if len(data) > MAX_EVENT:
-        data = encode(event | {"input": {"omitted": f"{len(data):,} bytes"}})
+        event.get("call", event)["input"] = {"omitted": f"{len(data):,} bytes"}
+        data = encode(event)
     return redacted(data, secrets)
 
 
@@ -95,13 +91,9 @@ def _text(blocks: Sequence[Json]) -> str:
     return "\n".join(block["text"] if block["type"] == "text" else f"[{block['type']}]" for block in blocks)
 
 
-def is_write(block: Json, write_tools: Collection[str]) -> bool:
-    """Tools that run at Anthropic have other block types. They have run already, so they can't be held."""
-    return block["type"] in ("tool_use", "incomplete_tool_use") and block["name"] in write_tools
-
-
 def of_call(block: Json) -> Json:
-    return {"toolCallId": block["id"], "tool": block["name"], "input": block["input"]}
+    tool = f"{toolset}.{block['name']}" if (toolset := block.get("toolset_name")) else block["name"]
+    return {"toolCallId": block["id"], "tool": tool, "input": block["input"]}
 
 
 def of_blocks(blocks: Sequence[Json], write_tools: Collection[str]) -> Iterator[Json]:
@@ -112,10 +104,6 @@ def of_blocks(blocks: Sequence[Json], write_tools: Collection[str]) -> Iterator[
             yield {"type": "reasoning", "text": block["thinking"]}
         elif block["type"].endswith("tool_use"):
             yield {"type": "file_write" if is_write(block, write_tools) else "tool_call", **of_call(block)}
-
-
-def of_tokens(by_model: Mapping[str, Json]) -> list[Json]:
-    return [{"type": "cost_recorded", "model": model, **tokens} for model, tokens in by_model.items()]
 
 
 def of_error(error: BaseException | str) -> Json:

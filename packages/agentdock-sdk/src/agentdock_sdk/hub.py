@@ -17,9 +17,8 @@ from .approvals import Policy
 from .middleware import Reporter
 from .scopes import Scope
 from .sessions import Link
+from .writes import WRITE_TOOLS
 
-WRITE_TOOLS = frozenset({"Write", "Edit", "MultiEdit", "Bash"})
-"""The tools whose calls are writes, unless `write_tools` says otherwise."""
 _YEAR = 366 * 86_400
 
 
@@ -32,7 +31,7 @@ class AgentDockHub:
         require_approval: Whether a write reaches the caller only once a reviewer has approved it.
         approval_timeout: How long to wait for that, in seconds or as a `timedelta`.
         on_no_decision: What follows a timeout or an unavailable hub: an error, or a warning and the write.
-        write_tools: The names of the tools whose calls are writes.
+        write_tools: The names of the tools whose calls are writes, or of their toolsets.
     """
 
     def __init__(
@@ -61,6 +60,7 @@ class AgentDockHub:
             require_approval=require_approval,
             approval_timeout=approval_timeout,
             on_no_decision=on_no_decision,
+            key=self._key,
         )
         self._tls = httpx2.create_ssl_context()  # It reads files, which a call shouldn't wait for.
         self._links: dict[int, Link] = {}

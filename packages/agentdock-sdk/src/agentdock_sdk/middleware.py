@@ -11,10 +11,12 @@ from anthropic import APIRequest, APIResponse, AsyncAPIResponse, AsyncCallNext, 
 
 from .approvals import Policy
 from .calls import Call
+from .costs import unknown_cost
 from .errors import NotReviewableError
 from .scopes import Scope, in_thread
 
 _MESSAGES = re.compile(r"(^|/)v1/messages/?$")
+_BATCHES = re.compile(r"(^|/)v1/messages/batches/?$")
 _UNGATED = {
     "Batch results": re.compile(r"(^|/)v1/messages/batches/[^/]+/results"),
     "Managed agents' events": re.compile(r"(^|/)v1/sessions/.+/(events|stream)/?$"),
@@ -57,6 +59,9 @@ class Reporter(Middleware):
             record = self.scope.current()
             record.check()
             return Call(record, self.policy, request, self.secrets)
+        if _BATCHES.search(path) and request.method.upper() == "POST" and not request.retries_taken:
+            # Its usage comes much later, if this client fetches it at all.
+            self.scope.current().report(lambda: [unknown_cost("(batches)")], essential=True)
         for name, pattern in _UNGATED.items():
             if self.policy.require_approval and pattern.search(path):
                 raise NotReviewableError(
@@ -71,6 +76,7 @@ class Reporter(Middleware):
             if self.policy.require_approval:
                 raise NotReviewableError("A middleware answered without a response, which can't be reviewed.")
             return None
+        call.accepted = response.is_success
         if request.stream and response.is_success and not response.is_closed:
             response.stream = _Body(call, response)
             return None

@@ -22,6 +22,8 @@ SENDERS = 4
 LINGER = 0.1
 RETRY = 1.0
 FLUSH = 3.0
+_REFUSALS = (400, 401, 413, 422)
+"""How the hub refuses a batch for good. Any other answer may be a proxy's, as during a deploy."""
 
 
 def cannot_report(error: Exception) -> None:
@@ -165,7 +167,7 @@ class Outbox:
                 self._on_stop(session_id)
         except RequestFailedError as error:
             failure = error
-        done = failure is None or not failure.may_pass
+        done = failure is None or failure.status in _REFUSALS
         with self._changed:
             if failure and not self._down:
                 fate = "were dropped" if done else "are kept for later"

@@ -36,6 +36,8 @@ class Scope:
         self._newest: Record | None = None
         """Held so that it outlives the task or thread that started it."""
         self._unnamed: Record | None = None
+        self._shared = False
+        """Whether unrelated threads or tasks have started sessions, as a server's requests do."""
         self._warned = False
 
     @property
@@ -48,6 +50,7 @@ class Scope:
         _started.set(WeakKeyDictionary({**_started.get(), self: record}))
 
     def start(self, labels: Mapping[str, str]) -> Record:
+        self._shared |= self._newest is not None and self not in _started.get()
         record = self.own = self._newest = Record(self.link(), labels)
         self._open[record.id] = record
         return record
@@ -82,13 +85,16 @@ class Scope:
             return self.own
         records = (reference() for reference in self._open.valuerefs())
         found = list(islice((record for record in records if record and not record.ended), 2))
-        if len(found) > 1 and not self._warned:
+        if len(found) == 1 and not self._shared:
+            return found[0]
+        if found and not self._warned:
             self._warned = True
             logger.warning(
-                "[AgentDock] This thread or task started none of its client's several open sessions, so it "
-                "gets an unnamed one. Wrap a client for each session, or use contextvars.copy_context().run."
+                "[AgentDock] This thread or task started no session, and its client is shared or has several "
+                "open sessions, so it gets an unnamed one. Wrap a client for each session, or use "
+                "contextvars.copy_context().run."
             )
-        return found[0] if len(found) == 1 else None
+        return None
 
 
 class _Session:

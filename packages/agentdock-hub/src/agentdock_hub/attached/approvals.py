@@ -1,13 +1,13 @@
 """A run's approval requests as changes.
 
 A run resumes only with a decision for each of its requests, so the hub stores decisions until it has them
-all. The run's own events have the last word: it may also be resumed or stopped outside the hub.
+all. Only the run's own events say whether a call was released: it may also be resumed or stopped elsewhere.
 """
 
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import suppress
 from functools import partial
 
@@ -23,8 +23,9 @@ from agentdock_contracts import (
 )
 
 from ..background import detached
-from ..changes import Change, Changes, Outcome, already_decided, change_ref
+from ..changes import Change, Changes, Stop, already_decided, change_ref
 from ..errors import HubError
+from ..outcomes import Outcome, Release, abandoned, resumed, stopped
 from ..previews import Preview, preview_of
 from ..records import ref_of
 from .sources import Source
@@ -32,7 +33,6 @@ from .sources import Source
 logger = logging.getLogger("agentdock.hub")
 
 _TOO_LARGE = "The call is too large to show."
-_ENDED = "The run ended before it was resumed."
 
 
 class Approvals:
@@ -52,7 +52,11 @@ class Approvals:
             except HubError as error:
                 # Nobody may approve what they can't read, and the history should say why.
                 refused = change.but(
-                    status="expired", reason=str(error), warning=_TOO_LARGE, decided_at=run.updated_at
+                    status="expired",
+                    reason=str(error),
+                    warning=_TOO_LARGE,
+                    decided_at=run.updated_at,
+                    release=Release(released=False, cause="too_large"),
                 )
                 await self._changes.file(refused, Preview(summary=preview.summary, blocks=[]))
 
@@ -64,7 +68,7 @@ class Approvals:
         if run is None or change.ref not in refs_of(source, run):
             await self.settle(source, [change.ref])
             raise already_decided(await self._changes.current(change.ref))
-        decided = await self._changes.decide(change.ref, approved=approved, reason=reason, by=by)
+        await self._changes.decide(change.ref, approved=approved, reason=reason, by=by)
         try:
             await self.deliver(source, run)
         except Exception:
@@ -72,8 +76,9 @@ class Approvals:
             message = "The decision is stored, but the run couldn't be resumed. The hub will try again."
             raise HubError(502, "resume_failed", message) from None
         change = await self._changes.current(change.ref)
-        if (change.status, change.decided_by) != (decided.status, by):
-            raise already_decided(change)
+        if change.release and change.release.cause in ("decided_elsewhere", "edited"):
+            message = "The run was resumed elsewhere first, so this decision had no effect."
+            raise HubError(409, "already_decided", message)
         return change
 
     async def deliver(self, source: Source, run: RunInfo) -> None:
@@ -85,21 +90,22 @@ class Approvals:
         await detached(_resume(source, run, list(map(_decision, changes))))
         await self.settle(source, refs_of(source, run))
 
-    async def settle(self, source: Source, refs: Iterable[str], *, unanswered: Outcome | None = None) -> None:
-        """Give each change that its run has left behind the outcome that the run used, or `unanswered`."""
+    async def settle(self, source: Source, refs: Iterable[str], *, stop: Stop | None = None) -> None:
+        """Record what the run did with each change that it has left behind."""
         by_run: defaultdict[tuple[str, str], dict[str, str]] = defaultdict(dict)
         for change in (await self._changes.get_many(refs)).values():
             # A reading may have seen the run end just before the reviewer who stopped it says so.
-            if change.run_id and (unanswered or not change.settled):
+            if change.run_id and (stop or not change.settled):
                 by_run[change.run_id, change.session_id][change.id] = change.ref
         for (run_id, session_id), own in by_run.items():
             answers, waiting = await _answers(source.events(run_id, session_id), set(own))
-            ended = unanswered or Outcome(
-                status="expired", reason=_ENDED, decided_at=await self._changes.now()
-            )
+            now = await self._changes.now()
+            ended = partial(stopped, by=stop.by, at=stop.at) if stop else partial(abandoned, at=now)
             for id, ref in own.items():
-                if id in answers or not waiting:
-                    await self._changes.update(ref, partial(_settled, answers.get(id, ended)))
+                if id in answers:
+                    await self._changes.update(ref, partial(_settled, partial(resumed, used=answers[id])))
+                elif not waiting:
+                    await self._changes.update(ref, partial(_settled, ended))
 
     async def erase_if_deleted(self, source: Source, change: Change) -> Change:
         """A deleted session takes its changes' arguments along."""
@@ -120,15 +126,17 @@ async def _resume(source: Source, run: RunInfo, decisions: list[ApprovalDecision
         )
 
 
-async def _answers(events: AsyncIterator[AgentEvent], ids: set[str]) -> tuple[dict[str, Outcome], bool]:
+async def _answers(
+    events: AsyncIterator[AgentEvent], ids: set[str]
+) -> tuple[dict[str, RecordedDecision], bool]:
     """A run's decisions, read as far as those on `ids`, and whether it is waiting for some."""
-    found: dict[str, Outcome] = {}
+    found: dict[str, RecordedDecision] = {}
     waiting = False
     with suppress(RunNotFoundError, RunOrphanedError):
         async for event in events:
             waiting = event.type == "interrupt.required"
             if event.type == "interrupt.resolved":
-                found |= {each.approval_id: outcome_of(each) for each in event.decisions}
+                found |= {each.approval_id: each for each in event.decisions}
                 if ids <= found.keys():
                     break
     return found, waiting
@@ -136,15 +144,6 @@ async def _answers(events: AsyncIterator[AgentEvent], ids: set[str]) -> tuple[di
 
 def refs_of(source: Source, run: RunInfo) -> list[str]:
     return [change_ref(source.project, run.run_id, each.approval_id) for each in run.approval_requests]
-
-
-def outcome_of(decision: RecordedDecision) -> Outcome:
-    return Outcome(
-        status="approved" if decision.approved else "rejected",
-        reason=decision.reason or ("The arguments were edited." if decision.input is not None else None),
-        decided_by=decision.decided_by,
-        decided_at=decision.decided_at,
-    )
 
 
 def _change(source: Source, run: RunInfo, request: ApprovalRequest, ref: str, summary: str) -> Change:
@@ -174,10 +173,5 @@ def _decision(change: Change) -> ApprovalDecision:
     )
 
 
-def _settled(outcome: Outcome, change: Change) -> Change:
-    """An outcome here that had the same effect is kept, since it has the time at which it was given."""
-    if "approved" in (change.status, outcome.status):
-        agrees = (change.status, change.decided_by) == (outcome.status, outcome.decided_by)
-    else:
-        agrees = change.status != "pending" and change.reason != _ENDED
-    return change.but(settled=True, **({} if agrees else dict(outcome)))
+def _settled(step: Callable[[Outcome], Outcome], change: Change) -> Change:
+    return change.after(step).but(settled=True)

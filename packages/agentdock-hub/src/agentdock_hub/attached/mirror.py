@@ -15,7 +15,7 @@ from functools import partial
 from agentdock_contracts import RunInfo, RunStatus
 
 from ..background import Background
-from ..changes import Changes, Stop, rejection_by
+from ..changes import Changes, Stop
 from ..errors import HubError
 from ..ledgers import Ledgers
 from ..projects import Project, Projects
@@ -34,7 +34,7 @@ _STATUSES: dict[RunStatus, Status] = {
     "cancelled": "stopped",
 }
 OVERLAP = timedelta(minutes=1)
-"""How much is read again, for writes that were under way and for databases whose clocks differ."""
+"""How much is read again, for writes that were under way."""
 _INTERVAL, _LONG_INTERVAL, _THOROUGH_INTERVAL = 1, 10, 60
 _PATIENCE = 1
 _FIRST_PAGE, _PAGE = 10, 200
@@ -46,6 +46,8 @@ class _Progress:
     next_at: float = 0
     thorough_at: float = 0
     failed: bool = False
+    lag: timedelta | None = None
+    """The most by which the agent's clock can be behind the hub's."""
     taken: set[tuple[str, str, datetime]] = field(default_factory=set)
     """The recent runs of the last reading, which the overlap brings up again."""
 
@@ -126,7 +128,7 @@ class Mirror:
             await self.recheck(source, session)
             raise HubError(409, "not_running", "The session has no run to stop.")
         stop = Stop(by=by, at=await self._sessions.now())
-        await self.approvals.settle(source, refs_of(source, run), unanswered=rejection_by(stop))
+        await self.approvals.settle(source, refs_of(source, run), stop=stop)
         await self.sync(source)
         await self.recheck(source, await self._sessions.get(session.ref))
         await self._sessions.update(
@@ -139,6 +141,7 @@ class Mirror:
         since = project.read_until - OVERLAP if project.read_until else datetime.fromtimestamp(0, UTC)
 
         async def mark(until: datetime) -> None:
+            """`until` is by the agent's clock, as the times of its runs are."""
             if until > since + 1.5 * OVERLAP:
                 await self._projects.records.update(
                     key, lambda now: now.but(read_until=until), default=project
@@ -151,11 +154,16 @@ class Mirror:
                 await self.recheck(source, session)
         taken: set[tuple[str, str, datetime]] = set()
         async for runs in _runs_since(source, since):
+            age = await self._sessions.now() - runs[-1].created_at
+            progress.lag = age if progress.lag is None else min(progress.lag, age)
             await self._take_all(source, [run for run in runs if _state(run) not in progress.taken])
-            taken |= {_state(run) for run in runs if run.created_at > began - 2 * OVERLAP}
-            await mark(min(runs[-1].created_at, began))
+            taken = {
+                each for each in taken | {*map(_state, runs)} if each[2] > began - progress.lag - 2 * OVERLAP
+            }
+            await mark(min(runs[-1].created_at, began - progress.lag))
         progress.taken = taken
-        await mark(began)
+        if progress.lag is not None:
+            await mark(began - progress.lag)
 
     async def _recheck_all(self, source: Source, *statuses: Status) -> None:
         for status in statuses:

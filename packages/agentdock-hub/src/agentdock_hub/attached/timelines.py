@@ -1,9 +1,10 @@
 """The timeline of an attached agent's session, told from its runs' events."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from agentdock_contracts import (
@@ -15,18 +16,18 @@ from agentdock_contracts import (
     SessionCheckpoint,
 )
 
-from ..changes import Outcome, change_ref
+from ..changes import Changes, change_ref
 from ..entries import Entry, call_entry, fitted
+from ..outcomes import Outcome, abandoned, resumed
 from ..previews import shown
 from ..sessions import Session, Sessions
 from ..tally import Tally, tally_of
-from .approvals import outcome_of
 from .mirror import Mirror
 from .sources import Source
 
 
 async def follow(
-    source: Source, session: Session, sessions: Sessions, mirror: Mirror
+    source: Source, session: Session, sessions: Sessions, changes: Changes, mirror: Mirror
 ) -> AsyncIterator[list[Entry]]:
     """Everything so far, then whatever comes. An empty list says that the session is at rest."""
     tellers: dict[str, _Teller] = {}
@@ -37,12 +38,14 @@ async def follow(
                 Entry(id="deleted", kind="note", at=session.updated_at, text="The transcript was deleted.")
             ]
         for run_id, prompt in prompts.items():
-            teller = tellers.setdefault(run_id, _Teller(project=source.project, prompt=prompt))
+            teller = tellers.setdefault(
+                run_id, _Teller(changes=changes, project=source.project, prompt=prompt)
+            )
             # The summary's status says that a run is orphaned, and the next round that it is deleted.
             with suppress(RunOrphanedError, RunNotFoundError):
                 if not teller.ended:
                     async for event in source.events(run_id, session.id, teller.told):
-                        if entries := teller.tell(event, drafts=run_id == open_run):
+                        if entries := await teller.tell(event, drafts=run_id == open_run):
                             yield entries
         yield []
         seen = session
@@ -79,6 +82,7 @@ async def _prompts(source: Source, session_id: str) -> tuple[dict[str, Message],
 class _Teller:
     """Turns one run's events into entries."""
 
+    changes: Changes
     project: str
     prompt: Message
     told: int = 0
@@ -86,7 +90,7 @@ class _Teller:
     usage: Tally = field(default_factory=Tally)
     asked: dict[str, Entry] = field(default_factory=dict)
 
-    def tell(self, event: AgentEvent, *, drafts: bool) -> list[Entry]:
+    async def tell(self, event: AgentEvent, *, drafts: bool) -> list[Entry]:
         entries = []
         if not self.told:
             text = fitted("\n".join(map(_describe, self.prompt.content)))
@@ -94,7 +98,13 @@ class _Teller:
         self.told = event.logical_sequence
         if event.type in ("run.completed", "run.failed", "run.cancelled"):
             self.ended = True
-            entries += self._answered(dict.fromkeys(self.asked, Outcome(status="expired")))
+            entries += [
+                await self._answer(id, partial(abandoned, at=event.timestamp)) for id in [*self.asked]
+            ]
+        if event.type == "interrupt.resolved":
+            entries += [
+                await self._answer(each.approval_id, partial(resumed, used=each)) for each in event.decisions
+            ]
         if event.type != "message.part.delta" or drafts:
             entries += self._entries(event, event.event_id, event.timestamp)
         return entries
@@ -134,8 +144,6 @@ class _Teller:
                         outcome=Outcome(),
                     )
                 return list(self.asked.values())
-            case "interrupt.resolved":
-                return self._answered({each.approval_id: outcome_of(each) for each in event.decisions})
             case "usage.updated":
                 before, self.usage = self.usage, tally_of(event.usage)
                 return [entry("usage", "", usage=self.usage - before)] if self.usage != before else []
@@ -145,10 +153,11 @@ class _Teller:
                 return [entry("note", f"The run was cancelled. {event.reason}")]
         return []
 
-    def _answered(self, outcomes: dict[str, Outcome]) -> list[Entry]:
-        return [
-            self.asked.pop(id).model_copy(update={"outcome": outcome}) for id, outcome in outcomes.items()
-        ]
+    async def _answer(self, approval_id: str, step: Callable[[Outcome], Outcome]) -> Entry:
+        """The events lack a reviewer's decision that the run didn't use, so this starts from the change."""
+        entry = self.asked.pop(approval_id)
+        change = await self.changes.get(entry.id)
+        return entry.model_copy(update={"outcome": step(Outcome.of(change) if change else Outcome())})
 
 
 def _kind(part: Part) -> str:

@@ -2,19 +2,21 @@
 
 import asyncio
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
+from functools import partial
 
 from ..background import Background
-from ..changes import Change, Changes, Outcome, Stop, change_ref, rejection_by
+from ..changes import Change, Changes, Stop, change_ref
 from ..errors import HubError
 from ..ledgers import Ledgers
+from ..outcomes import ended
 from ..previews import preview_of
 from ..projects import Projects
 from ..records import ref_of
 from ..sessions import Session, Sessions
 from .reading import counted, read
 from .timelines import Timelines
-from .wire import Event, Proposal
+from .wire import Call, ChangeEnded, Event, Proposal
 
 MAX_PENDING = 100
 
@@ -36,7 +38,10 @@ class Desk:
             reports = await asyncio.to_thread(read, fresh, now)
             known = known or Session.new(project, session_id, reports[0].entry.at)
             # The summary is written last, since that is what makes the hub ignore a repeat.
-            await self.timelines.extend(ref, [report.entry for report in reports])
+            await self.timelines.extend(ref, [entry for _, entry in reports if entry.kind != "approval"])
+            for event, entry in reports:
+                if event.type == "change_ended":
+                    await self._end(known, event, entry.at)
             if any(event.type == "session_started" for event in fresh) or not known.model:
                 expected = counted(known, reports)
                 await self.projects.note(project, agent_type=expected.agent_type, model=expected.model)
@@ -51,20 +56,8 @@ class Desk:
             session = Session.new(project, session_id, now)
             session = await self.sessions.update(session.ref, lambda stored: stored, default=session)
             await self._check_room(session)
-            preview = await asyncio.to_thread(preview_of, proposal.input)
-            change = Change(
-                ref=ref,
-                project=project,
-                id=proposal.id,
-                session_id=session_id,
-                session_ref=session.ref,
-                tool=proposal.tool,
-                tool_call_id=proposal.tool_call_id,
-                summary=preview.summary,
-                created_at=now,
-                expires_at=now + timedelta(seconds=proposal.timeout),
-            )
-            change = await self.changes.file(change, preview)
+            expiry = now + timedelta(seconds=proposal.timeout)
+            change = await self._file(session, proposal.id, proposal, created_at=now, expires_at=expiry)
         await self.changes.reflect(change)
         return await self.outcome(project, proposal.id, wait=0)
 
@@ -80,9 +73,7 @@ class Desk:
 
     async def withdraw(self, project: str, change_id: str) -> Change:
         change = await self.changes.current(change_ref(project, change_id))
-        return await self.changes.close(
-            change, Outcome(status="expired", decided_at=await self.changes.now())
-        )
+        return await self.changes.expire(change, at=await self.changes.now())
 
     async def stopped_among(self, project: str, session_ids: list[str], *, wait: float) -> list[str]:
         refs, is_over = {ref_of(project, id): id for id in session_ids}, self.background.deadline(wait)
@@ -99,7 +90,32 @@ class Desk:
             session.ref, lambda stored: stored.but(status="stopped", stopped_by=stop.by), default=session
         )
         for change in (await self.changes.get_many(stopped.waiting)).values():
-            await self.changes.close(change, rejection_by(stop))
+            await self.changes.stop(change, stop)
+
+    async def _end(self, session: Session, event: ChangeEnded, at: datetime) -> None:
+        change = await self.changes.get(change_ref(session.project, event.change_id))
+        if change is None and event.call:
+            change = await self._file(session, event.change_id, event.call, created_at=at, expires_at=at)
+        if change:
+            await self.changes.advance(change, partial(ended, release=event.release, at=at))
+
+    async def _file(
+        self, session: Session, id: str, call: Call, *, created_at: datetime, expires_at: datetime
+    ) -> Change:
+        preview = await asyncio.to_thread(preview_of, call.input)
+        change = Change(
+            ref=change_ref(session.project, id),
+            project=session.project,
+            id=id,
+            session_id=session.id,
+            session_ref=session.ref,
+            tool=call.tool,
+            tool_call_id=call.tool_call_id,
+            summary=preview.summary,
+            created_at=created_at,
+            expires_at=expires_at,
+        )
+        return await self.changes.file(change, preview)
 
     async def _check_room(self, session: Session) -> None:
         if len(session.waiting) >= MAX_PENDING:

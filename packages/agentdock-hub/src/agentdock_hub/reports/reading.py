@@ -1,16 +1,15 @@
-"""What a reported event means: for the timeline, in dollars, and for its session's summary."""
+"""What a reported event means: for the timeline, and for its session's summary."""
 
 from collections import defaultdict
 from datetime import UTC, date, datetime
 from typing import NamedTuple
 
-from genai_prices import Usage, calc_price
-
 from ..entries import Entry, call_entry, fitted
 from ..previews import clip
 from ..sessions import Session
 from ..tally import DailyUsage, Tally
-from .wire import CostRecorded, Event
+from .prices import priced
+from .wire import Event
 
 _ENDINGS = {
     "done": "The session finished.",
@@ -75,28 +74,11 @@ def _entry(event: Event, at: datetime) -> Entry:
             text, call = fitted(event.text), event.tool_call_id
             return Entry(id=id, kind="result", at=at, text=text, tool_call_id=call, failed=event.is_error)
         case "cost_recorded":
-            return Entry(id=id, kind="usage", at=at, text=event.model, usage=_priced(event, at))
+            return Entry(id=id, kind="usage", at=at, text=event.model, usage=priced(event, at))
+        case "change_ended":
+            return Entry(id=id, kind="approval", at=at)
         case "error":
             return Entry(id=id, kind="error", at=at, text=fitted(event.message))
         case "session_ended":
             text = fitted(f"{_ENDINGS[event.status]} {event.error or ''}".strip())
             return Entry(id=id, kind="error" if event.status == "failed" else "note", at=at, text=text)
-
-
-def _priced(event: CostRecorded, at: datetime) -> Tally:
-    cache = {"cache_read_tokens": event.cache_read_tokens, "cache_write_tokens": event.cache_write_tokens}
-    usage = Usage(
-        input_tokens=event.input_tokens + sum(cache.values()), output_tokens=event.output_tokens, **cache
-    )
-    try:
-        cost = float(calc_price(usage, event.model, genai_request_timestamp=at).total_price)
-    except (LookupError, ValueError):
-        cost = None
-    return Tally(
-        calls=1,
-        unpriced_calls=int(cost is None),
-        input_tokens=event.input_tokens,
-        output_tokens=event.output_tokens,
-        cost=cost or 0,
-        **cache,
-    )

@@ -4,8 +4,9 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 
 from agentdock_checkpoint import Cursor, Store
 
-from ..changes import Change, Changes, Outcome
+from ..changes import Change, Changes
 from ..entries import Entry
+from ..outcomes import Outcome
 from ..records import Record, Records
 from ..sessions import Sessions
 
@@ -45,7 +46,7 @@ class Timelines:
     async def follow(self, ref: str) -> AsyncIterator[list[Entry]]:
         """Everything so far, then an empty list, then whatever comes."""
         sequence, seen = 0, None
-        told: dict[str, str] = {}
+        told: dict[str, Change] = {}
         while True:
             _, version = await self._sessions.get_versioned(ref)
             if version != seen:
@@ -53,8 +54,8 @@ class Timelines:
                     sequence = int(entries[-1].id)
                     yield entries
                 changes = await self._changes_of(ref, everything=seen is None)
-                if changed := [change for change in changes if told.get(change.ref) != change.status]:
-                    told |= {change.ref: change.status for change in changed}
+                if changed := [change for change in changes if told.get(change.ref) != change]:
+                    told |= {change.ref: change for change in changed}
                     yield list(map(_approval, changed))
                 if seen is None:
                     yield []
@@ -80,7 +81,7 @@ def _approval(change: Change) -> Entry:
         at=change.created_at,
         tool=change.tool,
         tool_call_id=change.tool_call_id,
-        outcome=Outcome.model_validate(dict(change)),
+        outcome=Outcome.of(change),
     )
 
 

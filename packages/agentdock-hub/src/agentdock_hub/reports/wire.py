@@ -7,7 +7,7 @@ from pydantic import AfterValidator, AwareDatetime, BeforeValidator, Field
 
 from agentdock_contracts import Contract, clean_json, clean_text
 
-from ..changes import Outcome
+from ..outcomes import Decision, Release
 
 ID = r"^[A-Za-z0-9_-]{1,64}$"
 
@@ -43,11 +43,22 @@ class Said(_Event):
     text: Text
 
 
-class ToolCalled(_Event):
-    type: Literal["tool_call", "file_write"]
+class Call(Contract):
     tool_call_id: Label
     tool: Label
     input: Input
+
+
+class ToolCalled(_Event, Call):
+    type: Literal["tool_call", "file_write"]
+
+
+class ChangeEnded(_Event):
+    type: Literal["change_ended"]
+    change_id: Id
+    release: Release
+    call: Call | None = None
+    """For a change that may never have reached the hub."""
 
 
 class ToolAnswered(_Event):
@@ -57,14 +68,27 @@ class ToolAnswered(_Event):
     is_error: bool = False
 
 
-class CostRecorded(_Event):
-    type: Literal["cost_recorded"]
-    model: Label
+class Counts(Contract):
     input_tokens: Tokens
     """Excludes both cache figures."""
     output_tokens: Tokens
     cache_read_tokens: Tokens = 0
     cache_write_tokens: Tokens = 0
+    cache_write_hour_tokens: Tokens = 0
+    """Those of `cache_write_tokens` that went to the one-hour cache."""
+    web_searches: Tokens = 0
+
+
+class CostRecorded(_Event, Counts):
+    type: Literal["cost_recorded"]
+    model: Label
+    iterations: list[Counts] = Field(default=[], max_length=1000)
+    """The same counts, split by each time that the model was run."""
+    speed: Label | None = None
+    service_tier: Label | None = None
+    inference_geo: Label | None = None
+    partial: bool = False
+    """Whether the call cost more than these counts tell."""
 
 
 class Failed(_Event):
@@ -79,7 +103,7 @@ class SessionEnded(_Event):
 
 
 Event: TypeAlias = Annotated[
-    SessionStarted | Said | ToolCalled | ToolAnswered | CostRecorded | Failed | SessionEnded,
+    SessionStarted | Said | ToolCalled | ChangeEnded | ToolAnswered | CostRecorded | Failed | SessionEnded,
     Field(discriminator="type"),
 ]
 
@@ -93,16 +117,13 @@ class Receipt(Contract):
     """Whether a reviewer has stopped the session."""
 
 
-class Proposal(Contract):
+class Proposal(Call):
     id: Id
-    tool_call_id: Label
-    tool: Label
-    input: Input
     timeout: float = Field(gt=0, le=366 * 86_400)
     """Seconds for which the change can be decided."""
 
 
-class ChangeState(Outcome):
+class ChangeState(Decision):
     id: str
     session_id: str
 

@@ -25,7 +25,7 @@ class ChangeDetail(ChangeSummary):
     blocks: list[Block] | None
 
 
-class Decision(Contract):
+class DecisionRequest(Contract):
     # Someone who sends edited arguments must not approve the original ones.
     model_config = ConfigDict(extra="forbid")
 
@@ -62,7 +62,7 @@ async def get_change(ref: Ref, viewer: Viewing, hub: Parts, blocks: bool = True)
 
 
 @router.post("/changes/{ref}/decision")
-async def decide_change(ref: Ref, decision: Decision, viewer: Viewing, hub: Parts) -> ChangeSummary:
+async def decide_change(ref: Ref, decision: DecisionRequest, viewer: Viewing, hub: Parts) -> ChangeSummary:
     """Approve or reject. Of several decisions one counts, and the others get 409."""
     change, by = visible("change", await hub.changes.get(ref), viewer), viewer.reviewer.name
     if source := viewer.sources.get(change.project):

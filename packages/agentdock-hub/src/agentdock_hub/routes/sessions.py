@@ -68,7 +68,9 @@ async def follow_timeline(ref: Ref, viewer: Viewing, request: Request, hub: Part
     session = visible("session", await hub.sessions.get(ref), viewer)
     source = viewer.sources.get(session.project)
     batches = (
-        timelines.follow(source, session, hub.sessions, hub.mirror) if source else hub.timelines.follow(ref)
+        timelines.follow(source, session, hub.sessions, hub.changes, hub.mirror)
+        if source
+        else hub.timelines.follow(ref)
     )
 
     async def while_allowed() -> AsyncIterator[dict[str, str]]:
