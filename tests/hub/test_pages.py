@@ -4,6 +4,7 @@ import asyncio
 import re
 from itertools import count
 
+import httpx
 import pytest
 import pytest_asyncio
 from anthropic import AsyncAnthropic
@@ -312,7 +313,113 @@ async def test_an_attached_agents_run_is_approved_under_a_prefix_and_streams_on(
         await button(page, "Approve").click()
         await expect(watching.locator(".session-title .badge")).to_have_text("Done")
         await expect(watching.locator(".prose")).to_have_text(["Refund me.", "It is on its way to you."])
-        await expect(watching.locator(".approval")).to_have_text("Approvedby reviewer")
+        await expect(watching.locator(".approval")).to_have_text(
+            "Approvedby reviewerReleased, because it was approved."
+        )
         await expect(button(page, "Sign out")).to_have_count(0)
         await watching.close()
     assert contexts == [("user-1", "acme")]
+
+
+@pytest.fixture
+def propose(hub, project):
+    """`propose(command)` files a change, and gives a function that reads its status."""
+    headers, ids = {"authorization": f"Bearer {hub.key(project)}"}, count()
+
+    def propose(command):
+        change = {"id": f"c{next(ids)}", "toolCallId": "call", "tool": "Bash", "timeout": 600}
+        http.post("/sessions/s1/pending-change", json=change | {"input": {"command": command}})
+        return lambda method="GET": http.request(method, f"/changes/{change['id']}").json()["status"]
+
+    with httpx.Client(base_url=f"{hub.url}/api/v1", headers=headers, trust_env=False, verify=False) as http:
+        yield propose
+
+
+@pytest.mark.parametrize("ending", ["Expired", "Rejected by colleague"])
+async def test_a_change_that_ends_while_its_reason_is_typed_keeps_the_focus_and_the_words(
+    ending, propose, review, hub, project
+):
+    first, second = propose("ls"), propose("rm -rf /srv")
+    page = await review("approvals")
+    await page.get_by_label("Reason").press_sequentially("Not yet, ")
+    if ending == "Expired":
+        first("DELETE")
+    else:
+        colleague = await asyncio.to_thread(hub.reviewer, f"colleague-of-{project}", [project])
+        colleague.decide(colleague.pending()[0], approved=False)
+    await expect(page.locator(".outcome")).to_contain_text(ending)
+    await page.keyboard.type("just ask a colleague\n", delay=20)
+    await expect(page.get_by_label("Reason")).to_be_focused()
+    await expect(page.get_by_label("Reason")).to_have_value("Not yet, just ask a colleague")
+    await expect(button(page, "Approve")).to_be_disabled()
+    assert second() == "pending"
+
+
+async def test_no_typing_decides_a_change_wherever_the_focus_is(propose, review):
+    change, page, decisions = propose("rm -rf /srv"), await review("approvals"), []
+    page.on("request", lambda request: request.method == "POST" and decisions.append(request.url))
+    reason, words = page.get_by_label("Reason"), " a b\na\njust a look, please\n"
+    for start in (
+        page.locator("main"),
+        page.locator(".inbox a"),
+        button(page, "Reject"),
+        button(page, "Approve"),
+    ):
+        await expect(reason).to_be_visible()
+        await start.focus()
+        await page.keyboard.type(words)
+    assert (decisions, change()) == ([], "pending")
+    await page.reload()
+    await expect(reason).to_have_value(words.replace("\n", "") * 2)
+
+
+async def test_a_row_that_leaves_the_inbox_keeps_the_focus(propose, review):
+    first, _, page = propose("ls"), propose("pwd"), await review("approvals")
+    await page.get_by_role("link", name="Bash").first.focus()
+    first("DELETE")
+    await expect(page.get_by_role("link", name="No longer listed")).to_be_focused()
+    await page.keyboard.press("j")
+    await expect(page.locator(".inbox code")).to_have_text(["pwd"])
+
+
+async def test_a_long_command_can_be_approved_only_once_its_end_is_drawn(propose, review):
+    change, page = propose("echo " + "x" * 70_000 + "; rm -rf /srv"), await review("approvals")
+    await button(page, "Approve").focus()
+    await page.keyboard.press("Enter")
+    await expect(page.get_by_text("Show the rest of this call to approve it.")).to_be_visible()
+    await expect(button(page, "Approve")).to_be_disabled()
+    assert change() == "pending"
+    await page.get_by_role("button", name="not shown yet").click()
+    await expect(button(page, "Approve")).to_be_enabled()
+    assert (await page.locator("pre.command").text_content()).endswith("x; rm -rf /srv")
+    await button(page, "Approve").click()
+    await expect(page.locator(".outcome")).to_contain_text("Approved by")
+
+
+@pytest.mark.parametrize("width", [1200, 360])
+async def test_a_change_far_down_a_long_inbox_opens_at_its_top(width, propose, review):
+    for number in range(25):
+        propose(f"step {number}\n" + "true\n" * 80)
+    page = await review("approvals", viewport={"width": width, "height": 700})
+    await page.get_by_role("link", name="step 24").click()
+    await expect(page.locator("pre.command")).to_contain_text("step 24")
+    await expect(page.locator(".change > header")).to_be_in_viewport(ratio=1)
+    await button(page, "Reject").click()
+    await button(page, "Next change").click()
+    await expect(page.locator("pre.command")).to_contain_text("step 0")
+    await expect(page.locator(".change > header")).to_be_in_viewport(ratio=1)
+
+
+async def test_the_history_tells_a_decision_from_what_became_of_the_call(client, provider, review):
+    provider.queue([Call("Bash", {"command": "ls"}), Call("Bash", {"command": "make clean"})])
+    asking, page = ask(client), await review("approvals")
+    await expect(page.locator(".inbox li")).to_have_count(2)
+    for name in ("Approve", "Next change", "Reject"):
+        await button(page, name).click()
+    with pytest.raises(ChangeRejectedError):
+        await asking
+    await button(page, "History").click()
+    await page.get_by_role("link", name="Withheld Approved").click()
+    await expect(page.locator(".outcome")).to_contain_text(
+        re.compile("Approved by reviewer.*Withheld, because another call in the same answer was withheld")
+    )

@@ -7,12 +7,13 @@ import { command, exact, label } from "./text.js";
 const PORTION = 30_000;
 const SIGNS = { "+": "added", "-": "removed", " ": "kept" };
 
-export function blocks(all) {
+/** `onwhole` is called when a block that was cut short has been drawn to its end. */
+export function blocks(all, onwhole) {
   if (!all.length) return h("p.muted", {}, "The call has no arguments.");
-  return h("div.blocks", {}, all.map(block));
+  return h("div.blocks", {}, all.map((each) => block(each, onwhole)));
 }
 
-export function block({ label: name, kind, text }) {
+export function block({ label: name, kind, text }, onwhole) {
   if (kind === "value" && text.length <= 120 && !text.includes("\n")) {
     return h("div.argument", {}, h("span", {}, label(name)), h("code", {}, exact(text)));
   }
@@ -21,17 +22,26 @@ export function block({ label: name, kind, text }) {
   const draw = { value: exact, command, diff: diffLines }[kind];
   let shown = 0;
   // Megabytes at once would freeze the page.
-  const more = h("button.more", { type: "button", onclick: extend });
+  const more = Object.assign(h("button.more", { type: "button" }), { onclick: finish });
+  async function finish() {
+    more.onclick = null;
+    while (shown < text.length && figure.isConnected) {
+      extend();
+      await new Promise(requestAnimationFrame);
+    }
+    onwhole?.();
+  }
   function extend() {
     const end = shown + PORTION + (text.codePointAt(shown + PORTION - 1) > 0xffff ? 1 : 0);
     // A line of a diff that was cut goes on under the same sign.
     const lineStart = shown && text.lastIndexOf("\n", shown - 1) + 1;
     const sign = kind === "diff" && lineStart < shown && text[shown] !== "\n" ? text[lineStart] : "";
-    body.append(h("span", {}, draw(sign + text.slice(shown, end))));
+    body.append(h("span.portion", {}, draw(sign + text.slice(shown, end))));
     shown = end;
-    more.textContent = `Show more: ${plural(text.length - shown, "character")} not shown yet`;
-    shown < text.length ? body.after(more) : more.remove();
+    more.textContent = `Show the rest: ${plural(text.length - shown, "character")} not shown yet`;
+    if (shown >= text.length) more.remove();
   }
+  figure.append(more);
   extend();
   return figure;
 }

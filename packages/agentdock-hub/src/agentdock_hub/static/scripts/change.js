@@ -2,35 +2,59 @@
 
 import { get, poll, post } from "./api.js";
 import { blocks } from "./blocks.js";
-import { fill, h, icon } from "./dom.js";
+import { DecisionForm, single } from "./decision.js";
+import { fill, h, icon, painter } from "./dom.js";
 import { ago, moment } from "./format.js";
+import { releaseSentence } from "./outcome.js";
 import { hasUnseen, label, prose } from "./text.js";
 import { badge, facts, failureIn, loading, notice, project } from "./widgets.js";
 
 export function changeView(ref, { signal, ondecided, onleave, onnext }) {
   const card = h("article.card.change", {}, loading());
-  const [state, problem, footer] = [h("span"), h("div"), h("footer")];
+  const [state, problem, said] = [h("span"), h("div"), h("div", { role: "status" })];
+  const form = new DecisionForm(ref, decide);
+  const next = h("button", { type: "button", onclick: single(onnext) }, "Next change");
+  const result = h("div.outcome", { hidden: true }, said, next);
+  const footer = h("footer", {}, result, form.element);
+  const paintOutcome = painter(said, outcome);
   let shown;
+  let sending = false;
 
   function show(change) {
-    if (!shown) fill(card, head(change, state), body(change), problem, footer);
-    if (change.status !== shown?.status) {
-      fill(state, badge(change.status));
-      fill(footer, change.status === "pending" ? form(decide) : outcome(change, shown && onnext));
+    // A poll that was sent before the decision may be answered after it.
+    if (change.status === "pending" && shown && shown.status !== "pending") return;
+    if (!shown) {
+      fill(card, head(change, state), body(change, updateForm), problem, footer);
+      next.hidden = change.status !== "pending";
     }
+    if (change.status !== shown?.status) fill(state, badge(change.status));
     shown = change;
+    updateForm();
+    if (change.status === "pending") return;
+    paintOutcome(change);
+    result.hidden = false;
+    // A colleague's decision or an expiry must not take the form from under someone who is typing.
+    if (!form.inUse) form.remove();
+  }
+
+  function updateForm() {
+    form.allow({ open: shown.status === "pending" && !sending, whole: !card.querySelector(".more") });
   }
 
   async function decide(approved, reason) {
-    const controls = footer.querySelector("fieldset");
-    controls.disabled = true;
+    sending = true;
+    updateForm();
     fill(problem);
-    await post(`review/changes/${ref}/decision`, { approved, reason }).catch((error) =>
-      fill(problem, notice("bad", error.message)),
-    );
-    await reload();
-    controls.disabled = false;
-    footer.querySelector(".outcome button")?.focus();
+    try {
+      show({ ...shown, ...(await post(`review/changes/${ref}/decision`, { approved, reason })) });
+      if (form.focused) next.focus({ preventScroll: true });
+      form.remove();
+    } catch (error) {
+      fill(problem, notice("bad", error.message));
+    }
+    sending = false;
+    updateForm();
+    reload();
     ondecided();
   }
 
@@ -60,7 +84,7 @@ function head(change, state) {
   );
 }
 
-function body(change) {
+function body(change, onwhole) {
   const unseen = change.blocks.some(({ label, text }) => hasUnseen(label) || hasUnseen(text));
   return h(
     "div.arguments",
@@ -68,39 +92,17 @@ function body(change) {
     change.warning && notice("caution", prose(change.warning)),
     unseen &&
       notice("caution", "This call has invisible or control characters. Each is shown by its code point."),
-    (change.blocks.length > 0 || !change.warning) && blocks(change.blocks),
+    (change.blocks.length > 0 || !change.warning) && blocks(change.blocks, onwhole),
   );
 }
 
-/** Approve and "Next change" replace each other, so a double click on one ends on the other. */
-const single = (action) => (event) => event.detail < 2 && action();
-
-function form(decide) {
-  const reason = h("input", {
-    maxlength: 2000,
-    placeholder: "Reason (optional)",
-    "aria-label": "Reason",
-    "aria-keyshortcuts": "r",
-  });
-  const button = (approved) => ({ type: "button", onclick: single(() => decide(approved, reason.value)) });
-  return h(
-    "fieldset",
-    { "aria-label": "Decision" },
-    reason,
-    h("button.danger", button(false), icon("cross"), "Reject"),
-    h("button.primary", { ...button(true), "aria-keyshortcuts": "a" }, icon("check"), "Approve"),
-  );
-}
-
-function outcome({ status, decidedBy, decidedAt, reason }, onnext) {
+function outcome(change) {
+  const { status, decidedBy, decidedAt, reason } = change;
   const verb = { approved: "Approved", rejected: "Rejected", expired: "Expired" }[status];
   const who = [verb, decidedBy && [" by ", h("strong", {}, label(decidedBy))], ` on ${moment(decidedAt)}`];
-  const said = h(
-    "div",
-    { role: "status" },
+  return [
     h("p", {}, who),
     reason && h("p.muted", { dir: "auto" }, prose(reason)),
-  );
-  const onclick = single(onnext);
-  return h("div.outcome", {}, said, onnext && h("button", { type: "button", onclick }, "Next change"));
+    h("p.muted", {}, releaseSentence(change)),
+  ];
 }

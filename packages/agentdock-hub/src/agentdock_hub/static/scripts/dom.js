@@ -27,7 +27,8 @@ export function painter(element, draw) {
     if (painted === (painted = JSON.stringify(data))) return;
     const focused = element.contains(document.activeElement) && document.activeElement.href;
     fill(element, draw(data));
-    if (focused) [...element.querySelectorAll("a")].find((link) => link.href === focused)?.focus();
+    const links = focused ? [...element.querySelectorAll("a")] : [];
+    links.find((link) => link.href === focused)?.focus({ preventScroll: true });
   };
 }
 

@@ -43,12 +43,12 @@ export function total(usages) {
   );
 }
 
-/** An unknown price is never shown as zero, and a sum that leaves calls out says so. */
+/** An unknown price is never shown as zero, and a sum that leaves anything out says so. */
 export function cost(usage) {
   if (!usage.calls) return "–";
   if (!usage.unpricedCalls) return dollars(usage.cost);
-  const title = `No price is known for ${plural(usage.unpricedCalls, "call")}.`;
-  if (usage.unpricedCalls >= usage.calls) return h("span.unpriced", { title }, "Unpriced");
+  const title = `Some or all of the cost of ${plural(usage.unpricedCalls, "call")} is unknown.`;
+  if (!usage.cost) return h("span.unpriced", { title }, "Unpriced");
   return h("span", { title }, `≥ ${dollars(usage.cost)}`);
 }
 

@@ -1,4 +1,4 @@
-// Shortcuts. None of them decides anything: at most it moves the focus to the button that does.
+// Shortcuts. None of them decides anything, or moves the focus to a button, which a space would then press.
 
 import { h } from "./dom.js";
 
@@ -6,7 +6,6 @@ const SHORTCUTS = {
   "1 2 3": "Go to sessions, approvals or usage",
   "j k": "Move to the next or previous row",
   "/": "Search sessions",
-  a: "Move to Approve",
   r: "Move to the reason",
   "?": "Show these shortcuts",
 };

@@ -59,7 +59,8 @@ function refuse({ detail: error }) {
   const token = location.hash.match(/^#\/set-up\/(.+)/)?.[1];
   if (error.code === "not_admitted") fill(document.body, gate("You aren't signed in", error.message));
   else fill(document.body, token ? setUpPage(token) : signInPage());
-  document.querySelector("input")?.focus();
+  // Someone who was typing would go on into the form.
+  if (!shell) document.querySelector("input")?.focus();
   addEventListener("hashchange", () => location.reload());
 }
 

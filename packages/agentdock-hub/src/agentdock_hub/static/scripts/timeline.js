@@ -3,6 +3,7 @@
 import { block, blocks } from "./blocks.js";
 import { fill, h, icon } from "./dom.js";
 import { clock, cost, count, moment, tokens } from "./format.js";
+import { releaseSentence } from "./outcome.js";
 import { label, prose } from "./text.js";
 import { badge, loading } from "./widgets.js";
 
@@ -140,7 +141,8 @@ function result({ text, failed }) {
   return block({ label: failed ? "Error" : "Result", kind: "value", text });
 }
 
-function approval({ id, tool, outcome: { status, decidedBy, decidedAt, reason } }) {
+function approval({ id, tool, outcome }) {
+  const { status, decidedBy, decidedAt, reason } = outcome;
   if (status === "pending") {
     return [
       badge(status),
@@ -152,5 +154,6 @@ function approval({ id, tool, outcome: { status, decidedBy, decidedAt, reason } 
   return [
     badge(status),
     h("span", { title: decidedAt && moment(decidedAt) }, who, reason && [who && ": ", prose(reason)]),
+    releaseSentence(outcome),
   ];
 }

@@ -4,6 +4,7 @@ import { get, poll, withQuery } from "../api.js";
 import { changeView } from "../change.js";
 import { fill, h, painter } from "../dom.js";
 import { ago } from "../format.js";
+import { releaseWord } from "../outcome.js";
 import { label } from "../text.js";
 import {
   Pager,
@@ -28,11 +29,18 @@ export function approvalsPage({ ref, query, signal, remember, refreshShell }) {
   let viewing;
 
   function show({ items, nextCursor }) {
-    changes = items;
+    changes = withFocusedRow(items);
     // The open change is never replaced unasked: a click that was meant for one must not approve another.
     if (!ref && items.length && matchMedia("(min-width: 900px)").matches) open(items[0].ref);
-    paint({ items, ref, state: query.state });
+    paint({ items: changes, ref, state: query.state });
     pager.update(nextCursor);
+  }
+
+  /** A row that has left the list stays until the focus leaves it. */
+  function withFocusedRow(items) {
+    const at = [...list.querySelectorAll("[data-row]")].indexOf(document.activeElement);
+    if (at < 0 || items.some((each) => each.ref === changes[at].ref)) return items;
+    return items.toSpliced(at, 0, { ...changes[at], gone: true });
   }
 
   function open(chosen) {
@@ -45,7 +53,7 @@ export function approvalsPage({ ref, query, signal, remember, refreshShell }) {
       signal: AbortSignal.any([signal, viewing.signal]),
       ondecided: () => (reload(), refreshShell()),
       onleave: () => choose(null),
-      onnext: () => choose(changes.find((each) => each.ref !== ref && each.status === "pending")?.ref),
+      onnext: () => choose(changes.find((each) => each.ref !== ref && isPending(each))?.ref),
     };
     fill(detail, Boolean(ref) && changeView(ref, options));
   }
@@ -53,6 +61,7 @@ export function approvalsPage({ ref, query, signal, remember, refreshShell }) {
   function choose(chosen) {
     open(chosen);
     paint({ items: changes, ref, state: query.state });
+    scrollTo(0, 0);
   }
 
   function row(change) {
@@ -66,7 +75,7 @@ export function approvalsPage({ ref, query, signal, remember, refreshShell }) {
         "div",
         {},
         h("strong", {}, label(change.tool)),
-        pending ? ago(change.createdAt) : badge(change.status),
+        standing(change),
       ),
       h("code", {}, label(change.summary)),
       h(
@@ -101,6 +110,13 @@ export function approvalsPage({ ref, query, signal, remember, refreshShell }) {
   );
   const toolbar = h("div.toolbar", {}, states, projectMenu(query.project, set("project")));
   return [heading("Approvals", "Tool calls that wait for a person before they run."), toolbar, layout];
+}
+
+const isPending = (change) => change.status === "pending" && !change.gone;
+
+function standing(change) {
+  if (change.status !== "pending") return [h("small", {}, releaseWord(change)), badge(change.status)];
+  return change.gone ? h("small", {}, "No longer listed") : ago(change.createdAt);
 }
 
 function nothing(state) {

@@ -62,7 +62,7 @@ function draw({ report, measure: measureName, by }) {
     unpriced.length > 0 &&
       notice(
         "plain",
-        `Cost leaves out ${plural(all.unpricedCalls, "call")} with no known price: `,
+        `Some or all of the cost of ${plural(all.unpricedCalls, "call")} is unknown, and left out: `,
         unpriced,
         ".",
       ),
