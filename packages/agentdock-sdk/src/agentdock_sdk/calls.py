@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import httpx2
 from anthropic import APIRequest
@@ -25,7 +26,7 @@ class Call:
         self._record = record
         self._policy = policy
         self._secrets = record.secrets = list({*secrets, *events.secrets_in(request.headers)})
-        self._request = request
+        self._body: Any = request.json
         self.accepted = False
         """Whether Anthropic has answered with success, and so charges for the call."""
         self._answer = Answer()
@@ -117,7 +118,7 @@ class Call:
             self._record.report(lambda: events.of_blocks(answer.content()[0], writes), self._secrets)
             self._record.before_end.discard(self._count)
             if self.accepted and not answer.has_usage:
-                self._report_now(lambda: [unknown_cost(self._request.json["model"])], essential=True)
+                self._report_now(lambda: [unknown_cost(self._body["model"])], essential=True)
         self._count()
         if self._answer.error:
             self._report_error(self._answer.error)
