@@ -212,6 +212,7 @@ async def test_only_the_most_specific_handler_runs(serve):
         ("threads", "create"),
         ("threads", "search"),
         ("any search", "search"),
+        ("global", "read"),
         ("global", "create"),
     ]
 
@@ -386,22 +387,3 @@ async def test_an_assistant_made_under_a_future_graphs_id_doesnt_become_its_defa
 
     await after.server.assistants.change(taken, lambda default: default.but(name="Edited"))
     assert (await (await release(steps=graphs.steps())).assistants.get(taken))["name"] == "Edited"
-
-
-def test_the_log_says_what_no_handler_guards(caplog):
-    async def own(ctx, value):
-        return {"owner": ctx.user.identity}
-
-    create_app(graphs={}, auth=by_owner())
-    assert caplog.messages == []
-    auth = by_header()
-    auth.on.threads(own)
-    auth.on.crons.read(own)
-    create_app(graphs={}, auth=auth)
-    (warning,) = caplog.messages
-    assert [name in warning for name in ("store.get", "crons.update", "crons.read", "threads.")] == [
-        1,
-        1,
-        0,
-        0,
-    ]

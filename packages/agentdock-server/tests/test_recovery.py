@@ -9,8 +9,9 @@ from uuid import uuid4
 
 import httpx
 import pytest
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import interrupt
-from langgraph_sdk import get_client
+from langgraph_sdk import Auth, get_client
 from langgraph_sdk.errors import ConflictError, NotFoundError
 
 from agentdock_server import Settings
@@ -511,3 +512,53 @@ async def test_a_context_too_large_for_the_threads_record_is_refused_before_the_
     await client.runs.wait(thread, "graph", input=EMPTY)
     body = {"assistant_id": "graph", "input": EMPTY, "context": {"thread_id": "x" * 3_990_000}}
     assert (await client.http.client.post(f"/threads/{thread}/runs", json=body)).status_code == 413
+
+
+@on_sqlite
+async def test_a_run_whose_end_is_stored_is_committed_without_its_users_fields(replica, monkeypatch):
+    auth, stored = Auth(), asyncio.Event()
+
+    @auth.authenticate
+    async def authenticate():
+        return {"identity": "ann", "tenant": "acme"}
+
+    def factory(config):
+        assert config["configurable"]["langgraph_auth_user"]["tenant"]
+        return graphs.asking()
+
+    doomed = await replica(factory, QUICK, auth=auth)
+    change = doomed.server.runs.change
+
+    async def change_and_hang(*arguments, **options):
+        await change(*arguments, **options)
+        stored.set()
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(doomed.server.runs, "change", change_and_hang)
+    thread = await new_thread(doomed)
+    run = await doomed.runs.create(thread, "graph", input=EMPTY)
+    await stored.wait()
+    await die(doomed)
+    heir = await replica(factory, QUICK, auth=auth)
+    assert (await heir.runs.join(thread, run["run_id"]))["__interrupt__"]
+    shown = await heir.threads.get(thread)
+    assert (shown["status"], shown["values"]) == ("interrupted", {"log": ["one"]})
+    assert await heir.runs.wait(thread, "graph", command={"resume": "yes"}) == {"log": ["one", "yes"]}
+
+
+@pytest.mark.parametrize("options", [{}, {"checkpoint_during": True}])
+async def test_a_step_is_stored_before_the_next_begins(serve, options):
+    class SlowSaver(InMemorySaver):
+        async def aput(self, *arguments):
+            for _ in range(200):
+                await asyncio.sleep(0)
+            return await super().aput(*arguments)
+
+    async def look(state):
+        return {"log": [(await saver.aget({"configurable": {"thread_id": thread}}))["channel_values"]["log"]]}
+
+    saver, inner = SlowSaver(), graphs.chain(look=look).compile(checkpointer=False)
+    client = await serve({"graph": graphs.chain(one=graphs.note("one"), inner=inner)}, checkpointer=saver)
+    thread = await new_thread(client)
+    body = {"assistant_id": "graph", "input": EMPTY, **options}
+    assert (await client.http.post(f"/threads/{thread}/runs/wait", json=body))["log"][-1] == ["one"]

@@ -6,6 +6,7 @@ from .encoding import Json
 from .engine.queue import RunQueue
 from .errors import ApiError
 from .failures import public_error, public_failure
+from .formats import format_of, with_format
 from .graph import AgentGraph, Chunk, FullGraph, GraphRun, Scope, Storage
 from .guards import Guards
 from .memory.items import ItemStore
@@ -35,6 +36,8 @@ __all__ = [
     "User",
     "Webhooks",
     "create_app",
+    "format_of",
     "public_error",
     "public_failure",
+    "with_format",
 ]

@@ -1,7 +1,6 @@
 """Assistants: a graph with a configuration, in versions."""
 
 from collections.abc import Collection, Sequence
-from datetime import datetime
 from uuid import UUID, uuid5
 
 from agentdock_checkpoint import Content, Store, make_key, time_key
@@ -11,7 +10,8 @@ from .configurable import clients_part, vetted
 from .encoding import Json, now
 from .errors import ApiError, not_found
 from .graph import Scope
-from .records import ALL, Record, Records, metadata_tags
+from .owned import Owned
+from .records import Record, Records
 
 _DEFAULT_IDS = UUID("6ba7b821-9dad-11d1-80b4-00c04fd430c8")
 """LangGraph's server derives ids from this too, so stored ids of default assistants stay valid."""
@@ -19,7 +19,7 @@ _SERVED = "server_default_assistants"
 """Has the id of each default assistant that the server has made."""
 
 
-class Assistant(Record, frozen=True):
+class Assistant(Owned, frozen=True):
     """An assistant at its active version."""
 
     assistant_id: str
@@ -28,22 +28,19 @@ class Assistant(Record, frozen=True):
     description: str | None = None
     config: Json = {}
     context: Json = {}
-    metadata: Json = {}
     version: int = 1
-    created_at: datetime
-    updated_at: datetime
 
     @property
     def key(self) -> str:
         return self.assistant_id
 
     @property
-    def tags(self) -> Sequence[str]:
-        return [ALL, *metadata_tags(self.metadata)]
-
-    @property
     def sort(self) -> str:
         return time_key(self.created_at.timestamp())
+
+    def show(self) -> Json:
+        """Its JSON in the protocol."""
+        return self.model_dump(exclude={"owner"})
 
     def scope(self, user: User | None) -> Scope:
         configurable = vetted(clients_part(self.config.get("configurable", {})), user)
@@ -101,6 +98,9 @@ class Assistants(Records[Assistant]):
                 await self.replace(_default(graph_id, assistant_id))
                 await self._store.put(_SERVED, assistant_id, Content(), expected=None)
 
+    async def defaults(self) -> list[Assistant]:
+        return await self.get_many(list(self._default_ids.values()))
+
     def is_default(self, assistant_id: str) -> bool:
         return assistant_id in self._default_ids.values()
 
@@ -116,10 +116,9 @@ class Assistants(Records[Assistant]):
     async def read(self, name: str, user: User | None) -> Assistant:
         """A default assistant has no owner, so a handler can refuse it but a filter doesn't hide it."""
         assistant_id = self.id_of(name)
-        value = {"assistant_id": UUID(assistant_id), "metadata": {}}
-        allowed = await self._authority.authorize(user, "assistants", "read", value)
+        allowed = await self._authority.readable(user, "assistants", assistant_id)
         assistant = await self.get(assistant_id)
-        if assistant is None or not (self.is_default(assistant_id) or allowed.allows(assistant.metadata)):
+        if assistant is None or not (self.is_default(assistant_id) or allowed.allows(assistant)):
             raise not_found("Assistant", assistant_id)
         return assistant
 

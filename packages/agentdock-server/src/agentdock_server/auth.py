@@ -4,7 +4,8 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from http import HTTPStatus
-from typing import Any
+from typing import Any, Protocol
+from uuid import UUID
 
 from langgraph_sdk import Auth
 from pydantic_core import from_json
@@ -12,15 +13,7 @@ from starlette.requests import Request
 
 from .encoding import Json, dumps, loads
 from .errors import ApiError
-from .tasks import ask, logger
-
-_RECORD_ACTIONS = ("create", "read", "update", "delete", "search")
-_ACTIONS = {
-    "assistants": _RECORD_ACTIONS,
-    "threads": (*_RECORD_ACTIONS, "create_run"),
-    "crons": _RECORD_ACTIONS,
-    "store": ("put", "get", "search", "delete", "list_namespaces"),
-}
+from .tasks import ask
 
 
 class User(Mapping[str, Any]):
@@ -56,18 +49,43 @@ class User(Mapping[str, Any]):
         return f"User({self.identity!r})"
 
 
+def identity_only(user: Json | None) -> Json | None:
+    """What is kept of a stored user once nothing more runs as them. The other fields may be secrets."""
+    return user and {"identity": user["identity"]}
+
+
+class Guarded(Protocol):
+    """What a filter looks at."""
+
+    @property
+    def owner(self) -> str | None: ...
+
+    @property
+    def metadata(self) -> Json | None: ...
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Filter:
-    """What a handler demands of the metadata of anything that the caller reaches. An empty one allows all."""
+    """What is demanded of anything that the caller reaches. An empty one allows all."""
 
     conditions: Json = field(default_factory=dict)
+    """A handler's demands of the metadata."""
+    owner: str | None = None
+    """Where no handler applies, the caller, who reaches only what they created."""
 
-    def allows(self, metadata: Mapping[str, Any]) -> bool:
+    def __and__(self, other: "Filter") -> "Filter":
+        both = {**self.conditions, "$and": [self.conditions, other.conditions]}
+        return Filter(conditions=both, owner=other.owner if self.owner is None else self.owner)
+
+    def allows(self, record: Guarded) -> bool:
+        return self.owner in (None, record.owner) and self.matches(record.metadata or {})
+
+    def matches(self, metadata: Mapping[str, Any]) -> bool:
         return _satisfies(metadata, self.conditions)
 
     def require(self, metadata: Mapping[str, Any]) -> None:
         """For what a caller writes, which could otherwise be put in another's name."""
-        if not self.allows(metadata):
+        if not self.matches(metadata):
             raise ApiError(403, "metadata: The auth handler's filter would hide this from you.")
 
     @property
@@ -96,15 +114,6 @@ class Authority:
             variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
             if name not in self._wanted and parameter.default is parameter.empty and not variadic:
                 raise ValueError(f"authenticate can't take {name!r}, only body, {', '.join(_ARGUMENTS)}.")
-        if unguarded := [
-            f"{resource}.{action}"
-            for resource, actions in _ACTIONS.items()
-            for action in actions
-            if not _handlers(auth, resource, action)
-        ]:
-            logger.warning(
-                "No auth handler applies, so any user may do these to anyone's: %s", ", ".join(unguarded)
-            )
 
     async def authenticate(self, request: Request) -> User | None:
         if self._auth is None or self._auth._authenticate_handler is None:
@@ -122,7 +131,9 @@ class Authority:
         if self._auth is None or user is None:
             return Filter()
         if not (handlers := _handlers(self._auth, resource, action)):
-            return Filter()
+            if resource == "store":
+                raise ApiError(403, _STORE_IS_CLOSED)
+            return Filter(owner=user.identity)
         context: Any = {"user": user, "permissions": user.permissions, "resource": resource, "action": action}
         arguments = {"ctx": Auth.types.AuthContext(**context), "value": value}
         verdict = await _call(handlers[-1], arguments, refusal=403)
@@ -134,6 +145,20 @@ class Authority:
             raise TypeError(f"An auth handler returns None, a bool or a dict, not {type(verdict).__name__}.")
         return Filter(conditions=from_json(dumps(verdict)))
 
+    async def readable(self, user: User | None, resource: str, key: str) -> Filter:
+        """The `read` handler's answer for one record, which every request that shows its content needs."""
+        if user is None:
+            return Filter()
+        value: Json = {f"{resource.removesuffix('s')}_id": UUID(key)}
+        if resource == "assistants":
+            value["metadata"] = {}
+        return await self.authorize(user, resource, "read", value)
+
+
+_STORE_IS_CLOSED = (
+    "Store items have no owner, so the store's routes are closed until an auth handler applies to them. "
+    "Add an @auth.on.store handler that checks or rewrites the namespace."
+)
 
 _ARGUMENTS: dict[str, Callable[[Request], Any]] = {
     "request": lambda request: request,

@@ -14,6 +14,7 @@ from .bodies import M, parse
 from .configurable import clients_part
 from .encoding import Json, dumps, loads
 from .errors import ApiError
+from .owned import Owned
 
 if TYPE_CHECKING:
     from .server import Server
@@ -65,6 +66,19 @@ class Call:
     async def authorize(self, resource: str, action: str, value: Json) -> Filter:
         """Raises if the caller is refused. The handler may have changed `value`, so read it afterwards."""
         return await self.server.authority.authorize(self.user, resource, action, value)
+
+    async def readable(self, resource: str, key: str) -> Filter:
+        """Raises if the caller may not read the record at all."""
+        return await self.server.authority.readable(self.user, resource, key)
+
+    async def may_read(self, resource: str, record: Owned, *, shared: bool = False) -> bool:
+        """Whether a search may show the record. No filter hides one that is `shared`."""
+        try:
+            return (await self.readable(resource, record.key)).allows(record) or shared
+        except ApiError as refusal:
+            if refusal.status not in (401, 403, 404):
+                raise
+            return False
 
     @property
     def configurable(self) -> Json:

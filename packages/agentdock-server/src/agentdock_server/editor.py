@@ -47,6 +47,7 @@ class Editor:
         at, default = now(), None if temporary else self._server.settings.thread_ttl
         return Thread(
             thread_id=thread_id,
+            owner=user.identity if user else None,
             created_at=at,
             updated_at=at,
             state_updated_at=at,

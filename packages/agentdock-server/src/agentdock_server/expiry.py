@@ -1,6 +1,7 @@
 """Threads' time to live. A reminder says when to look, so a run costs no write to postpone it."""
 
 import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from agentdock_checkpoint import time_key
@@ -13,6 +14,8 @@ from .threads import Thread
 if TYPE_CHECKING:
     from .server import Server
 
+_ALL = "all"
+
 
 class Reminder(Record, frozen=True):
     """A thread doesn't expire before `at`."""
@@ -23,6 +26,10 @@ class Reminder(Record, frozen=True):
     @property
     def key(self) -> str:
         return f"{self.thread_id}/{self.sort}"
+
+    @property
+    def tags(self) -> Sequence[str]:
+        return (_ALL,)
 
     @property
     def sort(self) -> str:
@@ -47,7 +54,7 @@ class Expiry:
 
     async def sweep(self) -> None:
         started = time.time()
-        async for reminder in self._reminders.scan():
+        async for reminder in self._reminders.scan(_ALL, skip_newer=True):
             if reminder.at > started:
                 break
             try:

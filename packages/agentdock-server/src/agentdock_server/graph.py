@@ -45,7 +45,7 @@ class GraphRun:
     subgraphs: bool = False
     interrupt_before: Sequence[str] | Literal["*"] | None = None
     interrupt_after: Sequence[str] | Literal["*"] | None = None
-    durability: Literal["sync", "async", "exit"] | None = None
+    durability: Literal["sync", "async", "exit"] = "sync"
     strict_resume: bool = False
     confirm: Callable[[], Awaitable[None]] | None = None
     """Await it before storing state. It raises if this process stalled, and another has taken the run."""
@@ -68,6 +68,8 @@ class Storage:
     """The LangGraph saver that the application chose, if any."""
     store: Any = None
     """Long-term memory."""
+    graph_ids: Sequence[str] = ()
+    """All the graphs that are offered this storage."""
 
 
 class AgentGraph(Protocol):

@@ -1,20 +1,18 @@
 """Typed records on the storage contract's documents."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, Generic, Self, TypeVar
 from weakref import WeakValueDictionary
 
 from pydantic import BaseModel, Field
 
-from agentdock_checkpoint import MAX_BYTES, Content, Document, Store, make_key
+from agentdock_checkpoint import MAX_BYTES, Content, Document, Store
 
 from .encoding import dumps
 from .errors import ApiError
+from .formats import FORMAT, NewerFormatError, format_of, with_format
 
-ALL = "all"
-MAX_METADATA_KEYS = 100
-_METADATA_BYTES = 256 * 1024
 _NEW_BYTES = 4_000_000
 _BATCH = 100
 
@@ -24,6 +22,8 @@ class Record(BaseModel, frozen=True):
 
     revision: str | None = Field(default=None, exclude=True)
     """The version of the document that it was read from or written as."""
+    format: int = Field(default=FORMAT, exclude=True)
+    """It keeps the format that it was read in until it is upgraded."""
 
     @property
     def key(self) -> str:
@@ -32,7 +32,7 @@ class Record(BaseModel, frozen=True):
     @property
     def tags(self) -> Sequence[str]:
         """The indexes that list it."""
-        return (ALL,)
+        raise NotImplementedError
 
     @property
     def sort(self) -> str:
@@ -67,13 +67,18 @@ class Records(Generic[R]):
     async def get_many(self, keys: Sequence[str]) -> list[R]:
         return [self._open(each) for each in await get_many(self._store, self._collection, keys)]
 
-    async def scan(self, tag: str = ALL, *, descending: bool = False) -> AsyncIterator[R]:
+    async def scan(self, tag: str, *, descending: bool = False, skip_newer: bool = False) -> AsyncIterator[R]:
+        """Background work sets `skip_newer`, and leaves a newer version's records to that version."""
         async for document in self._store.scan(self._collection, tag, descending=descending):
-            yield self._open(document)
+            try:
+                yield self._open(document)
+            except NewerFormatError:
+                if not skip_newer:
+                    raise
 
     async def save(self, record: R) -> R | None:
         """Write it unless someone else has since it was read. One that was never read must be new."""
-        body = dumps(record)
+        body = with_format(dumps(record), record.format)
         # A new record leaves room for what the server adds later, such as a run's error.
         if len(body) > (limit := MAX_BYTES if record.revision else _NEW_BYTES):
             kind = self._kind.__name__.lower()
@@ -121,7 +126,8 @@ class Records(Generic[R]):
         return await self._store.delete(self._collection, key, expected=revision)
 
     def _open(self, document: Document) -> R:
-        return self._kind.model_validate_json(document.body).but(revision=document.version)
+        stored_as = format_of(document)
+        return self._kind.model_validate_json(document.body).but(revision=document.version, format=stored_as)
 
 
 async def get_many(store: Store, collection: str, keys: Sequence[str]) -> list[Document]:
@@ -129,22 +135,3 @@ async def get_many(store: Store, collection: str, keys: Sequence[str]) -> list[D
     for start in range(0, len(keys), _BATCH):
         found += (await store.get_many(collection, keys[start : start + _BATCH])).values()
     return found
-
-
-def metadata_tags(metadata: Mapping[str, Any]) -> list[str]:
-    """An index for each text value, so that one owner's search reads only that owner's records."""
-    if len(metadata) > MAX_METADATA_KEYS:
-        raise ApiError(422, f"metadata: It has {len(metadata)} keys; the limit is {MAX_METADATA_KEYS}.")
-    if len(dumps(metadata)) > _METADATA_BYTES:
-        raise ApiError(413, f"metadata: It may take at most {_METADATA_BYTES:,} bytes.")
-    return [
-        make_key("with", key, value)
-        for key, value in metadata.items()
-        # Most records share these two, so an index of them would cost writes and narrow little.
-        if isinstance(value, str) and key not in ("graph_id", "assistant_id")
-    ]
-
-
-def narrowest_tag(*wanted: Mapping[str, Any]) -> str:
-    """An index that lists every record whose metadata has these values."""
-    return next((tag for each in wanted for tag in metadata_tags(each)), ALL)

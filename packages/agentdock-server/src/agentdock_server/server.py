@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from functools import partial
 from typing import Any, Self
 
 from langgraph_sdk import Auth
@@ -25,6 +26,7 @@ from .graphs import Graphs
 from .settings import Settings
 from .tasks import Tasks, repeat
 from .threads import Threads
+from .upgrade import Upgrade, upgrade_thread
 
 
 class Server:
@@ -67,11 +69,16 @@ class Server:
         self.editor = Editor(self)
         self.expiry = Expiry(self)
         self.engine = Engine(self, queue or LocalQueue(settings.concurrency))
+        self.upgrades: list[Upgrade[Any]] = [
+            Upgrade(self.assistants),
+            Upgrade(self.threads, partial(upgrade_thread, self.runs)),
+        ]
 
         self._jobs: list[tuple[float, Callable[[], Awaitable[object]]]] = [
             (settings.poll_interval, self.changes.poll),
             (settings.lease_ttl / 3, self.engine.claims.renew),
             (settings.sweep_interval, self.engine.sweep),
+            (settings.sweep_interval, self._catch_up),
             (settings.expiry_interval, self.expiry.sweep),
         ]
 
@@ -84,10 +91,21 @@ class Server:
         await self.engine.drain(grace)
         self.events.close()
 
+    async def _catch_up(self) -> None:
+        for upgrade in self.upgrades:
+            await upgrade.catch_up()
+
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(self.checkpoint)
-            storage = Storage(checkpoint=self.checkpoint, checkpointer=self.checkpointer, store=self.store)
+            for upgrade in self.upgrades:
+                await upgrade.run()
+            storage = Storage(
+                checkpoint=self.checkpoint,
+                checkpointer=self.checkpointer,
+                store=self.store,
+                graph_ids=self.graphs.ids,
+            )
             await self.graphs.open(storage, stack)
             await self.assistants.create_defaults()
             self.engine.draining = self.events.closing = False

@@ -18,7 +18,8 @@ from .encoding import Json, dumps, now
 from .engine.changes import Changes
 from .errors import not_found
 from .graph import Scope
-from .records import ALL, Record, Records, metadata_tags
+from .owned import Owned
+from .records import Records
 from .settings import Ttl
 
 THREADS = "server_threads"
@@ -49,14 +50,11 @@ class Ticket(BaseModel, frozen=True):
     cancel_reason: str | None = None
 
 
-class Thread(Record, frozen=True):
+class Thread(Owned, frozen=True):
     """A conversation."""
 
     thread_id: str
-    created_at: datetime
-    updated_at: datetime
     state_updated_at: datetime
-    metadata: Json
     ttl: Ttl | None = None
     temporary: bool = False
 
@@ -89,7 +87,7 @@ class Thread(Record, frozen=True):
 
     @property
     def tags(self) -> Sequence[str]:
-        return [ALL, *metadata_tags(self.metadata), *([UNSETTLED] if self.line or self.deleted else [])]
+        return [*super().tags, *([UNSETTLED] if self.line or self.deleted else [])]
 
     @property
     def sort(self) -> str:
@@ -102,6 +100,10 @@ class Thread(Record, frozen=True):
     @property
     def held(self) -> bool:
         return self.held_until > time.time()
+
+    def claimed_by(self, identity: str | None) -> Self:
+        """A thread that has no owner and no state, as format 1 left them, goes to its first run's user."""
+        return self.but(owner=identity) if identity and self.owner is None and not self.graph_id else self
 
     def ticket(self, run_id: str) -> Ticket | None:
         return next((ticket for ticket in self.line if ticket.run_id == run_id), None)
@@ -185,22 +187,24 @@ class Threads(Records[Thread]):
 
 
 def visible(thread: Thread | None, thread_id: str, allowed: Filter) -> Thread:
-    if thread is None or thread.deleted or not allowed.allows(thread.metadata):
+    if thread is None or thread.deleted or not allowed.allows(thread):
         raise not_found("Thread", thread_id)
     return thread
 
 
 def state_fields(state: Json) -> Json:
     """What a thread's record keeps of a new state."""
-    text, at = dumps(summarize(state)), now()
-    return {
-        "summary": text.decode() if len(text) <= _SUMMARY_BYTES else None,
-        "outcome": "interrupted" if state["next"] or state["interrupts"] else "idle",
-        "interrupt_ids": tuple(str(each["id"]) for each in state["interrupts"]),
-        "error": None,
-        "updated_at": at,
-        "state_updated_at": at,
-    }
+    text = dumps(summarize(state))
+    return outcome_fields(
+        "interrupted" if state["next"] or state["interrupts"] else "idle",
+        tuple(str(each["id"]) for each in state["interrupts"]),
+    ) | {"summary": text.decode() if len(text) <= _SUMMARY_BYTES else None}
+
+
+def outcome_fields(outcome: str, interrupt_ids: tuple[str, ...]) -> Json:
+    """The same where the state isn't at hand, so that readers must ask the graph for it."""
+    times = dict.fromkeys(("updated_at", "state_updated_at"), now())
+    return {"summary": None, "outcome": outcome, "interrupt_ids": interrupt_ids, "error": None, **times}
 
 
 def summarize(state: Json) -> Json:

@@ -6,12 +6,12 @@ from uuid import UUID, uuid4
 
 from starlette.responses import Response
 
-from ..auth import Filter
+from ..auth import Filter, identity_only
 from ..bodies import parse
 from ..calls import Call, route
 from ..encoding import Json, now
 from ..errors import ApiError, not_found
-from ..records import narrowest_tag
+from ..owned import narrowest_tag
 from ..search import contains, page
 from .bodies import Count, Create, Search, Update
 from .schedule import Cron, Scheduler
@@ -46,6 +46,7 @@ class _Routes:
         allowed, given = await _authorized(call, "create", body, cron_id=cron_id, **about)
         cron = Cron(
             cron_id=str(cron_id),
+            owner=call.user.identity if call.user else None,
             assistant_id="",
             thread_id=thread_id,
             schedule=given.schedule or body.schedule,
@@ -65,15 +66,16 @@ class _Routes:
         return cron.show()
 
     async def get_cron(self, call: Call) -> Json:
-        allowed = await call.authorize("crons", "read", {"cron_id": UUID(call.id("cron_id"))})
+        allowed = await call.readable("crons", call.id("cron_id"))
         return (await self._find(call, allowed)).show()
 
     async def update_cron(self, call: Call) -> Json:
         asked = await call.body(Update)
         allowed, body = await _authorized(call, "update", asked, cron_id=UUID(call.id("cron_id")))
         changes = body.model_dump(include={*_TIMING, "on_run_completed"}, exclude_unset=True)
+        readable = await call.readable("crons", call.id("cron_id"))
         while True:
-            old = await self._find(call, allowed)
+            old = await self._find(call, allowed & readable)
             merged = {"payload": old.payload | body.payload, "metadata": old.metadata | body.metadata}
             cron = old.but(**changes, **merged, updated_at=now())
             if asked.payload or asked.metadata or asked.on_run_completed:
@@ -81,6 +83,10 @@ class _Routes:
                 cron = await _checked(call, cron.but(user=call.user and call.user.to_json()), allowed)
             if any(getattr(cron, name) != getattr(old, name) for name in _TIMING):
                 cron = cron.next_after(cron.updated_at)
+            if cron.due_at and not old.due_at:
+                cron = _restarted(call, cron)
+            elif not cron.due_at:
+                cron = cron.but(user=identity_only(cron.user))
             if await self._crons.save(cron):
                 return cron.show()
 
@@ -104,7 +110,7 @@ class _Routes:
 
     async def _find(self, call: Call, allowed: Filter) -> Cron:
         cron = await self._crons.get(call.id("cron_id"))
-        if cron is None or not allowed.allows(cron.metadata):
+        if cron is None or not allowed.allows(cron):
             raise not_found("Cron", call.id("cron_id"))
         return cron
 
@@ -116,12 +122,13 @@ class _Routes:
         }
         allowed = await call.authorize("crons", "search", value)
         ids = {name: str(value[name]) for name in ("assistant_id", "thread_id") if value[name]}
-        async for cron in self._crons.scan(narrowest_tag(allowed.equalities, value["metadata"])):
+        async for cron in self._crons.scan(narrowest_tag(allowed, value["metadata"])):
             if (
-                allowed.allows(cron.metadata)
+                allowed.allows(cron)
                 and contains(cron.metadata, value["metadata"])
                 and value["enabled"] in (None, cron.enabled)
                 and all(getattr(cron, name) == wanted for name, wanted in ids.items())
+                and await call.may_read("crons", cron)
             ):
                 yield cron
 
@@ -138,6 +145,17 @@ async def _authorized(call: Call, action: str, body: Update, **about: object) ->
     own = body.model_dump(include=set(Update.model_fields), exclude_unset=True) | changes
     metadata = inner if value["metadata"] is shared else value["metadata"]
     return allowed, parse(Update, {**payload, **own, "metadata": metadata})
+
+
+def _restarted(call: Call, cron: Cron) -> Cron:
+    """A stopped cron has only its user's identity, and no one else can supply the rest."""
+    if call.user is None:
+        return cron
+    if cron.user and cron.user["identity"] != call.user.identity:
+        raise ApiError(
+            403, "Only its user can restart a stopped cron. To run it as yourself, send its input."
+        )
+    return cron.but(user=call.user.to_json())
 
 
 async def _checked(call: Call, cron: Cron, allowed: Filter) -> Cron:

@@ -11,20 +11,21 @@ from cronsim import CronSim
 from agentdock_checkpoint import make_key
 
 from ..agenda import SCHEDULED, Agenda, Scheduled
-from ..auth import User
+from ..auth import User, identity_only
 from ..bodies import parse
 from ..encoding import Json, now
 from ..engine.requests import RunRequest
 from ..engine.run import Run
 from ..errors import ApiError
-from ..records import ALL, metadata_tags
+from ..owned import Owned
 from ..tasks import logger
+from ..upgrade import Upgrade
 
 if TYPE_CHECKING:
     from ..server import Server
 
 
-class Cron(Scheduled, frozen=True):
+class Cron(Owned, Scheduled, frozen=True):
     """A run's body, and when to run it."""
 
     cron_id: str
@@ -36,11 +37,8 @@ class Cron(Scheduled, frozen=True):
     enabled: bool
     on_run_completed: Literal["delete", "keep"] | None
     payload: Json
-    metadata: Json
     user: Json | None
-    """Whom its runs are authorized as."""
-    created_at: datetime
-    updated_at: datetime
+    """Whom its runs are authorized as. While it has no next time, only the identity."""
 
     @property
     def key(self) -> str:
@@ -48,7 +46,7 @@ class Cron(Scheduled, frozen=True):
 
     @property
     def tags(self) -> Sequence[str]:
-        return [ALL, *metadata_tags(self.metadata), *([SCHEDULED] if self.due_at else [])]
+        return [*super().tags, *([SCHEDULED] if self.due_at else [])]
 
     @property
     def run_id(self) -> str:
@@ -65,16 +63,23 @@ class Cron(Scheduled, frozen=True):
         # In the hour that a change of clocks repeats, the next time on the wall may have passed already.
         due = next((time for time in (each.astimezone(UTC) for each in times) if time > moment), None)
         over = due is None or (self.end_time is not None and due > self.end_time)
-        return self.but(due_at=None if over or not self.enabled else due)
+        if over or not self.enabled:
+            return self.but(due_at=None, user=identity_only(self.user))
+        return self.but(due_at=due)
 
     def show(self) -> Json:
         """Its JSON in the protocol."""
         return {
-            **self.model_dump(exclude={"due_at", "user"}),
+            **self.model_dump(exclude={"due_at", "owner", "user"}),
             "payload": {**self.payload, "metadata": self.metadata},
             "user_id": self.user and self.user["identity"],
             "next_run_date": self.due_at,
         }
+
+
+async def _upgrade(cron: Cron) -> Json:
+    owner = cron.user["identity"] if cron.user and cron.owner is None else cron.owner
+    return {"owner": owner, "user": cron.user if cron.due_at else identity_only(cron.user)}
 
 
 class Scheduler:
@@ -86,6 +91,7 @@ class Scheduler:
             server, "server_crons", Cron, self._fire, patience=server.settings.lease_ttl
         ).records
         server.on_run_end.append(self._ended)
+        server.upgrades.append(Upgrade(self.crons, _upgrade))
 
     async def _fire(self, cron: Cron) -> None:
         async def is_still_due() -> bool:

@@ -74,7 +74,7 @@ class Engine:
     async def sweep(self) -> None:
         """Find runs whose process died, whose job was lost, or whose time has come."""
         server = self._server
-        threads = [thread async for thread in server.threads.scan(UNSETTLED)]
+        threads = [thread async for thread in server.threads.scan(UNSETTLED, skip_newer=True)]
         started = [ticket.run_id for thread in threads for ticket in thread.line if ticket.turn]
         alive = {log.key for log in await get_many(server.checkpoint.store, EVENTS, started) if log.leased}
         for thread in threads:

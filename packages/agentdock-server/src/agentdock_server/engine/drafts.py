@@ -27,7 +27,7 @@ def kwargs_of(
     if max(len(dumps(config)), len(dumps(context))) > _CONFIG_BYTES:
         raise ApiError(413, f"config: With the context, it may take at most {_CONFIG_BYTES:,} bytes.")
     in_config = parse(Checkpoint, {name: asked.get(name) for name in CHECKPOINT_KEYS})
-    during = {None: None, True: "async", False: "exit"}[request.checkpoint_during]
+    during = {None: None, True: "sync", False: "exit"}[request.checkpoint_during]
     return {
         "input": None if request.command else request.input,
         "command": request.command.model_dump(mode="json") if request.command else None,

@@ -5,6 +5,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ..auth import User
 from ..encoding import Json, dumps
 from ..errors import ClosingError
 from ..threads import THREADS, Thread
@@ -50,7 +51,7 @@ class Events:
         self._server.changes.announce_all()
 
     async def follow(
-        self, thread_id: str, run_id: str, after: int | None = 0
+        self, thread_id: str, run_id: str, after: int | None = 0, *, reader: User | None
     ) -> AsyncGenerator[list[Event], None]:
         """Batches of the events past the id `after`, or from now on if that is `None`.
 
@@ -72,14 +73,17 @@ class Events:
                     async for batch in self._from_store(run_id, place):
                         yield batch
                     if thread is None or thread.ticket(run_id) is None:
-                        for event in [place.end] if place.end else await self._recall(thread, run_id, after):
+                        last = [place.end] if place.end else await self._recall(thread, run_id, after, reader)
+                        for event in last:
                             yield [event]
                         return
                     if self.closing:
                         raise ClosingError
                     await bell.wait()
 
-    async def follow_thread(self, thread_id: str, after: int | None = 0) -> AsyncGenerator[list[Event], None]:
+    async def follow_thread(
+        self, thread_id: str, after: int | None = 0, *, reader: User | None
+    ) -> AsyncGenerator[list[Event], None]:
         """The same for one run after another. It waits for the thread to exist, and ends when it is gone."""
         born = None
         with self._server.changes.watch((THREADS, thread_id)) as bell:
@@ -98,7 +102,7 @@ class Events:
                     if recent and 0 < after < first_id(recent[0][0] - 1) and len(run_ids) > 1:
                         yield [gap(after, "expired")]
                 for run_id in run_ids:
-                    async with aclosing(self.follow(thread_id, run_id, after)) as batches:
+                    async with aclosing(self.follow(thread_id, run_id, after, reader=reader)) as batches:
                         async for batch in batches:
                             done = max(done, batch[-1].id, last_id(turns) if run_id == run_ids[-1] else 0)
                             yield batch
@@ -143,13 +147,15 @@ class Events:
                     yield fresh
         place.position = log.length
 
-    async def _recall(self, thread: Thread | None, run_id: str, after: int | None) -> list[Event]:
+    async def _recall(
+        self, thread: Thread | None, run_id: str, after: int | None, reader: User | None
+    ) -> list[Event]:
         """The end of a run whose log has expired, or that was rolled back or deleted."""
         server, run = self._server, await self._server.runs.get(run_id)
         if run is None or thread is None:
             turn = next((turn for turn, each in (thread.recent if thread else ()) if each == run_id), 0)
             data = ending(run_id, "interrupted", None, await server.graphs.state(None))
             return [Event(last_id(turn), END, dumps(data))]
-        state = await server.graphs.state(thread.scope(run.graph_run().scope.user))
+        state = await server.graphs.state(thread.scope(reader))
         end = Event(last_id(run.turn), END, dumps(ending(run_id, run.status, run.error, state)))
         return [end] if after is None or after >= end.id else [gap(end.id - 1, "expired"), end]

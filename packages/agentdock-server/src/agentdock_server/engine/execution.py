@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING
 
 from agentdock_checkpoint import CheckpointUnavailableError
 
+from ..auth import identity_only
 from ..encoding import Json, now
 from ..failures import public_error
 from ..graphs import whole_state
 from ..tasks import logger
-from ..threads import THREADS, Thread, state_fields
+from ..threads import THREADS, Thread, outcome_fields, state_fields
 from .claims import Claim, ClaimLostError
 from .events import ending
 from .feed import Feed
-from .log import Header
+from .log import Event, Header
 from .run import Run, RunStatus
 
 if TYPE_CHECKING:
@@ -44,7 +45,11 @@ class Execution:
         self._latest = replace(self._graph_run.scope, checkpoint={})
         self._bell = asyncio.Event()
         self._leaving = False
-        header = Header(thread_id=thread.thread_id, metadata=thread.metadata if thread.temporary else None)
+        header = Header(
+            thread_id=thread.thread_id,
+            metadata=thread.metadata if thread.temporary else None,
+            owner=thread.owner,
+        )
         self.feed = Feed(server, claim, header, turn=ticket.turn)
 
     def leave(self) -> None:
@@ -60,7 +65,13 @@ class Execution:
             if not await self._attempt():
                 await self._hand_over()
                 return None
-        thread = None if self._ticket.cancel == "rollback" else await self._conclude()
+        if self._ticket.cancel == "rollback":
+            thread = None
+        elif self._run.outcome:
+            # The user's fields are gone, and a graph's factory may need them to read the state.
+            thread = await self._commit(outcome_fields(*self._run.outcome), None)
+        else:
+            thread = await self._conclude()
         return thread or await self._roll_back()
 
     async def _attempt(self) -> bool:
@@ -163,7 +174,16 @@ class Execution:
         end = await self.feed.store_end(ending(run.run_id, run.status, run.error, state))
         for hook in self._server.on_run_end:
             await self._notify(hook, run, state["values"])
+        outcome = (fields["outcome"], fields["interrupt_ids"]) if fields else None
+        run = run.but(user=identity_only(run.user), outcome=outcome)
         await self._server.runs.change(run.run_id, lambda old: run.but(revision=old.revision), known=run)
+        return await self._commit(fields, end, whatever_is_asked=whatever_is_asked)
+
+    async def _commit(
+        self, fields: Json, end: Event | None, *, whatever_is_asked: bool = False
+    ) -> Thread | None:
+        """Take the ended run out of its thread's line."""
+        run = self._run
 
         def commit(thread: Thread) -> Thread:
             self._observe(thread)

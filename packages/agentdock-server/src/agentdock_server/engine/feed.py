@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from agentdock_checkpoint import Content
 
 from ..encoding import dumps
+from ..formats import with_format
 from .claims import Claim, ClaimLostError
 from .log import END, Event, Header, first_id, gap, last_id, pack
 
@@ -105,8 +106,8 @@ class Feed:
     def _content(self, end: Event | None) -> Content | None:
         if end:
             header = self._header.model_copy(update={"last_batch": self._claim.position})
-            return Content(body=dumps(header), ttl=self._server.settings.event_ttl)
-        return None if self._stored_bytes else Content(body=dumps(self._header))
+            return Content(body=with_format(dumps(header)), ttl=self._server.settings.event_ttl)
+        return None if self._stored_bytes else Content(body=with_format(dumps(self._header)))
 
     def _trim(self, through: int) -> None:
         """The newest batch always stays, so that a reader who keeps up never goes to the store."""

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from agentdock_checkpoint import Document, Store
 
 from ..encoding import Json, dumps
+from ..formats import format_of
 
 EVENTS = "server_events"
 END = "end"
@@ -35,7 +36,8 @@ class Header(BaseModel, frozen=True):
 
     thread_id: str
     metadata: Json | None = None
-    """A temporary thread's, by which readers are authorized once it has gone."""
+    owner: str | None = None
+    """A temporary thread's metadata and owner, by which readers are authorized once it has gone."""
     last_batch: int | None = None
     """Where the batch with the run's end begins."""
 
@@ -78,4 +80,7 @@ async def unpack(store: Store, log: Document, start: int) -> AsyncIterator[list[
 
 
 def header_of(log: Document | None) -> Header | None:
-    return Header.model_validate_json(log.body) if log and log.body else None
+    if log is None or not log.body:
+        return None
+    format_of(log)
+    return Header.model_validate_json(log.body)

@@ -28,6 +28,7 @@ class Run(Record, frozen=True):  # type: ignore[no-redef]  # mypy's plugin has a
     kwargs: Json
     multitask_strategy: Strategy
     user: Json | None = None
+    """What `authenticate` returned. Once the run has ended, only the identity."""
     created_at: datetime
     started_at: datetime | None = None
     ended_at: datetime | None = None
@@ -35,6 +36,8 @@ class Run(Record, frozen=True):  # type: ignore[no-redef]  # mypy's plugin has a
     cancel_reason: str | None = None
     turn: int = 0
     seen_interrupts: tuple[str, ...] = ()
+    outcome: tuple[str, tuple[str, ...]] | None = None
+    """The thread's outcome and interrupt ids at the run's end, for a process that has only to commit it."""
 
     @property
     def key(self) -> str:
@@ -92,6 +95,6 @@ class Run(Record, frozen=True):  # type: ignore[no-redef]  # mypy's plugin has a
             subgraphs=kwargs["subgraphs"],
             interrupt_before=kwargs["interrupt_before"],
             interrupt_after=kwargs["interrupt_after"],
-            durability=kwargs["durability"],
+            durability=kwargs["durability"] or "sync",
             strict_resume=kwargs["strict_resume"],
         )

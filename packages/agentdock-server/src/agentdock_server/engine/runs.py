@@ -112,7 +112,12 @@ class Runs(Records[Run]):
             if old:
                 # Erasing takes every run that has the thread's id, so it must be over before this is stored.
                 await server.editor.finish_deleting(old)
-        thread = visible(thread, thread_id, allowed)
+        thread = visible(thread and thread.claimed_by(user.identity if user else None), thread_id, allowed)
+        if not stateless:
+            # A run is given the thread's content, and hands it on in its stream, its result and its webhook.
+            allowed &= await server.authority.readable(user, "threads", thread_id)
+            if thread.revision:
+                visible(thread, thread_id, allowed)
         if "checkpoint_id" in run.kwargs["checkpoint"]:
             # A graph would take an unknown checkpoint for an empty thread, and start it afresh.
             await server.graphs.state(run.graph_run().scope)
@@ -254,7 +259,10 @@ class Runs(Records[Run]):
 
     def _join(self, thread: Thread, run: Run, ticket: Ticket, allowed: Filter) -> Thread:
         """The thread with the run in its line, as the run's strategy says."""
-        visible(thread, thread.thread_id, allowed)
+        if thread.revision:
+            thread = visible(
+                thread.claimed_by(run.user["identity"] if run.user else None), thread.thread_id, allowed
+            )
         if thread.ticket(run.run_id):
             return thread
         strategy = run.multitask_strategy

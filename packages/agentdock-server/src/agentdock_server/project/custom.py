@@ -38,13 +38,17 @@ def in_front_of(protocol: ASGIApp, custom: Starlette, authority: Authority | Non
 
 async def _authenticated(app: ASGIApp, authority: Authority, request: Request, send: Send) -> None:
     # The handler may read the body, and the route must still find it.
-    unread: list[Message] = [{"type": "http.request", "body": await request.body()}]
+    read: list[Message] = []
+
+    async def record() -> Message:
+        read.append(await request.receive())
+        return read[-1]
 
     async def receive() -> Message:
-        return unread.pop() if unread else await request.receive()
+        return read.pop(0) if read else await request.receive()
 
     try:
-        request.scope["user"] = await authority.authenticate(request)
+        request.scope["user"] = await authority.authenticate(Request(request.scope, record))
     except ApiError as error:
         app = JSONResponse({"detail": error.detail}, error.status, error.headers)
     await app(request.scope, receive, send)

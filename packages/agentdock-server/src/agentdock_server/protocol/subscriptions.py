@@ -3,7 +3,6 @@
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Annotated
-from uuid import UUID
 
 from pydantic import Field
 from starlette.responses import Response
@@ -13,7 +12,6 @@ from ..bodies import Body
 from ..calls import Call
 from ..encoding import dumps, loads, now
 from ..engine.log import first_id, turn_of
-from ..server import Server
 from ..streaming import StreamResponse, sse
 from ..threads import Thread, visible
 from .translation import Notice, Translation
@@ -46,12 +44,12 @@ class Subscription(Body, frozen=True):
 async def subscribe(call: Call) -> Response:
     """A client makes up its thread's id, and may subscribe before the first run creates the thread."""
     thread_id, subscription = call.id("thread_id"), await call.body(Subscription)
-    allowed = await call.authorize("threads", "read", {"thread_id": UUID(thread_id)})
+    allowed = await call.readable("threads", thread_id)
     thread = await call.server.threads.get(thread_id)
     if thread:
         visible(thread, thread_id, allowed)
     since = _start(thread, subscription.since)
-    return StreamResponse(_frames(call.server, thread_id, allowed, subscription, since))
+    return StreamResponse(_frames(call, thread_id, allowed, subscription, since))
 
 
 def _start(thread: Thread | None, since: int | None) -> int:
@@ -65,19 +63,19 @@ def _start(thread: Thread | None, since: int | None) -> int:
 
 
 async def _frames(
-    server: Server, thread_id: str, allowed: Filter, subscription: Subscription, since: int
+    call: Call, thread_id: str, allowed: Filter, subscription: Subscription, since: int
 ) -> AsyncGenerator[bytes, None]:
-    translation = Translation(None)
+    server, translation = call.server, Translation(None)
     # An event's translation depends on those before it, so an attempt is read from its start.
     after = since if turn_of(since + 1) > turn_of(since) else first_id(turn_of(since))
-    async with aclosing(server.events.follow_thread(thread_id, after)) as batches:
+    async with aclosing(server.events.follow_thread(thread_id, after, reader=call.user)) as batches:
         async for batch in batches:
             frames, timestamp = [], int(now().timestamp() * 1000)
             for event in batch:
                 if translation.run is None or event.name == "metadata":
                     # The thread may have been made after the request, and by someone else.
                     thread = await server.threads.get(thread_id)
-                    if thread is None or not allowed.allows(thread.metadata):
+                    if thread is None or not allowed.allows(thread):
                         return
                     if event.name == "metadata":
                         translation = Translation(await server.runs.get(loads(event.data)["run_id"]))

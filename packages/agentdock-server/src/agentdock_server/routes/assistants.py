@@ -14,7 +14,7 @@ from ..calls import Call, route
 from ..encoding import Json, now
 from ..engine.requests import Config
 from ..errors import ApiError, not_found
-from ..records import narrowest_tag
+from ..owned import ALL, narrowest_tag
 from ..search import Paging, Sorting, Wanted, contains, page
 
 SortKey = Literal["assistant_id", "graph_id", "name", "created_at", "updated_at"]
@@ -64,7 +64,7 @@ class Options(Body, frozen=True):
     delete_threads: bool = False
 
 
-async def create(call: Call) -> Assistant:
+async def create(call: Call) -> Json:
     body, assistants = await call.body(Create), call.server.assistants
     assistant_id = body.assistant_id or str(uuid4())
     value: Json = body.model_dump() | {"assistant_id": UUID(assistant_id)}
@@ -72,20 +72,21 @@ async def create(call: Call) -> Assistant:
     allowed.require(value["metadata"])
     call.server.graphs.get(value["graph_id"])
     at, content = now(), _mirrored({name: value[name] for name in _CONTENT}, {})
+    owner = call.user.identity if call.user else None
     if made := await assistants.save(
-        Assistant(assistant_id=assistant_id, created_at=at, updated_at=at, **content)
+        Assistant(assistant_id=assistant_id, owner=owner, created_at=at, updated_at=at, **content)
     ):
-        return made
+        return made.show()
     if value["if_exists"] == "do_nothing":
-        return await assistants.read(assistant_id, call.user)
+        return (await assistants.read(assistant_id, call.user)).show()
     raise ApiError(409, f"Assistant {assistant_id} already exists.")
 
 
-async def get(call: Call) -> Assistant:
-    return await call.server.assistants.read(call.request.path_params["assistant_id"], call.user)
+async def get(call: Call) -> Json:
+    return (await _read(call)).show()
 
 
-async def update(call: Call) -> Assistant:
+async def update(call: Call) -> Json:
     value, assistants = (await call.body(Update)).model_dump(), call.server.assistants
     assistant = await _find(call, "update", value)
     changes = _mirrored(
@@ -99,32 +100,35 @@ async def update(call: Call) -> Assistant:
         edited = assistant.but(**changes | merged, version=number, updated_at=now())
         if taken := await assistants.versions.save(Version(assistant=edited)):
             if saved := await _activate(call, assistant, edited):
-                return saved
+                return saved.show()
             await assistants.versions.delete(taken.key)
         assistant = await _find(call, "update", value)
 
 
-async def set_latest(call: Call) -> Assistant:
+async def set_latest(call: Call) -> Json:
     value: Json = {"version": (await call.body(Latest)).version, "metadata": {}}
     while True:
         assistant = await _find(call, "update", value)
         if value["version"] == assistant.version:
-            return assistant
+            return assistant.show()
         found = await call.server.assistants.versions.get(version_key(assistant, value["version"]))
         if found is None:
             raise not_found("Version", value["version"])
         edited = found.assistant.but(revision=assistant.revision, updated_at=now())
         if saved := await _activate(call, assistant, edited):
-            return saved
+            return saved.show()
 
 
 async def versions(call: Call) -> Response:
-    body, assistant = await call.body(Versions), await get(call)
+    body, assistant = await call.body(Versions), await _read(call)
     found = await page(
         (v async for v in _versions(call, assistant) if contains(v.metadata, body.metadata)), body
     )
     return found.response(
-        [each.model_dump(exclude={"updated_at"}) | {"created_at": each.updated_at} for each in found.items]
+        [
+            each.model_dump(exclude={"owner", "updated_at"}) | {"created_at": each.updated_at}
+            for each in found.items
+        ]
     )
 
 
@@ -134,10 +138,10 @@ async def delete(call: Call) -> None:
     if server.assistants.is_default(assistant.assistant_id):
         raise ApiError(409, "A graph's default assistant can't be deleted while the graph is served.")
     if options.delete_threads:
-        async for thread in server.threads.scan():
+        async for thread in server.threads.scan(ALL):
             if thread.metadata.get("assistant_id") == assistant.assistant_id:
                 allowed = await call.authorize("threads", "delete", {"thread_id": UUID(thread.thread_id)})
-                if allowed.allows(thread.metadata):
+                if allowed.allows(thread):
                     await server.editor.delete(thread)
     await server.assistants.delete(assistant.assistant_id)
     async for version in server.assistants.versions.scan(versions_tag(assistant)):
@@ -151,7 +155,7 @@ async def search(call: Call) -> Response:
         None if body.sort_by == "created_at" else attrgetter(body.sort_by),
     )
     found = await page(_matches(call, body, descending), body, key=key, descending=descending)
-    return found.response([each.model_dump() for each in found.items], body.select)
+    return found.response([each.show() for each in found.items], body.select)
 
 
 async def count(call: Call) -> int:
@@ -188,17 +192,24 @@ def _mirrored(content: Json, old_config: Json) -> Json:
 
 
 async def _describe(call: Call, method: str, **options: object) -> Json:
-    scope = (await get(call)).scope(call.user)
+    scope = (await _read(call)).scope(call.user)
     described: Json = await call.server.graphs.require(scope.graph_id, method)(scope, **options)
     return {"graph_id": scope.graph_id, **described} if method == "get_schemas" else described
+
+
+async def _read(call: Call) -> Assistant:
+    return await call.server.assistants.read(call.request.path_params["assistant_id"], call.user)
 
 
 async def _find(call: Call, action: str, value: Json) -> Assistant:
     assistant_id = call.server.assistants.id_of(call.request.path_params["assistant_id"])
     value["assistant_id"] = UUID(assistant_id)
     allowed = await call.authorize("assistants", action, value)
-    assistant = await call.server.assistants.get(assistant_id)
-    if assistant is None or not allowed.allows(assistant.metadata):
+    if allowed.owner is not None and call.server.assistants.is_default(assistant_id):
+        raise ApiError(403, "Everyone uses a default assistant, so changing it takes an auth handler.")
+    # An update answers with the assistant, so it is a read as well.
+    assistant = await (_read(call) if action == "update" else call.server.assistants.get(assistant_id))
+    if assistant is None or not allowed.allows(assistant):
         raise not_found("Assistant", assistant_id)
     allowed.require(assistant.metadata | value.get("metadata", {}))
     return assistant
@@ -223,15 +234,33 @@ async def _versions(call: Call, assistant: Assistant) -> AsyncIterator[Assistant
 async def _matches(call: Call, body: Count, descending: bool = True) -> AsyncIterator[Assistant]:
     value = body.model_dump(include={"graph_id", "metadata", "limit", "offset"})
     allowed = await call.authorize("assistants", "search", value)
-    tag = narrowest_tag(allowed.equalities, value["metadata"])
-    async for assistant in call.server.assistants.scan(tag, descending=descending):
+    assistants = call.server.assistants
+    listed = assistants.scan(narrowest_tag(allowed, value["metadata"]), descending=descending)
+    # Where no handler applies, a user finds the default assistants beside their own.
+    defaults = [] if allowed.owner is None else await assistants.defaults()
+    async for assistant in _merged(listed, defaults, descending):
+        shared = assistants.is_default(assistant.assistant_id)
         if (
-            allowed.allows(assistant.metadata)
+            (allowed.allows(assistant) or assistant in defaults)
             and contains(assistant.metadata, value["metadata"])
             and value["graph_id"] in (None, assistant.graph_id)
             and body.name.casefold() in assistant.name.casefold()
+            and await call.may_read("assistants", assistant, shared=shared)
         ):
             yield assistant
+
+
+async def _merged(
+    listed: AsyncIterator[Assistant], others: list[Assistant], descending: bool
+) -> AsyncIterator[Assistant]:
+    """Both, in the order of creation."""
+    others = sorted(others, key=attrgetter("created_at"), reverse=descending)
+    async for assistant in listed:
+        while others and (others[0].created_at > assistant.created_at) == descending:
+            yield others.pop(0)
+        yield assistant
+    for assistant in others:
+        yield assistant
 
 
 ROUTES = [

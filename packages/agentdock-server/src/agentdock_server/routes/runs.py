@@ -101,7 +101,7 @@ async def list_runs(call: Call) -> Response:
     allowed = await call.authorize("threads", "search", value)
 
     async def matches() -> AsyncIterator[Run]:
-        if allowed.allows(thread.metadata):
+        if allowed.matches(thread.metadata):
             async for stored in call.server.runs.scan(thread.thread_id, descending=True):
                 if (run := stored.within(thread)) and options.status in (None, run.status):
                     yield run
@@ -156,7 +156,7 @@ async def cancel_many(call: Call) -> None:
 
 
 async def _ended(call: Call, thread_id: str, run_id: str) -> None:
-    async for _ in call.server.events.follow(thread_id, run_id, None):
+    async for _ in call.server.events.follow(thread_id, run_id, None, reader=call.user):
         pass
 
 

@@ -11,6 +11,7 @@ from ..engine.requests import Checkpoint, CheckpointId
 from ..errors import ApiError
 from ..graphs import whole_state
 from ..search import Wanted
+from ..threads import visible
 from .access import thread_for
 
 Selected = Annotated[str, Field(pattern=rf"^({'|'.join(whole_state({}))}|values\..+)$")]
@@ -60,6 +61,8 @@ async def get_at(call: Call) -> Json:
 async def update(call: Call) -> Json:
     body, server = await call.body(Update), call.server
     thread = await thread_for(call, "update", metadata={})
+    # What a graph says of an update that it refuses may quote the state.
+    visible(thread, thread.thread_id, await call.readable("threads", thread.thread_id))
     scope = thread.scope(call.user, body.checkpoint.address(body.checkpoint_id))
     if scope is None:
         raise ApiError(400, "The thread has no graph yet. Run one on it, or put a graph_id in its metadata.")

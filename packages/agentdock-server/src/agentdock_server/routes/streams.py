@@ -11,11 +11,12 @@ from starlette.responses import Response
 
 from ..bodies import Body
 from ..calls import Call, route
-from ..encoding import Json, dumps
-from ..engine.log import END, EVENTS, Event, gap, header_of, last_id
+from ..encoding import dumps
+from ..engine.log import END, EVENTS, Event, Header, gap, header_of, last_id
 from ..engine.requests import RunRequest, StreamMode
 from ..errors import ApiError, not_found
 from ..streaming import StreamResponse, sse
+from ..threads import Thread
 from .access import thread_for
 from .runs import path_of, start
 
@@ -36,7 +37,9 @@ class JoinThread(Body, frozen=True):
 async def stream(call: Call) -> Response:
     body = await call.body(RunRequest)
     run = await start(call, body, attached=True)
-    frames = _frames(call.server.events.follow(run.thread_id, run.run_id), lambda _: True, _failure)
+    frames = _frames(
+        call.server.events.follow(run.thread_id, run.run_id, reader=call.user), lambda _: True, _failure
+    )
     leave = _canceller(call, run.thread_id, run.run_id) if body.on_disconnect == "cancel" else None
     return StreamResponse(frames, headers=_links(call, run.run_id, "stream"), on_disconnect=leave)
 
@@ -57,7 +60,7 @@ async def join_stream(call: Call) -> Response:
     options = call.query(Join)
     thread_id, run_id, newest = await _joinable(call, options)
     after, notice = _cursor(call, newest)
-    batches = call.server.events.follow(thread_id, run_id, after)
+    batches = call.server.events.follow(thread_id, run_id, after, reader=call.user)
     frames = _frames(batches, partial(_in_modes, options.stream_mode), _failure, notice)
     leave = _canceller(call, thread_id, run_id) if options.cancel_on_disconnect else None
     return StreamResponse(frames, headers=_links(call, run_id, "stream"), on_disconnect=leave)
@@ -70,7 +73,7 @@ async def join_thread(call: Call) -> Response:
         # Fixed now, so that a run which starts as soon as the client has the headers is sent whole.
         after = last_id(thread.turns)
     modes = {*options.stream_mode, *options.stream_modes} or {"run_modes"}
-    batches = call.server.events.follow_thread(thread.thread_id, after)
+    batches = call.server.events.follow_thread(thread.thread_id, after, reader=call.user)
     frames = _frames(batches, partial(_in_thread_modes, modes), partial(_run_done, modes), notice)
     return StreamResponse(frames, headers={"Location": call.link(f"/threads/{thread.thread_id}/stream")})
 
@@ -78,34 +81,36 @@ async def join_thread(call: Call) -> Response:
 async def _joinable(call: Call, options: Join) -> tuple[str, str, int | None]:
     """The run's thread and id, and the highest event id that there can be."""
     run_id, server = call.id("run_id"), call.server
+    thread: Thread | Header
     if call.thread_id:
         thread = await thread_for(call, "read", run_id=UUID(run_id))
         await server.runs.find(thread, run_id)
-        thread_id, metadata, newest = thread.thread_id, thread.metadata, last_id(thread.turns)
+        newest = last_id(thread.turns)
     else:
-        (thread_id, metadata), newest = await _stateless(call, run_id), None
+        thread, newest = await _stateless(call, run_id), None
     if options.cancel_on_disconnect:
-        value = {"thread_id": UUID(thread_id), "action": "interrupt", "metadata": {}}
-        if not (await call.authorize("threads", "update", value)).allows(metadata):
+        value = {"thread_id": UUID(thread.thread_id), "action": "interrupt", "metadata": {}}
+        if not (await call.authorize("threads", "update", value)).allows(thread):
             raise ApiError(403, "cancel_on_disconnect: You may not cancel this run.")
-    return thread_id, run_id, newest
+    return thread.thread_id, run_id, newest
 
 
-async def _stateless(call: Call, run_id: str) -> tuple[str, Json]:
-    """The id and metadata of a run's thread, which may be a temporary one that has gone."""
+async def _stateless(call: Call, run_id: str) -> Thread | Header:
+    """A run's thread, or what its events keep of a temporary one that has gone."""
     server = call.server
     run = await server.runs.get(run_id)
     thread = await server.threads.get(run.thread_id) if run else None
+    found: Thread | Header
     if thread and not thread.deleted:
-        thread_id, metadata = thread.thread_id, thread.metadata
+        found = thread
     elif (header := header_of(await server.checkpoint.store.get(EVENTS, run_id))) and header.metadata:
-        thread_id, metadata = header.thread_id, header.metadata
+        found = header
     else:
         raise not_found("Run", run_id)
-    allowed = await call.authorize("threads", "read", {"thread_id": UUID(thread_id), "run_id": UUID(run_id)})
-    if not allowed.allows(metadata):
+    value = {"thread_id": UUID(found.thread_id), "run_id": UUID(run_id)}
+    if not (await call.authorize("threads", "read", value)).allows(found):
         raise not_found("Run", run_id)
-    return thread_id, metadata
+    return found
 
 
 def _cursor(call: Call, newest: int | None) -> tuple[int | None, bytes]:
@@ -131,7 +136,7 @@ def _canceller(call: Call, thread_id: str, run_id: str) -> Callable[[], object]:
 
 def _waiting(call: Call, thread_id: str, run_id: str, *, cancel: bool) -> Response:
     return StreamResponse(
-        _result(call.server.events.follow(thread_id, run_id, None)),
+        _result(call.server.events.follow(thread_id, run_id, None, reader=call.user)),
         headers=_links(call, run_id, "join"),
         media_type="application/json",
         heartbeat=b"\n",

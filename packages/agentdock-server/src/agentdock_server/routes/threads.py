@@ -19,8 +19,9 @@ from ..encoding import Json, dumps, now
 from ..engine.requests import Command
 from ..errors import ApiError, not_found
 from ..expiry import expires_at
+from ..failures import public_error
 from ..graph import Scope
-from ..records import narrowest_tag
+from ..owned import narrowest_tag
 from ..search import Sorting, Wanted, contains, page
 from ..settings import Ttl
 from ..threads import Thread, ThreadStatus, summarize, visible
@@ -111,14 +112,15 @@ async def update(call: Call) -> Json | None:
     body, thread_id, server = await call.body(Update), call.id("thread_id"), call.server
     value: Json = body.model_dump(exclude_none=True) | {"thread_id": UUID(thread_id)}
     allowed = await call.authorize("threads", "update", value)
+    readable = await call.readable("threads", thread_id)
     ttl = parse(Ttl, value["ttl"]) if value.get("ttl") else None
 
     def edit(thread: Thread) -> Thread:
-        metadata = visible(thread, thread_id, allowed).metadata | value["metadata"]
+        metadata = visible(thread, thread_id, allowed & readable).metadata | value["metadata"]
         allowed.require(metadata)
         return thread.but(metadata=metadata, ttl=ttl or thread.ttl, updated_at=now())
 
-    known = await server.threads.find(thread_id, allowed)
+    known = await server.threads.find(thread_id, allowed & readable)
     if ttl:
         await server.expiry.schedule(edit(known))
     thread = await server.threads.change(thread_id, edit, known=known)
@@ -149,7 +151,7 @@ async def prune(call: Call) -> Json:
     threads = []
     for thread in await call.server.threads.get_many(list(dict.fromkeys(body.thread_ids))):
         allowed = await call.authorize("threads", "delete", {"thread_id": UUID(thread.thread_id)})
-        if allowed.allows(thread.metadata) and not thread.deleted:
+        if allowed.allows(thread) and not thread.deleted:
             threads.append(thread)
     for thread in threads:
         await (editor.delete(thread) if body.strategy == "delete" else editor.prune(thread, call.user))
@@ -209,7 +211,14 @@ async def _summary(call: Call, thread: Thread) -> Json:
     text: str | bytes | None = thread.summary
     if text is None:
         served = thread.graph_id in call.server.graphs.ids
-        text = dumps(summarize(await call.server.graphs.state(thread.scope(call.user) if served else None)))
+        try:
+            state = await call.server.graphs.state(thread.scope(call.user) if served else None)
+        except ApiError as refusal:
+            if refusal.status != 404:
+                raise
+            # One thread whose state is gone mustn't fail its user's every search.
+            return {"values": None, "interrupts": {}, "error": public_error(refusal)}
+        text = dumps(summarize(state))
     summary: Json = json.loads(text)
     return summary
 
@@ -218,14 +227,15 @@ async def _matches(call: Call, body: Count, descending: bool = True) -> AsyncIte
     value = body.model_dump(include={"metadata", "values", "status", "limit", "offset"})
     value["ids"] = None if body.ids is None else [UUID(each) for each in body.ids]
     allowed = await call.authorize("threads", "search", value)
-    tag = narrowest_tag(allowed.equalities, value["metadata"])
+    tag = narrowest_tag(allowed, value["metadata"])
     listed = call.server.threads.scan(tag, descending=descending)
     async for thread in listed if value["ids"] is None else _named(call, value["ids"], descending):
         if (
             not thread.deleted
-            and allowed.allows(thread.metadata)
+            and allowed.allows(thread)
             and contains(thread.metadata, value["metadata"])
             and value["status"] in (None, thread.status)
+            and (call.user is None or await call.may_read("threads", thread))
             and (not value["values"] or contains((await _summary(call, thread))["values"], value["values"]))
         ):
             yield thread
