@@ -275,6 +275,10 @@ async def test_a_tool_runs_as_the_requester_in_the_hosts_namespace(dock, serve):
         identity, tenant = authorization.split("@")
         return {"identity": identity, "tenant": tenant}
 
+    @auth.on.threads
+    async def anyone(ctx, value):
+        return True
+
     @tool(requires_approval=True)
     async def refund(ctx: ToolContext) -> str:
         """Refund."""
@@ -291,7 +295,7 @@ async def test_a_tool_runs_as_the_requester_in_the_hosts_namespace(dock, serve):
     thread_id = (await ann.threads.create())["thread_id"]
     await Chat(ann, thread_id).wait("Refund.")
 
-    # No handler guards the threads here, and the session is still out of another tenant's reach.
+    # The handler opens every thread, and the session is still out of another tenant's reach.
     with pytest.raises(NotFoundError):
         await Chat(eve, thread_id).state()
     with pytest.raises(Exception, match="not found"):
@@ -324,3 +328,53 @@ async def test_a_run_that_is_handed_over_is_joined_and_not_repeated(sqlite, dock
     desk.proceed.set()
     assert texts(await joining)[-2:] == [("tool", "done at last"), ("ai", "Finished.")]
     assert desk.effects == [*[("refund", "A17", 25)] * resumed, ("slow",)]
+
+
+async def test_an_agent_with_no_checkpoint_keeps_its_sessions_in_the_servers_database(
+    sqlite, dock, desk, serve
+):
+    first = await serve({"agent": dock([REFUND], *desk.tools)}, checkpoint=sqlite.open())
+    thread_id = (await first.threads.create())["thread_id"]
+    await Chat(first, thread_id).wait("Refund A17.")
+    await first.server.drain(0)
+
+    second = await serve({"agent": dock(["Refunded."], *desk.tools)}, checkpoint=sqlite.open())
+    conversation = texts(await Chat(second, thread_id).resume(True))
+    assert (conversation[0], conversation[-1]) == (("human", "Refund A17."), ("ai", "Refunded."))
+    assert desk.effects == [("refund", "A17", 25)]
+
+
+async def test_two_agents_on_the_servers_database_keep_a_threads_sessions_apart(dock, desk, serve):
+    client = await serve({"agent": dock([REFUND, "Refunded."], *desk.tools), "other one": dock(["Hello."])})
+    talk = Chat(client, (await client.threads.create())["thread_id"])
+    (interrupt,) = (await talk.wait("Refund A17."))["__interrupt__"]
+    other = await client.runs.wait(talk.id, "other one", input=say("Hi."))
+    assert texts(other) == [("human", "Hi."), ("ai", "Hello.")]
+    assert texts(await talk.resume({interrupt["id"]: True}))[-1] == ("ai", "Refunded.")
+
+
+async def test_a_thread_whose_session_is_missing_says_so_and_doesnt_start_again(chat):
+    talk = await chat(["Hello.", "Who are you?"])
+    before = await talk.wait("Hi.")
+    await talk.agent.delete_session(f"thread:{talk.id}")
+    for attempt in (lambda: talk.wait("Again."), lambda: talk.resume(True), talk.state):
+        with pytest.raises(Exception, match="is missing from the agent's database"):
+            await attempt()
+    assert (await talk.client.threads.get(talk.id))["values"] == before
+    await talk.client.threads.delete(talk.id)
+
+
+async def test_a_first_run_that_made_no_session_leaves_the_thread_usable(dock, serve):
+    contexts = [None]
+    client = await serve({"agent": agentdock_graph(dock(["Hello."]), context_for=lambda *_: contexts.pop(1))})
+    talk = Chat(client, (await client.threads.create())["thread_id"])
+    with pytest.raises(Exception, match="IndexError"):
+        await talk.wait("Hi.")
+    contexts.append(None)
+    assert texts(await talk.wait("Hi."))[-1] == ("ai", "Hello.")
+
+
+async def test_a_factory_that_returns_an_agent_is_told_what_to_do(dock, serve):
+    client = await serve({"agent": lambda: dock(["Hello."])})
+    with pytest.raises(Exception, match="Serve the agent itself"):
+        await client.runs.wait(None, "agent", input=say("Hi."))

@@ -26,6 +26,7 @@ from agentdock_server import (
 
 from . import cloning, running
 from .commands import to_command
+from .durability import allow_unsaved_subgraphs
 from .factories import Compiled, Factory, compiled
 from .fencing import fenced
 from .overwrites import check_command, check_overwrites
@@ -51,6 +52,7 @@ class LangGraphAgent:
         self._source = source
 
     def attach(self, storage: Storage) -> AgentGraph:
+        allow_unsaved_subgraphs()
         agent = LangGraphAgent(self._source)
         # LangGraph's own serializer, so that a graph can store all that it can on LangGraph's server.
         agent._saver = storage.checkpointer

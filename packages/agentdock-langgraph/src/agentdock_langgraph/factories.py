@@ -14,6 +14,8 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
+from .docked.graph import DockedAgent
+
 Compiled = Pregel[Any, Any, Any, Any]
 
 
@@ -48,9 +50,18 @@ class Factory:
             yield compiled(made)
 
 
+def is_agent(graph: object) -> bool:
+    return hasattr(graph, "resume_stream") or isinstance(graph, DockedAgent)
+
+
 def compiled(graph: object) -> Compiled:
     if isinstance(graph, StateGraph):
         return graph.compile()
+    if is_agent(graph):
+        raise TypeError(
+            "A graph factory can't return an Agentdock agent, whose runs outlive the factory's call. "
+            "Serve the agent itself."
+        )
     if not isinstance(graph, Pregel):
         raise TypeError(f"Expected a LangGraph graph or a factory of one, not {type(graph).__name__}.")
     return graph

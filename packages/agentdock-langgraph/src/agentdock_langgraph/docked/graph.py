@@ -1,7 +1,7 @@
 """Drives an agent for the server. A thread is a session, and its journal is the only state."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import AbstractAsyncContextManager, suppress
 from inspect import isawaitable
 from typing import Any, Self
@@ -15,7 +15,6 @@ from agentdock_contracts import (
     RunOrphanedError,
     RunResult,
     RunStream,
-    Session,
     StorageError,
 )
 from agentdock_server import AgentGraph, ApiError, Chunk, GraphRun, Json, Scope, Storage, User, public_failure
@@ -37,6 +36,7 @@ def agentdock_graph(
 ) -> AgentGraph:
     """Present an `AgentDock` as a graph with `messages`. The server closes the agent when it ends.
 
+    An agent that was given no `checkpoint` stores in the server's database.
     `namespace_for(user)` names the tenant of an authenticated user. `context_for(principal, namespace)` gives
     the context for the tools of a run that this principal asked for. Both may be async.
     """
@@ -48,6 +48,8 @@ class DockedAgent:
 
     stream_modes = MODES
     _links: Links
+    _neighbours: Collection[str] = ()
+    """The graphs whose agents may store in the same database without the application having chosen that."""
 
     def __init__(
         self, agent: Agent, context_for: Callable[..., Any] | None, namespace_for: Callable[..., Any] | None
@@ -61,6 +63,9 @@ class DockedAgent:
     def attach(self, storage: Storage) -> AgentGraph:
         attached = DockedAgent(self._agent, self._context_for, self._namespace_for)
         attached._links = Links(storage.checkpoint.store)
+        use_default = getattr(self._agent, "use_default_checkpoint", None)
+        if use_default and use_default(storage.checkpoint):
+            attached._neighbours = storage.graph_ids
         return attached
 
     async def __aenter__(self) -> Self:
@@ -124,12 +129,10 @@ class DockedAgent:
         link, named, found = await self._find(scope), scope.checkpoint.get("checkpoint_id"), []
         if link is None:
             return []
-        page = 1000 if before or named or metadata else min(limit + 1, 1000)
-        async for state, values in states(self._agent, link, scope.thread_id, page=page):
+        page = 1000 if named or metadata else min(limit + 1, 1000)
+        async for state, values in states(self._agent, link, scope.thread_id, page=page, before=before):
             own = state["checkpoint"]["checkpoint_id"]
-            if before:
-                before = None if own == before else before
-            elif named in (None, own) and metadata.items() <= state["metadata"].items():
+            if named in (None, own) and metadata.items() <= state["metadata"].items():
                 found.append(state | {"values": values()})
                 if len(found) == limit:
                     break
@@ -171,7 +174,7 @@ class DockedAgent:
                         yield chunk
                 result = await begun.result()
         result = result or await self._recover(link, begun if isinstance(begun, str) else begun.run_id)
-        session = await self._session(link)
+        session = await link.session(self._agent)
         for chunk in narration.conclude(
             transcript(session.messages, link.client_ids), session.pending_approvals
         ):
@@ -188,15 +191,18 @@ class DockedAgent:
         asked, user = read_input(run.input), run.scope.user
         begun: RunStream | str = run.run_id
         if run.attempt == 1 or not await self._agent.get_run(run.run_id, session_namespace=link.namespace):
+            if link.started:
+                await link.session(self._agent)
             options = {**link.options, "run_id": run.run_id, "on_pending_approval": "supersede"}
             if user:
                 options["principal"] = user.identity
             context = await _ask(self._context_for, user.identity if user else None, link.namespace)
             begun = await self._agent.stream(asked.prompt, context, **options)
-        messages = (await self._session(link)).messages
+        messages = (await link.session(self._agent)).messages
         prompt = max(index for index, message in enumerate(messages) if message.role == "user")
-        if asked.message_id:
-            link = link.naming(messages[prompt].message_id, asked.message_id)
+        if asked.message_id or not link.started:
+            link = link.naming(messages[prompt].message_id, asked.message_id) if asked.message_id else link
+            link = link.model_copy(update={"started": True})
             await self._links.save(run.scope, link)
         # The agent may be further already, and its events will tell of that.
         known = messages if isinstance(begun, str) else messages[: prompt + 1]
@@ -204,7 +210,7 @@ class DockedAgent:
 
     async def _resume(self, run: GraphRun, link: Link) -> tuple[Link, list[Json], RunStream | str]:
         named, answer = read_resume((run.command or {})["resume"])
-        session, user = await self._session(link), run.scope.user
+        session, user = await link.session(self._agent), run.scope.user
         messages, requests = transcript(session.messages, link.client_ids), session.pending_approvals
         # A bare answer is for the pause that its sender could see, so a double click can't approve the next.
         meant = named or next(iter(run.seen_interrupts or run.pending_interrupts), None)
@@ -230,7 +236,9 @@ class DockedAgent:
         return await asyncio.shield(recovery)
 
     async def _stop(self, link: Link, run_id: str | None) -> None:
-        run_id = run_id or (await self._session(link)).open_run_id
+        if run_id is None:
+            session = await self._agent.get_session(link.session_id, session_namespace=link.namespace)
+            run_id = session.open_run_id if session else None
         # A stop loses to a resume that is being admitted, and must then stop what that began.
         while run_id and not await self._agent.stop(run_id, session_namespace=link.namespace):
             info = await self._info(link, run_id)
@@ -244,10 +252,6 @@ class DockedAgent:
     async def _info(self, link: Link, run_id: str) -> RunInfo | None:
         return await self._agent.get_run(run_id, session_namespace=link.namespace)
 
-    async def _session(self, link: Link) -> Session:
-        session = await self._agent.get_session(link.session_id, session_namespace=link.namespace)
-        return session or Session(session_id=link.session_id, messages=[], pending_approvals=[])
-
     async def _find(self, scope: Scope) -> Link | None:
         link = await self._links.get(scope)
         if link and scope.user and await _ask(self._namespace_for, scope.user) != link.namespace:
@@ -258,8 +262,12 @@ class DockedAgent:
         if self._namespace_for and scope.user is None:
             raise ApiError(403, "This agent has a namespace_for, so its runs need an authenticated user.")
         # Clients choose thread ids, so the prefix keeps them from naming the application's other sessions.
+        session_id = f"thread:{scope.thread_id}"
+        if await self._links.any_of(scope.thread_id, self._neighbours):
+            # In a shared session, this agent could answer the other's approvals with its own tools.
+            session_id += f":{scope.graph_id}"
         link = Link(
-            session_id=f"thread:{scope.thread_id}", namespace=await _ask(self._namespace_for, scope.user)
+            session_id=session_id, namespace=await _ask(self._namespace_for, scope.user), started=False
         )
         await self._links.save(scope, link)
         return link

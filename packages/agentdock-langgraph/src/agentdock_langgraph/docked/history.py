@@ -3,25 +3,29 @@
 from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 
-from agentdock_contracts import Agent, ApprovalRequest, Message, SessionCheckpoint
-from agentdock_server import Json
+from agentdock_contracts import Agent, ApprovalRequest, InvalidArgumentError, Message, SessionCheckpoint
+from agentdock_server import ApiError, Json
 
 from .approvals import interrupt_of
 from .links import Link
 from .messages import transcript
 
+_RUNNING = "running"
+"""The checkpoint id of the state during a run."""
 _NEXT = {"waiting_for_approval": ["tools"], "running": ["model"]}
 
 
 async def states(
-    agent: Agent, link: Link, thread_id: str, *, page: int
+    agent: Agent, link: Link, thread_id: str, *, page: int, before: str | None
 ) -> AsyncIterator[tuple[Json, Callable[[], Json]]]:
     """Newest first: each state without its values, and a function for those, since they are long."""
     read = partial(agent.get_session_history, link.session_id, limit=page, session_namespace=link.namespace)
-    history = await read()
-    session = await agent.get_session(link.session_id, session_namespace=link.namespace)
-    if session is None:
-        return
+    try:
+        # A checkpoint's id is also the cursor of those before it.
+        history = await read(cursor=None if before == _RUNNING else before)
+    except InvalidArgumentError:
+        raise ApiError(404, "before: The thread has no such checkpoint.") from None
+    session = await link.session(agent)
 
     def values(messages: Sequence[Message]) -> Callable[[], Json]:
         return lambda: {"messages": transcript(messages, link.client_ids)}
@@ -30,9 +34,11 @@ async def states(
         return {"thread_id": thread_id, "checkpoint_ns": "", "checkpoint_id": checkpoint_id}
 
     marks, pending = history.checkpoints, session.pending_approvals
-    if session.open_run_id and not pending:
+    if before:
+        pending = []
+    elif session.open_run_id and not pending:
         parent = address(marks[0].checkpoint_id) if marks else None
-        running = _state(address("running"), parent, session.open_run_id, "running", ())
+        running = _state(address(_RUNNING), parent, session.open_run_id, "running", ())
         yield running, values(session.messages)
     elif not marks or len(marks[0].messages) != len(session.messages) or _waits(marks[0]) != bool(pending):
         # The run paused or ended between the two readings.
