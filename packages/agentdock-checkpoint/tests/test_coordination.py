@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -19,6 +20,7 @@ from agentdock_checkpoint.coordination import (
     add_format,
     due,
     split_format,
+    watching,
 )
 from support.agents import until
 
@@ -42,8 +44,8 @@ class Database(MemoryCheckpoint):
         self.check()
         return await super().renew(leases, ttl)
 
-    async def query(self, *args, **kwargs):
-        documents = await super().query(*args, **kwargs)
+    async def select_page(self, *args, **kwargs):
+        documents = await super().select_page(*args, **kwargs)
         self.listed += len(documents)
         return documents
 
@@ -173,6 +175,55 @@ async def test_a_watch_sees_another_process_write_after_an_outage(database, stor
     await tasks.wait()
 
 
+async def test_a_notification_reports_a_change_between_polls(database, store, tasks, records, monkeypatch):
+    for key in "ab":
+        await records.put(key, 1)
+    watcher, seen = Watcher(store, tasks, interval=0.01), await store.get_many("c", [*"ab"])
+    waits = [tasks.spawn(watcher.changed(seen[key])) for key in "ab"]
+    with watcher.watch(("c", "new")) as event:
+        await event.wait()
+        event.clear()
+        # With the watcher's clock stopped, no further poll falls due.
+        monkeypatch.setattr(watching, "time", SimpleNamespace(monotonic=lambda: 0))
+        await records.put("new", 1)
+        await event.wait()
+        await records.update("a", lambda number: 2)
+        assert ((await waits[0]).body, waits[1].done()) == (b"1 2", False)
+
+
+async def test_a_waiter_that_comes_during_a_read_is_not_given_older_news(database, store, tasks, records):
+    watcher, reading, go, get = (
+        Watcher(store, tasks, interval=0.001),
+        asyncio.Event(),
+        asyncio.Event(),
+        database.get,
+    )
+
+    async def slow_get(collection, keys):
+        documents, database.get = await get(collection, keys), get
+        reading.set()
+        await go.wait()
+        return documents
+
+    database.get = slow_get
+    with watcher.watch(("c", "k")):
+        await reading.wait()
+        await records.put("k", 1)
+        waiting = tasks.spawn(watcher.changed(await store.get("c", "k")))
+        await asyncio.sleep(0)
+        go.set()
+        await records.update("k", lambda number: 2)
+        assert (await waiting).body == b"1 2"
+
+
+async def test_a_bad_name_fails_only_the_watch_that_gave_it(store, tasks):
+    with (
+        pytest.raises(CheckpointError, match="make_key"),
+        Watcher(store, tasks, interval=1).watch(("c", "a b")),
+    ):
+        pass
+
+
 async def test_a_watch_sees_its_own_process_write_at_once(store, tasks):
     watcher = Watcher(store, tasks, interval=600)
     records = Records(store, "c", Numbers(), watcher=watcher)
@@ -235,8 +286,21 @@ async def test_work_that_is_not_due_adds_nothing_to_the_cost_of_looking(database
     for number in range(200):
         await records.put(str(number), 1000 + number)
     assert [each async for each in due(store, "c", "all", 999)] == []
-    assert database.listed <= 1
     assert [each.key async for each in due(store, "c", "all", 1001)] == ["0", "1"]
+    assert database.listed == 2
+
+
+async def test_an_agenda_starts_a_new_record_without_waiting_for_its_interval(tasks, records):
+    handled = []
+
+    async def handle(number):
+        await records.delete(str(number))
+        handled.append(number)
+
+    Agenda(records, tasks, handle, tag="all", retry_after=600).keep_starting(interval=600)
+    for number in (1, 2):
+        await records.put(str(number), number)
+        await until(lambda number=number: number in handled)
 
 
 async def test_each_due_record_is_handled_by_one_process_a_few_at_a_time(tasks, records):

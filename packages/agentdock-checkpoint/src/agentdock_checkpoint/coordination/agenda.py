@@ -1,24 +1,24 @@
 """Stored work that falls due at a time. Its sort key is `time_key` of that time."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Generic, TypeVar
 
 from ..documents import Document, time_key
 from ..store import Store
 from .records import Records
-from .tasks import Tasks
+from .tasks import Tasks, pause
 
 T = TypeVar("T")
 
+_LEAST_PAUSE = 0.1
 
-async def due(store: Store, collection: str, tag: str, now: float) -> AsyncIterator[Document]:
-    """The documents with `tag` that are due at `now`, earliest first. Later ones add nothing to the cost."""
-    present = time_key(now)
-    async for document in store.scan(collection, tag, page=1):
-        if document.sort > present:
-            return
-        yield document
+
+def due(
+    store: Store, collection: str, tags: str | Sequence[str], now: float, *, order: str | None = None
+) -> AsyncIterator[Document]:
+    """The documents with `tags` that are due at `now`, earliest first. Later ones add nothing to the cost."""
+    return store.scan(collection, tags, order=order, stop=time_key(now) + "~")
 
 
 class Agenda(Generic[T]):
@@ -51,8 +51,22 @@ class Agenda(Generic[T]):
         self._clock = clock
         self._running: dict[str, asyncio.Task[None]] = {}
 
+    def keep_starting(self, *, interval: float) -> None:
+        """Call `start_due` every `interval` seconds, and sooner when any process writes a record."""
+
+        async def watch() -> None:
+            written = asyncio.Event()
+            with self._store.watch(self.records.collection, None, written.set):
+                while True:
+                    await self.start_due()
+                    await pause(written, least=min(interval, _LEAST_PAUSE), most=interval)
+
+        self._tasks.repeat(
+            f"starting what is due in {self.records.collection}/{self._tag}", watch, seconds=interval
+        )
+
     async def start_due(self) -> None:
-        """Start every record that is due, waiting for room if there are many. Call it with `Tasks.repeat`."""
+        """Start every record that is due, waiting for room if there are many."""
         async for document in due(self._store, self.records.collection, self._tag, await self._now()):
             while len(self._running) >= self._concurrency:
                 await asyncio.wait(self._running.values(), return_when=asyncio.FIRST_COMPLETED)

@@ -79,6 +79,17 @@ class Tasks:
             self._logger.error("A background task failed.", exc_info=error)
 
 
+async def pause(wake: asyncio.Event, *, least: float, most: float) -> None:
+    """Wait `most` seconds, or until `wake` is set, and clear it. `least` limits the rate of early wakes."""
+    timer = asyncio.get_running_loop().call_later(most, wake.set)
+    try:
+        await asyncio.sleep(least)
+        await wake.wait()
+    finally:
+        timer.cancel()
+    wake.clear()
+
+
 async def run_all(works: Sequence[Coroutine[Any, Any, _T]]) -> list[_T]:
     """Run all at once. If one fails or this is cancelled, the rest have ended by the time it raises."""
     if len(works) == 1:
