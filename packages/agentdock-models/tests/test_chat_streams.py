@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentdock_contracts import CitationPart, ImagePart, TextPart, text_of
+from agentdock_contracts import CitationPart, ImagePart, TextPart, Usage, text_of
 from agentdock_models import ScriptedModel
 from agentdock_models.lines import LineReader
 from support.provider import CUT, END, HANG, Call, Raw, Reply, delta
@@ -209,7 +209,7 @@ async def test_usage_on_every_chunk_is_counted_once(provider, wire):
 async def test_unknown_usage_is_not_zero(provider, wire):
     provider.queue(Reply("Hi", usage=None))
     usage = (await ask(provider.model("gpt-4o", wire=wire))).usage
-    assert usage.model_dump(by_alias=False, exclude_none=True) == {"requests": 1, "unreported_requests": 1}
+    assert usage == Usage(requests=1, unreported_requests=1, unpriced_requests=1)
 
 
 @both_drivers

@@ -158,6 +158,12 @@ def test_a_setting_of_chat_ollama_that_cannot_apply_is_named(provider):
         AgentDockModel.from_langchain(chat)
 
 
+def test_a_proxy_of_chat_ollama_is_never_bypassed(provider):
+    chat = provider.chat_model(wire="langchain-ollama", client_kwargs={"proxy": provider.url})
+    with pytest.raises(InvalidArgumentError, match="HTTP_PROXY"):
+        AgentDockModel.from_langchain(chat)
+
+
 def block(index, start, *deltas):
     """The events of one Anthropic content block."""
     events = [
@@ -193,7 +199,7 @@ async def test_anthropics_own_tools_citations_and_sealed_thinking_survive_a_rest
     await ask(model, *after(reply))
     assert CitationPart(**source) in reply.content
     assert (calls(reply), reply.usage.input_tokens, reply.usage.cache_write_tokens) == ([], 100, 25)
-    assert reply.usage.cost == pytest.approx((5 * 1 + 70 * 0.1 + 25 * 1.25 + 9 * 5) / 1e6)
+    assert reply.usage.cost == pytest.approx((5 * 1 + 70 * 0.1 + 25 * 1.25 + 9 * 5) / 1e6 + 0.01)
     assert [tool["name"] for tool in provider.requests[0]["tools"]] == ["refund", "web_search"]
     said = [sealed, {**search, "input": {"query": "rain"}}, found, {"type": "text", "text": "It rains"}]
     assert provider.requests[1]["messages"][1]["content"] == said

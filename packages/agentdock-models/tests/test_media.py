@@ -102,3 +102,13 @@ async def test_reasoning_that_the_provider_no_longer_accepts_is_left_out(provide
     assert isinstance(said.content[0], ReasoningPart)
     assert text_of((await ask(model, said, message("user", "Go on"))).content) == "Fine"
     assert [item.get("role") for item in provider.requests[2]["input"]] == ["user", "assistant", "user"]
+
+
+@pytest.mark.parametrize(("encoding", "named"), [("utf-8-sig", False), ("cp1252", True)])
+async def test_a_text_file_loses_its_bom_and_another_encoding_is_named(provider, encoding, named):
+    provider.queue("Hi")
+    await ask(
+        provider.model(), message("user", FilePart(data="item\ncafé".encode(encoding), media_type="Text/CSV"))
+    )
+    sent = provider.requests[0]["messages"][0]["content"]
+    assert (":]\nitem" in sent, "isn't all UTF-8" in sent) == (True, named)

@@ -79,7 +79,7 @@ class Anthropic:
         usage = reply.usage
         if isinstance(usage, tuple):
             usage = {"input_tokens": usage[0], "output_tokens": usage[1]}
-        delta = {"stop_reason": _STOP_REASONS[reply.finish], "stop_sequence": None}
+        delta = {"stop_reason": _STOP_REASONS.get(reply.finish, reply.finish), "stop_sequence": None}
         yield {"type": "message_delta", "delta": delta, "usage": usage}
         yield {"type": "message_stop"}
 

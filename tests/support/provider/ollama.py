@@ -55,7 +55,7 @@ class Ollama:
         usage = reply.usage or {}
         if isinstance(usage, tuple):
             usage = {"prompt_eval_count": usage[0], "eval_count": usage[1]}
-        reason = "length" if reply.finish == "length" else "stop"
+        reason = "stop" if reply.finish == "tool_calls" else reply.finish
         yield {**self.chunk(), "done": True, "done_reason": reason, **usage}
 
     def fault(self, message):

@@ -82,7 +82,8 @@ class Responses:
         usage = reply.usage
         if isinstance(usage, tuple):
             usage = {"input_tokens": usage[0], "output_tokens": usage[1], "total_tokens": sum(usage)}
-        reason = {"length": "max_output_tokens", "content_filter": "content_filter"}.get(reply.finish)
+        reasons = {"stop": None, "tool_calls": None, "length": "max_output_tokens"}
+        reason = reasons.get(reply.finish, reply.finish)
         status = "incomplete" if reason else "completed"
         response = self.response(status, usage=usage, incomplete_details=reason and {"reason": reason})
         yield {"type": f"response.{status}", "response": response}

@@ -10,6 +10,7 @@ from typing import Literal
 from agentdock_contracts import (
     CustomPart,
     FinishReason,
+    ImagePart,
     Json,
     Part,
     ReasoningPart,
@@ -19,7 +20,9 @@ from agentdock_contracts import (
 )
 
 from .exchange import DeltaKind, ModelError, OnDelta
+from .finish_reasons import meaning_of
 from .history import is_portable_id
+from .metering import Meter, Tokens
 from .values import parse_arguments, plain
 
 MAX_REPLY_CHARS = 32_000_000
@@ -27,32 +30,6 @@ MAX_REPLY_CHARS = 32_000_000
 PART_CHARS = 1_000
 # Arguments full of "}{" would otherwise be parsed again for each fragment.
 _MAX_RESTART_CHECKS = 16
-
-_FINISH_REASONS: dict[str, FinishReason] = {
-    "stop": "stop",
-    "end_turn": "stop",
-    "stop_sequence": "stop",
-    "completed": "stop",
-    "tool_calls": "stop",
-    "tool_call": "stop",
-    "tool_use": "stop",
-    "length": "length",
-    "max_tokens": "length",
-    "max_output_tokens": "length",
-    "max_messages": "length",
-    "reasoning_deadline_exceeded": "length",
-    "model_length": "length",
-    "model_context_window_exceeded": "length",
-    "content_filter": "content_filter",
-    "content_filtered": "content_filter",
-    "refusal": "content_filter",
-    "safety": "content_filter",
-}
-_FAILURES = {
-    *("error", "failed", "abort", "cancelled", "network_error", "insufficient_system_resource"),
-    *("incomplete", "steered", "pause_turn"),  # The model had more to say.
-    *("malformed_function_call", "malformed_tool_use", "malformed_model_output"),  # A call was lost.
-}
 
 
 @dataclass(slots=True, kw_only=True)
@@ -67,22 +44,6 @@ class Draft:
     """What the provider needs back with this part. A driver fills it in."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Tokens:
-    """What a provider reported for one call, in the terms of `Usage`."""
-
-    input: int | None = None
-    output: int | None = None
-    total: int | None = None
-    audio: int | None = None
-    """The part of the input that is audio, which has a price of its own."""
-    cached: int | None = None
-    cache_write: int | None = None
-    reasoning: int | None = None
-    cost: float | None = None
-    tier: str | None = None
-
-
 class Assembler:
     """Collects one reply. A driver calls its methods in the order of the stream."""
 
@@ -91,11 +52,9 @@ class Assembler:
         """Characters so far. A stream in which this doesn't grow has stalled."""
         self.emitted = False
         """Whether the caller has seen a delta, after which the call can't be tried again."""
-        self.tokens = Tokens()
-        self.requests = 1
-        """More than one if the provider paused the reply, and was asked to go on."""
+        self.meter = Meter()
         self.finish_reason: FinishReason | None = None
-        self.refused = False
+        self.blocked = False
         """Whether the text is a refusal, which providers finish like any other answer."""
         self.open = Draft(kind="custom")
         """The text or reasoning that the next delta of its kind extends."""
@@ -103,6 +62,7 @@ class Assembler:
         self._origin = origin
         self._parts: list[Draft | Part] = []
         self._half = ""
+        self._ending = ""
         self._call: Draft | None = None
         self._announced = False
         self._restart_checks = 0
@@ -110,7 +70,9 @@ class Assembler:
         self._calls_by_id: dict[tuple[str, Hashable], Draft] = {}
 
     def delta(self, kind: DeltaKind, text: str) -> None:
-        """Add text or reasoning, which must not be empty, and pass it on."""
+        """Add text or reasoning, and pass it on."""
+        if not text:
+            return
         if self.open.kind != kind:
             self.begin(kind)
         self.count(len(text))
@@ -192,6 +154,8 @@ class Assembler:
         """Add a part that arrived whole, such as a citation or an image."""
         self.count(PART_CHARS if isinstance(part, Draft) else PART_CHARS + len(part.model_dump_json()))
         self._parts.append(part)
+        if isinstance(part, ImagePart):
+            self.meter.charge("images")
 
     def count(self, chars: int) -> None:
         """Note output that is being kept."""
@@ -199,22 +163,30 @@ class Assembler:
         if self.size > MAX_REPLY_CHARS:
             raise too_large()
 
+    def report(self, tokens: Tokens) -> None:
+        """Take the provider's count of tokens, in place of any earlier one."""
+        self.meter.tokens = [tokens]
+
     def finish(self, reason: str) -> None:
-        """Take the provider's finish signal. A later `stop` doesn't hide an earlier `length`."""
-        if reason.lower().removeprefix("function_call_filter: ") in _FAILURES:
+        """Take the provider's finish reason, in its own word. A later `stop` hides no earlier one."""
+        meaning = meaning_of(reason)
+        if meaning == "failed":
             self.finish_reason = None
-            raise ModelError(f"The provider ended its reply with {reason!r}.", code="model_stream_cut")
-        if self.finish_reason in (None, "stop", "other"):
-            self.finish_reason = _FINISH_REASONS.get(reason.lower(), "other")
+            raise _unfinished(reason)
+        replaces = self.finish_reason in (None, "stop") or meaning not in ("stop", "other")
+        if meaning != "pending" and replaces and self.finish_reason != "content_filter":
+            self.finish_reason, self._ending = meaning, reason
 
     def result(self, used_ids: Container[str]) -> tuple[list[Part], FinishReason]:
         """The finished parts, with call ids that aren't in `used_ids`, and why the reply ended."""
         if self.finish_reason is None:
             raise ModelError("The stream ended before the reply was finished.", code="model_stream_cut")
-        content = self.content(used_ids)
-        if self.finish_reason != "stop":
-            return content, self.finish_reason
-        return content, "tool_calls" if self._call else "content_filter" if self.refused else "stop"
+        if self.blocked:
+            self.finish_reason = "content_filter"
+        if self.finish_reason == "other" and self._call:
+            # The calls may not run, and the text before them would pass for an answer.
+            raise _unfinished(self._ending)
+        return self.content(used_ids), self.finish_reason
 
     def content(self, used_ids: Container[str]) -> list[Part]:
         """The parts so far."""
@@ -231,10 +203,10 @@ class Assembler:
                 ids.add(part.id)
                 content.append(self._tool_call(part))
             elif part.kind == "reasoning" and (part.pieces or part.native):
-                data = self.marked(part.native) if part.native else None
+                data = self.with_origin(part.native) if part.native else None
                 content.append(ReasoningPart(text="".join(part.pieces), provider_data=data))
             elif part.kind == "custom":
-                content.append(CustomPart(name=clean_text(part.name), data=self.marked(part.native)))
+                content.append(CustomPart(name=clean_text(part.name), data=self.with_origin(part.native)))
             elif part.pieces:
                 content.append(TextPart(text="".join(part.pieces)))
         return content
@@ -242,17 +214,19 @@ class Assembler:
     def _tool_call(self, call: Draft) -> ToolCall:
         text = clean_text("".join(call.pieces))
         # A reply that was cut right after a call's name has no arguments yet, which isn't the same as none.
-        cut = call is self._call and not text.strip() and self.finish_reason in ("length", "content_filter")
+        cut = call is self._call and not text.strip() and self.finish_reason == "length"
         arguments = None if cut else parse_arguments(text)
         return ToolCall(
             tool_call_id=call.id,
             name=clean_text(call.name),
             input=arguments or {},
             malformed_input=text if arguments is None else None,
-            provider_data=self.marked(call.native) if call.native or not is_portable_id(call.id) else None,
+            provider_data=self.with_origin(call.native)
+            if call.native or not is_portable_id(call.id)
+            else None,
         )
 
-    def marked(self, native: dict[str, Json]) -> dict[str, Json]:
+    def with_origin(self, native: dict[str, Json]) -> dict[str, Json]:
         """A provider's own data, fit to store and marked with where it may go back to."""
         return {**plain(native), "origin": self._origin}
 
@@ -266,6 +240,10 @@ class Assembler:
 def too_large() -> ModelError:
     """The error for a reply past `MAX_REPLY_CHARS`."""
     return ModelError(f"The reply is over {MAX_REPLY_CHARS:,} characters long.", code="model_reply_too_large")
+
+
+def _unfinished(reason: str) -> ModelError:
+    return ModelError(f"The provider ended its reply with {reason!r}.", code="model_stream_cut")
 
 
 def _is_closed(call: Draft) -> bool:

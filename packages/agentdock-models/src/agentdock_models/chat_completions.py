@@ -7,12 +7,14 @@ from pydantic_core import to_json
 
 from agentdock_contracts import ImagePart, Json, MediaPart, Part, Role, ToolCall, text_of
 
-from .assembler import PART_CHARS, Assembler, Draft, Tokens
+from .assembler import PART_CHARS, Assembler, Draft
 from .exchange import ModelRequest
 from .failures import provider_error
+from .finish_reasons import meaning_of
+from .metering import Tokens
 from .schemas import answer_format
-from .values import plain
-from .wire import WireDriver, as_url, citation, count, filename, joined_text
+from .values import as_count, plain
+from .wire import WireDriver, as_url, citation, filename, joined_text
 
 _AUDIO_FORMATS = {"mpeg": "mp3", "x-wav": "wav", "wave": "wav", "mp4": "m4a"}
 
@@ -105,7 +107,9 @@ class _Reader:
 
     def read(self, chunk: Json) -> None:
         if usage := chunk.get("usage"):
-            self._reply.tokens = self._tokens(usage, chunk.get("service_tier"))
+            self._reply.report(self._tokens(usage, chunk.get("service_tier")))
+            if usage.get("num_sources_used") or usage.get("num_server_side_tools_used"):
+                self._reply.meter.charge("server_tools")
         if chunk.get("error") or chunk.get("object") == "error":
             raise provider_error(chunk)
         for choice in chunk.get("choices") or ():
@@ -121,6 +125,9 @@ class _Reader:
                 if choice.get("error"):
                     raise provider_error(choice)
                 self._reply.finish(reason)
+                # OpenRouter calls a reason that it doesn't know `stop`, and passes the original on.
+                if meaning_of(native := choice.get("native_finish_reason") or "") != "other":
+                    self._reply.finish(native)
 
     def _read_all(self, delta: dict[str, Json]) -> None:
         reply = self._reply
@@ -134,7 +141,7 @@ class _Reader:
             self._content(content)
         if refusal := delta.get("refusal"):
             reply.delta("text", refusal)
-            reply.refused = True
+            reply.blocked = True
         for call in delta.get("tool_calls") or ():
             function = call.get("function") or {}
             draft = reply.call(
@@ -148,6 +155,8 @@ class _Reader:
         for note in delta.get("annotations") or ():
             if source := note.get("url_citation"):
                 reply.add(citation(source))
+        if delta.get("annotations") or delta.get("executed_tools"):
+            reply.meter.charge("server_tools")
         for image in delta.get("images") or ():
             reply.add(ImagePart(url=plain(image["image_url"]["url"])))
 
@@ -194,15 +203,16 @@ class _Reader:
         read = usage.get("prompt_tokens_details") or {}
         written = usage.get("completion_tokens_details") or {}
         return Tokens(
-            input=count(usage.get("prompt_tokens")),
-            output=count(usage.get("completion_tokens")),
-            total=count(usage.get("total_tokens")),
-            audio=count(read.get("audio_tokens")),
-            cached=count(read.get("cached_tokens", usage.get("prompt_cache_hit_tokens"))),
-            cache_write=count(read.get("cache_write_tokens")),
-            reasoning=count(written.get("reasoning_tokens")),
+            input=as_count(usage.get("prompt_tokens")),
+            output=as_count(usage.get("completion_tokens")),
+            total=as_count(usage.get("total_tokens")),
+            audio=as_count(read.get("audio_tokens")),
+            output_audio=as_count(written.get("audio_tokens")),
+            cached=as_count(read.get("cached_tokens", usage.get("prompt_cache_hit_tokens"))),
+            cache_write=as_count(read.get("cache_write_tokens")),
+            reasoning=as_count(written.get("reasoning_tokens")),
             cost=_charged(usage) if self._priced else None,
-            tier=tier,
+            terms={"service_tier": tier},
         )
 
 

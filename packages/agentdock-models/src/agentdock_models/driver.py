@@ -7,20 +7,21 @@ import random
 from abc import abstractmethod
 from asyncio import sleep
 from collections.abc import Set
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
+from typing import Unpack
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_after_attempt
 
 from agentdock_contracts import InvalidArgumentError, Usage
 
-from .assembler import Assembler, Tokens
-from .catalog import Listing
+from .assembler import Assembler
+from .catalog import CatalogEntry
 from .exchange import Model, ModelError, ModelReply, ModelRequest, OnDelta
 from .failures import ProviderError, redacted
 from .history import simplified
-from .options import CallOptions
+from .options import CallOptions, checked
 
 logger = logging.getLogger("agentdock.models")
 
@@ -30,24 +31,26 @@ _STALL_CHECKS = 4
 
 
 class Driver(Model):
-    """Calls one model of one provider. A subclass sends the request and reads the stream."""
+    """A model with retries, a stall timeout, checked calls and prices. A subclass writes `stream`.
+
+    No error shows any of `secrets`. The list price and the window are looked up by `provider` and `name`.
+    """
 
     def __init__(
         self,
         *,
         provider: str,
         name: str,
-        options: CallOptions,
-        listing: Listing,
         secrets: Set[str] = frozenset(),
-        dialect: str = "",
+        **options: Unpack[CallOptions],
     ) -> None:
+        options = checked(name, options, CallOptions)
         self.provider = provider
         self.name = name
-        self.origin = f"{provider}:{name}:{dialect}"
+        self.origin = f"{provider}:{name}:"
         """Marks `provider_data`, so that it goes back to the model that made it and to no other."""
         self.secrets = secrets
-        self._listing = listing
+        self._catalog = CatalogEntry(name, provider)
         self._window = options.get("context_window")
         self._max_retries = options.get("max_retries", 2)
         stall = options.get("stall_timeout", 300)
@@ -64,36 +67,38 @@ class Driver(Model):
         return self._window or self.known_window()
 
     def known_window(self) -> int | None:
-        return self._listing.context_window()
+        """The context window, if the option doesn't give it."""
+        return self._catalog.context_window()
 
     async def generate(self, request: ModelRequest, on_delta: OnDelta) -> ModelReply:
-        deltas = _Deltas(on_delta)
+        """Call `stream` until it gives a finished reply, or another try wouldn't help."""
+        call = _Call(on_delta)
         try:
-            return await self._retried(request, deltas)
+            return await self._retried(request, call)
         except ModelError as error:
-            refused = error.refused and error.code == "model_request_invalid" and not deltas.sent
+            refused = error.refused and error.code == "model_request_invalid" and not call.emitted
             if not (refused and (simple := simplified(request.conversation))):
                 raise
             logger.warning("Asking %s again without earlier media and reasoning. %r", self.name, str(error))
             try:
-                return await self._retried(replace(request, conversation=simple), deltas)
+                return await self._retried(replace(request, conversation=simple), call)
             except ModelError as again:
                 raise (error if again.code == error.code else again) from None
 
-    async def _retried(self, request: ModelRequest, deltas: "_Deltas") -> ModelReply:
+    async def _retried(self, request: ModelRequest, call: "_Call") -> ModelReply:
         # Nearly every call succeeds at once, and setting tenacity up costs a fifth as much as the call.
         try:
-            return await self._once(request, deltas)
+            return await self._once(request, call)
         except ModelError as error:
             failures = [error]
 
         async def attempt() -> ModelReply:
             if failures:
                 raise failures.pop()
-            return await self._once(request, deltas)
+            return await self._once(request, call)
 
         retrying = AsyncRetrying(
-            retry=retry_if_exception(lambda error: not deltas.sent and _is_worth_retrying(error)),
+            retry=retry_if_exception(lambda error: not call.emitted and _is_worth_retrying(error)),
             stop=stop_after_attempt(self._max_retries + 1),
             wait=_backoff,
             sleep=sleep,
@@ -101,20 +106,24 @@ class Driver(Model):
         )
         return await retrying(attempt)
 
-    async def _once(self, request: ModelRequest, deltas: "_Deltas") -> ModelReply:
-        reply = Assembler(deltas.send, origin=self.origin)
+    async def _once(self, request: ModelRequest, call: "_Call") -> ModelReply:
+        reply = Assembler(call.on_delta, origin=self.origin)
         try:
-            await self._watched(request, reply)
+            await self._stream_until_stalled(request, reply)
             content, finish_reason = reply.result(request.conversation.call_ids)
-            usage = await self._usage(reply.tokens, reply.requests)
+            usage = call.spend(await self._catalog.usage(reply.meter))
             return ModelReply(content=content, finish_reason=finish_reason, usage=usage, model=self.name)
         except Exception as error:
             failure = redacted(error, self.secrets)
         finally:
-            deltas.sent |= reply.emitted
+            call.emitted |= reply.emitted
+        if reply.size or reply.meter.tokens:
+            call.spend(await self._catalog.usage(reply.meter))
+        if call.usage:
+            failure.usage = call.usage
         raise failure
 
-    async def _watched(self, request: ModelRequest, reply: Assembler) -> None:
+    async def _stream_until_stalled(self, request: ModelRequest, reply: Assembler) -> None:
         """Stream under the stall timeout. One slow timer watches the reply grow, so a chunk costs nothing."""
         loop = asyncio.get_running_loop()
         interval = self._stall_timeout / _STALL_CHECKS
@@ -139,33 +148,27 @@ class Driver(Model):
             if reply.finish_reason is None:
                 message = f"The model sent nothing for {self._stall_timeout:g} seconds (stall_timeout)."
                 raise ModelError(message, code="model_stream_stalled") from None
+        except ProviderError as error:
+            # Some filters end a reply with an error. Output shows that the prompt had passed.
+            if not (error.filtered and reply.size):
+                raise
+            reply.finish("content_filter")
         finally:
             timer.cancel()
 
-    async def _usage(self, tokens: Tokens, requests: int) -> Usage:
-        if tokens.input is None and tokens.output is None:
-            return Usage(requests=requests, unreported_requests=requests, cost=tokens.cost)
-        if tokens.input is not None and tokens.total and tokens.total - tokens.input > (tokens.output or 0):
-            # xAI and Gemini bill reasoning as output, but count it only in the total.
-            tokens = replace(tokens, output=tokens.total - tokens.input)
-        return Usage(
-            requests=requests,
-            input_tokens=tokens.input,
-            output_tokens=tokens.output,
-            total_tokens=(tokens.input or 0) + (tokens.output or 0),
-            cached_input_tokens=tokens.cached,
-            cache_write_tokens=tokens.cache_write,
-            reasoning_tokens=tokens.reasoning,
-            cost=await self._listing.cost(tokens) if tokens.cost is None else tokens.cost,
-        )
 
+@dataclass(slots=True)
+class _Call:
+    """What the tries of one call share."""
 
-class _Deltas:
-    """Where a call's deltas go, and whether any has gone there."""
+    on_delta: OnDelta
+    emitted: bool = False
+    usage: Usage | None = None
 
-    def __init__(self, send: OnDelta) -> None:
-        self.send = send
-        self.sent = False
+    def spend(self, usage: Usage) -> Usage:
+        """Add a try's usage, since the provider bills for one that failed half way, and return the sum."""
+        self.usage = self.usage + usage if self.usage else usage
+        return self.usage
 
 
 def _is_worth_retrying(error: BaseException) -> bool:

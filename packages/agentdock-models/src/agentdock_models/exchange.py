@@ -9,6 +9,7 @@ from agentdock_contracts import AgentDockError, FinishReason, Json, Message, Par
 
 _T = TypeVar("_T")
 
+MAX_CONVERSIONS = 8
 _UNREPORTED = Usage(requests=1, unreported_requests=1)
 
 DeltaKind: TypeAlias = Literal["text", "reasoning"]
@@ -37,9 +38,15 @@ class Conversation:
         if message.role == "assistant":
             self.call_ids.update([part.tool_call_id for part in message.content if part.type == "tool-call"])
 
-    def converted(self, convert: Callable[[Message], _T]) -> Sequence[_T]:
-        """`convert` applied to each message. Results are kept, under the function as their key."""
-        done = self._converted.setdefault(convert, [])
+    def converted(self, convert: Callable[[Message], _T], *, key: Hashable = None) -> Sequence[_T]:
+        """`convert` applied to each message. Results are kept under `key`, which is by default the function.
+
+        Only the keys that were used last are kept.
+        """
+        key = convert if key is None else key
+        done = self._converted[key] = self._converted.pop(key, [])
+        if len(self._converted) > MAX_CONVERSIONS:
+            del self._converted[next(iter(self._converted))]
         done.extend([convert(message) for message in self.messages[len(done) :]])
         return done
 
@@ -70,14 +77,22 @@ class ModelReply:
 
     content: list[Part]
     finish_reason: FinishReason = "stop"
-    """`stop` becomes `tool_calls` if there are calls. They run after no other finish reason."""
+    """`stop` becomes `tool_calls` if there are calls. With any other reason they are taken out of `content`,
+    so that none runs. Only a malformed call stays after `length`, which tells the model that it was cut off.
+    """
     usage: Usage = _UNREPORTED
     """By default, one call whose tokens and cost are unknown."""
     model: str = ""
     """The name of the model that answered, which may be a fallback. Empty means the one that was asked."""
 
     def __post_init__(self) -> None:
-        if self.finish_reason == "stop" and any(part.type == "tool-call" for part in self.content):
+        if self.finish_reason not in ("stop", "tool_calls"):
+            cut = self.finish_reason == "length"
+            kept = [
+                p for p in self.content if p.type != "tool-call" or (cut and p.malformed_input is not None)
+            ]
+            object.__setattr__(self, "content", kept)
+        elif any(part.type == "tool-call" for part in self.content):
             object.__setattr__(self, "finish_reason", "tool_calls")
 
 
@@ -85,6 +100,8 @@ class ModelError(AgentDockError):
     """A call that gave no finished reply. The message never holds the API key."""
 
     code = "model_failed"
+    usage = Usage()
+    """What the tries that had begun to answer consumed."""
 
     def __init__(
         self, message: str, *, code: str | None = None, status: int | None = None, refused: bool | None = None

@@ -79,6 +79,8 @@ class ProviderError(ModelError):
     """A failure that says when to try again: after `retry_after` seconds, which is infinite for never."""
 
     retry_after: float | None = None
+    filtered = False
+    """Whether a content filter is the cause."""
 
 
 def provider_error(
@@ -110,13 +112,18 @@ def provider_error(
         status=status,
         refused=code == "agent_context_capacity" or _is_refusal(meant, reason),
     )
+    error.filtered = _is_filtered(reason)
     error.retry_after = math.inf if meant == 402 or error.refused else _retry_after(headers)
     return error
 
 
+def _is_filtered(reason: str) -> bool:
+    return bool(_FILTERED.search(reason)) and not _OUTAGE.search(reason)
+
+
 def _meant(status: int | None, reason: str) -> int | None:
     """The usual status for this failure. Some providers answer 400 to a wrong key, or 500 to a prompt."""
-    if _FILTERED.search(reason) and not _OUTAGE.search(reason):
+    if _is_filtered(reason):
         return 400
     if _NO_CREDIT.search(reason):
         return 402
@@ -189,5 +196,6 @@ def redacted(error: Exception, secrets: Iterable[str]) -> ProviderError:
     cause = error if isinstance(error, ModelError) else ModelError(message)
     message = clean_text(message[:_MAX_MESSAGE_CHARS])
     safe = ProviderError(message, code=cause.code, status=cause.status, refused=cause.refused)
-    safe.retry_after = error.retry_after if isinstance(error, ProviderError) else None
+    if isinstance(error, ProviderError):
+        safe.retry_after, safe.filtered = error.retry_after, error.filtered
     return safe

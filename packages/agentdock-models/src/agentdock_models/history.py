@@ -3,22 +3,24 @@
 import binascii
 import hashlib
 import re
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from operator import attrgetter
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from agentdock_contracts import FilePart, MediaPart, Message, Part, Role, TextPart, ToolCall, ToolResult
 
-from .exchange import Conversation
+from .exchange import MAX_CONVERSIONS, Conversation
 
 _Wire = TypeVar("_Wire")
 
 _PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
 _MISTRAL = re.compile("[sx]tral", re.IGNORECASE)
-_TEXT_FILE = re.compile(r"text/|application/([\w.-]+\+)?(json|xml|yaml)\b")
+_TEXT_FILE = re.compile(r"text/|application/([\w.-]+\+)?(json|xml|yaml)\b", re.IGNORECASE)
 _ILLEGAL_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
 
@@ -26,8 +28,14 @@ _ILLEGAL_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
 class _Turn(Generic[_Wire]):
     role: Role
     parts: list[Part]
-    wire: list[_Wire] | None = None
-    """This turn together with the turns of the same role just before it."""
+    encoded: tuple[list[list[Part]], list[_Wire]] | None = None
+    """This turn together with the turns of the same role just before it: the parts that it depends on, which
+    differ from one conversation to another, and the result."""
+
+
+# Middleware may build a new conversation from the same messages at each step, so the turns of a message are
+# kept for as long as it lives. A message can't be hashed, so its id is the key.
+_turns_by_message: dict[int, tuple[weakref.ref[Message], dict[Hashable, list[_Turn[Any]]]]] = {}
 
 
 class History(Generic[_Wire]):
@@ -38,17 +46,21 @@ class History(Generic[_Wire]):
     - `provider_data`, reasoning and custom parts are there only if they came from `origin`;
     - a text file has become its text, and media that `takes` refuses a line that says so;
     - without `media_in_results`, a tool's media has moved to a user message after the results.
+
+    Histories with equal `key` and `origin` must convert alike, since they share their results.
     """
 
     def __init__(
         self,
         encode: Callable[[Role, list[Part]], list[_Wire]],
         *,
+        key: Hashable,
         origin: str,
         takes: Callable[[MediaPart], bool],
         media_in_results: bool = False,
     ) -> None:
         self._encode = encode
+        self._key = (key, origin)
         self._origin = origin
         self._takes = takes
         # Mistral's models have rules of their own, whoever serves them.
@@ -57,22 +69,40 @@ class History(Generic[_Wire]):
 
     def encode(self, conversation: Conversation) -> list[_Wire]:
         """The conversation in the provider's form."""
-        turns = [turn for turns in conversation.converted(self._turns) for turn in turns]
+        converted = conversation.converted(self._kept_turns, key=self._key)
+        turns = [turn for turns in converted for turn in turns]
         if turns and turns[-1].role == "assistant":
             turns.append(_Turn("user", [TextPart(text="Continue.")]))
         wire: list[_Wire] = []
         before: list[Part] = []
         for role, group in groupby(turns, attrgetter("role")):
-            run = list(group)
-            last = run[-1]
-            if last.wire is None:
-                parts = [part for turn in run for part in turn.parts]
-                last.wire = self._encode(role, _paired(parts, before) if role == "tool" else parts)
-                if self._mistral and role == "user" and before and before[0].type == "tool-result":
-                    last.wire[:0] = self._encode("assistant", [TextPart(text="[Results received]")])
-            wire += last.wire
+            sources = [before]
+            for last in group:
+                sources.append(last.parts)
+            encoded = last.encoded
+            if encoded is None or encoded[0] != sources:
+                parts = [part for parts in sources[1:] for part in parts]
+                encoded = last.encoded = sources, self._encoded(role, parts, before)
+            wire += encoded[1]
             before = last.parts
         return wire
+
+    def _encoded(self, role: Role, parts: list[Part], before: list[Part]) -> list[_Wire]:
+        wire = self._encode(role, _paired(parts, before) if role == "tool" else parts)
+        if self._mistral and role == "user" and before and before[0].type == "tool-result":
+            wire[:0] = self._encode("assistant", [TextPart(text="[Results received]")])
+        return wire
+
+    def _kept_turns(self, message: Message) -> list[_Turn[_Wire]]:
+        if (entry := _turns_by_message.get(id(message))) is None:
+            forget = partial(_turns_by_message.pop, id(message))
+            entry = _turns_by_message[id(message)] = weakref.ref(message, forget), {}
+        kept = entry[1]
+        if (turns := kept.get(self._key)) is None:
+            if len(kept) >= MAX_CONVERSIONS:
+                kept.clear()
+            turns = kept[self._key] = self._turns(message)
+        return turns
 
     def _turns(self, message: Message) -> list[_Turn[_Wire]]:
         if message.role == "tool":
@@ -106,7 +136,8 @@ class History(Generic[_Wire]):
             case "text":
                 return part
             case "file" if (text := _as_text(part)) is not None:
-                return TextPart(text=f"[The file {part.filename or 'attached'}:]\n{text}")
+                note = " (it isn't all UTF-8, so some characters are lost)" if "\ufffd" in text else ""
+                return TextPart(text=f"[The file {part.filename or 'attached'}{note}:]\n{text}")
             case "image" | "audio" | "video" | "file":
                 return part if self._takes(part) else _placeholder(part)
         return TextPart(text=part.model_dump_json(exclude_none=True))
@@ -199,7 +230,7 @@ def _as_text(file: FilePart) -> str | None:
     if file.data is None or not _TEXT_FILE.match(file.media_type or ""):
         return None
     try:
-        return binascii.a2b_base64(file.data).decode(errors="replace")
+        return binascii.a2b_base64(file.data).decode("utf-8-sig", "replace")
     except ValueError:
         return None
 

@@ -4,10 +4,8 @@ import asyncio
 import os
 import re
 import ssl
-import weakref
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache
 from urllib.request import getproxies, proxy_bypass
 
@@ -17,6 +15,7 @@ from yarl import URL
 
 from agentdock_contracts import InvalidArgumentError, Json
 
+from .connections import Pool
 from .exchange import ModelError
 from .failures import PATH_ADVICE, provider_error, secrets_in
 from .lines import LineReader, decode
@@ -26,17 +25,12 @@ _CA_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE")
 _LEGAL_HEADER = re.compile(r"[ -~]*")
 
 
-@dataclass(slots=True, kw_only=True)
-class _Pool:
-    session: aiohttp.ClientSession
-    owner: AsyncGenerator[None, None]
-    calls: int = 0
-
-
 class Endpoint:
-    """One URL of a provider. Each event loop that calls it gets its own connections."""
+    """One URL of a provider, to which a key goes as a bearer token. Making one opens no connection."""
 
-    def __init__(self, base_url: str, path: str, *, api_key: str | None, headers: Mapping[str, str]) -> None:
+    def __init__(
+        self, base_url: str, path: str, *, api_key: str | None = None, headers: Mapping[str, str] = {}
+    ) -> None:
         base = parse_url(base_url)
         self.url = base.with_user(None).with_path(base.path.rstrip("/") + path, keep_query=True)
         self._headers = _headers(base, api_key, headers)
@@ -44,18 +38,20 @@ class Endpoint:
         passwords = {"password": base.password, "proxy-password": self._proxy and self._proxy.password}
         self.secrets = secrets_in({**self._headers, **base.query, **passwords, "key": api_key})
         self._tls = self.url.scheme != "https" or _tls_context(*map(os.environ.get, _CA_VARIABLES))
-        self._pools: dict[asyncio.AbstractEventLoop, _Pool] = {}
-        # If a dropped model took its sessions into the same garbage collection, they couldn't be closed.
-        weakref.finalize(self, self._pools.clear)
 
     async def post(self, body: bytes, on_chunk: Callable[[Json], None]) -> None:
-        """Give `on_chunk` each JSON value of the response, as it arrives."""
-        loop = asyncio.get_running_loop()
-        pool = self._pools.get(loop) or await self._open(loop)
-        pool.calls += 1
+        """Give `on_chunk` each JSON object of the response as it arrives: events, lines or one document."""
+        pool = await Pool.acquire(self)
         response = None
         try:
-            response = await pool.session.post(self.url, data=body, allow_redirects=False)
+            response = await pool.session.post(
+                self.url,
+                data=body,
+                headers=self._headers,
+                proxy=self._proxy,
+                ssl=self._tls,
+                allow_redirects=False,
+            )
             async with response:
                 if response.status >= 300:
                     raise provider_error(await _error_body(response), response.status, response.headers)
@@ -63,29 +59,11 @@ class Endpoint:
         except (aiohttp.ClientError, OSError) as error:
             raise self._lost(error, answered=response is not None) from None
         finally:
-            pool.calls -= 1
-            if not pool.calls and self._pools.get(loop) is not pool:
-                await pool.owner.aclose()
+            await pool.release()
 
     async def close(self) -> None:
-        """Close this loop's connections. If calls are in flight, the last of them does it."""
-        pool = self._pools.pop(asyncio.get_running_loop(), None)
-        if pool and not pool.calls:
-            await pool.owner.aclose()
-
-    async def _open(self, loop: asyncio.AbstractEventLoop) -> _Pool:
-        session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=self._tls),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=15),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            headers=self._headers,
-            proxy=self._proxy,
-        )
-        for ended in [other for other in list(self._pools) if other.is_closed()]:
-            self._pools.pop(ended, None)
-        pool = self._pools[loop] = _Pool(session=session, owner=_own(session))
-        await anext(pool.owner)
-        return pool
+        """Close this loop's connections, unless other models use them. Calls in flight go on."""
+        await Pool.leave(self)
 
     def _lost(self, error: Exception, *, answered: bool) -> ModelError:
         reason = str(error) or type(error).__name__
@@ -114,17 +92,13 @@ def _headers(base: URL, api_key: str | None, given: Mapping[str, str]) -> dict[s
 
 def _proxy(url: URL) -> URL | None:
     """The environment's proxy. aiohttp's `trust_env` would look it up in a thread for every request."""
-    proxies = {} if proxy_bypass(url.host_port_subcomponent or "") else getproxies()
+    proxies = getproxies()
     proxy = proxies.get(url.scheme) or proxies.get("all")
-    if proxy and proxy.startswith("socks"):
+    if not proxy or proxy_bypass(url.host_port_subcomponent or ""):
+        return None
+    if proxy.startswith("socks"):
         raise InvalidArgumentError("SOCKS proxies aren't supported. Name an HTTP proxy, or set NO_PROXY.")
-    return URL(proxy if "://" in proxy else f"http://{proxy}") if proxy else None
-
-
-async def _own(session: aiohttp.ClientSession) -> AsyncGenerator[None, None]:
-    """asyncio closes a started generator when its loop ends or it is collected, and so the session too."""
-    async with session:
-        yield
+    return URL(proxy if "://" in proxy else f"http://{proxy}")
 
 
 @lru_cache(maxsize=4)

@@ -23,13 +23,22 @@ from agentdock_contracts import (
 )
 
 from .assembler import Assembler
-from .catalog import Listing
+from .catalog import CatalogEntry
 from .chat_completions import openai_block, openai_takes
 from .driver import Driver
 from .exchange import ModelError, ModelRequest, ToolSchema
 from .failures import provider_error, redacted, secrets_in
 from .history import History
 from .langchain_chunks import ChunkReader
+from .langchain_private import (
+    bare_stream,
+    identity,
+    promises_finish_signal,
+    streams,
+    uses_responses,
+    with_anthropic_usage,
+    with_openai_refusals,
+)
 from .options import CallOptions
 from .responses import function_call
 from .schemas import function_schema
@@ -57,25 +66,23 @@ class LangChainDriver(Driver):
     """Streams a chat model that the application built, and still owns."""
 
     def __init__(self, model: BaseChatModel, bound: dict[str, Any], options: CallOptions) -> None:
-        about = model._get_ls_params(**bound)
-        provider = about.get("ls_provider") or model._llm_type
-        name = about.get("ls_model_name") or type(model).__name__
-        packaged = type(model).__module__.startswith("langchain_")
+        provider, name = identity(model, bound)
         self._openai = hasattr(model, "root_async_client")
-        self._responses = self._openai and cast(Any, model)._use_responses_api(bound)
-        super().__init__(
-            provider=provider,
-            name=name,
-            # One layer of retries: a model that has the setting leaves them to its SDK, unless it is 0.
-            options={"max_retries": 0 if getattr(model, "max_retries", 0) != 0 else 2, **options},
-            secrets=_secrets(model),
-            listing=Listing(name, provider_id=provider if packaged else None),
-            dialect=f"langchain-{'responses' if self._responses else 'chat'}",
-        )
-        self._model = _tuned(model)
+        self._responses = self._openai and uses_responses(model, bound)
+        # One layer of retries: a model that has the setting leaves them to its SDK, unless it is 0.
+        options = {"max_retries": 0 if getattr(model, "max_retries", 0) != 0 else 2, **options}
+        super().__init__(provider=provider, name=name, secrets=_secrets(model), **options)
+        self.origin += f"langchain-{'responses' if self._responses else 'chat'}"
+        packaged = type(model).__module__.startswith("langchain_")
+        self._catalog = CatalogEntry(name, provider if packaged else None)
+        self._model = _adjusted(model, openai=self._openai, anthropic=provider == "anthropic")
         self._bound = bound
         self._history = History(
-            self._messages, origin=self.origin, takes=self._takes, media_in_results=provider == "anthropic"
+            self._messages,
+            key=(type(self), self._openai),
+            origin=self.origin,
+            takes=self._takes,
+            media_in_results=provider == "anthropic",
         )
         self._with_tools = lru_cache(maxsize=32)(self._bind)
 
@@ -86,16 +93,19 @@ class LangChainDriver(Driver):
         messages = self._history.encode(request.conversation)
         if request.system_prompt:
             messages.insert(0, SystemMessage(clean_text(request.system_prompt)))
-        reader = ChunkReader(reply, running_usage=self._openai)
-        await self._ask(messages, request, reply, reader)
-        while reader.pause:
-            if reply.requests > _MAX_PAUSES:
-                raise ModelError(f"The provider paused one reply more than {_MAX_PAUSES} times (pause_turn).")
-            said = _assistant(reply.content(request.conversation.call_ids))
-            # The metadata names the container in which the provider's tools ran.
-            said.response_metadata, reader.pause = dict(reader.pause), None
-            reply.requests += 1
-            await self._ask([*messages, said], request, reply, reader)
+        reader = ChunkReader(reply, running_usage=self._openai, anthropic=self.provider == "anthropic")
+        try:
+            await self._ask(messages, request, reply, reader)
+            while reader.pause:
+                if reply.meter.requests > _MAX_PAUSES:
+                    raise ModelError(f"The provider paused one reply more than {_MAX_PAUSES} times.")
+                said = _assistant(reply.content(request.conversation.call_ids))
+                # The metadata names the container in which the provider's tools ran.
+                said.response_metadata, reader.pause = dict(reader.pause), None
+                reply.meter.requests += 1
+                await self._ask([*messages, said], request, reply, reader)
+        finally:
+            reader.report_usage()
 
     async def _ask(
         self, messages: list[BaseMessage], request: ModelRequest, reply: Assembler, reader: ChunkReader
@@ -112,7 +122,7 @@ class LangChainDriver(Driver):
                 raise redacted(failure, self.secrets | secrets_in(headers)) from None
         # These two promise a finish signal only at their maker's address, but a gateway can cut a stream too.
         expected = (self._openai or self.provider == "anthropic") and model.require_finish_signal is None
-        reader.end(finish_required=expected or model._requires_finish_signal())
+        reader.end(finish_required=expected or promises_finish_signal(model))
 
     def _bind(self, tools: tuple[ToolSchema, ...]) -> tuple[BaseChatModel, dict[str, Any]]:
         if not tools:
@@ -156,7 +166,7 @@ def unwrapped(model: object) -> tuple[BaseChatModel, dict[str, Any]]:
     )
 
 
-def _tuned(model: BaseChatModel) -> BaseChatModel:
+def _adjusted(model: BaseChatModel, *, openai: bool, anthropic: bool) -> BaseChatModel:
     """A copy with settings that suit this driver, if the model needs any. It shares the model's client."""
     fields = vars(model)
     changes: dict[str, Any] = {}
@@ -167,6 +177,10 @@ def _tuned(model: BaseChatModel) -> BaseChatModel:
     if fields.get("stream_chunk_timeout") and "stream_chunk_timeout" not in model.model_fields_set:
         # It costs a task for each chunk, and stall_timeout does its job.
         changes["stream_chunk_timeout"] = None
+    if openai:
+        return with_openai_refusals(model, changes)
+    if anthropic:
+        return with_anthropic_usage(model, changes)
     return model.model_copy(update=changes) if changes else model
 
 
@@ -194,17 +208,12 @@ async def _stream_anew(
 async def _stream(
     model: BaseChatModel, messages: list[BaseMessage], settings: dict[str, Any], reader: ChunkReader
 ) -> None:
-    if (
-        model.callbacks
-        or model.rate_limiter
-        or not model._should_stream(async_api=True, **{"stream": True, **settings})
-    ):
+    if model.callbacks or model.rate_limiter or not streams(model, settings):
         async with aclosing(cast(AsyncGenerator[AIMessage], model.astream(messages, **settings))) as whole:
-            async for message in whole:
-                reader.read(message, message.response_metadata)
+            async for said in whole:
+                reader.read(said, said.response_metadata)
         return
-    # `astream` is this, inside callbacks and a merge of all chunks that together cost as much as the stream.
-    async with aclosing(cast(AsyncGenerator[Any], model._astream(messages, **settings))) as chunks:
+    async with aclosing(bare_stream(model, messages, settings)) as chunks:
         async for chunk in chunks:
             message, info = chunk.message, chunk.generation_info
             reader.read(message, {**info, **message.response_metadata} if info else message.response_metadata)

@@ -9,11 +9,15 @@ from langchain_core.messages.ai import UsageMetadata, add_usage
 
 from agentdock_contracts import ImagePart, Json
 
-from .assembler import Assembler, Draft, Tokens
-from .values import plain
-from .wire import citation, count
+from .assembler import Assembler, Draft
+from .exchange import ModelError
+from .finish_reasons import meaning_of
+from .metering import Tokens
+from .values import as_count, plain
+from .wire import citation
 
-_FINISH_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "normalized_finish_reason")
+_FINISH_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
+_PAUSES = ("pause_turn", "compaction")
 _REASONING = ("thinking", "redacted_thinking", "reasoning", "reasoning_content")
 # These repeat what `tool_call_chunks` has.
 _CALLS = ("tool_use", "function_call", "tool_call", "tool_call_chunk", "custom_tool_call")
@@ -24,7 +28,7 @@ _LABELS = ("type", "id", "index", "status")
 class ChunkReader:
     """Feeds one reply to the assembler, and keeps the blocks that the provider will want back."""
 
-    def __init__(self, reply: Assembler, *, running_usage: bool) -> None:
+    def __init__(self, reply: Assembler, *, running_usage: bool, anthropic: bool) -> None:
         self.started = False
         self.pause: Mapping[str, Any] | None = None
         """The metadata with which Anthropic paused the reply, in a long run of its own tools."""
@@ -32,7 +36,11 @@ class ChunkReader:
         self._running_usage = running_usage
         self._streamed = True
         self._usage: UsageMetadata | None = None
+        self._anthropic = anthropic
+        self._first_usage: dict[str, Json] = {}
+        self._anthropic_usages: dict[int, dict[str, Json]] = {}
         self._tier: str | None = None
+        self._searches = 0
         self._kept: dict[Hashable, tuple[Draft, list[dict[str, Json]]]] = {}
         self._reasoning: Draft | None = None
         self._first_call: Draft | None = None
@@ -60,29 +68,50 @@ class ChunkReader:
             draft.native["block"] = {
                 key: value for key, value in _merged(fragments).items() if key != "index"
             }
+            self._reply.meter.charge_for(draft.native["block"])
         self._kept.clear()  # A reply that goes on after a pause numbers its blocks anew.
         if self._first_call and self._extras:  # Gemini's thought signatures are among them.
             with suppress(ValueError):
                 self._first_call.native["kwargs"] = plain(_merged(self._extras))
-        if self._usage:
-            read = self._usage.get("input_token_details", {})
-            self._reply.tokens = Tokens(
-                input=count(self._usage["input_tokens"]),
-                output=count(self._usage["output_tokens"]),
-                total=count(self._usage.get("total_tokens")),
-                audio=_total(read, "audio"),
-                cached=_total(read, "cache_read"),
-                cache_write=_total(read, "cache_creation", "m_input_tokens", "h_input_tokens"),
-                reasoning=_total(self._usage.get("output_token_details", {}), "reasoning"),
-                tier=self._tier,
-            )
         if self._reply.finish_reason is None and not self.pause and not (finish_required and self._streamed):
             self._reply.finish("stop")
+
+    def report_usage(self) -> None:
+        """Give the assembler what all the requests of the reply consumed."""
+        meter = self._reply.meter
+        if self._searches:
+            # Some Gemini models bill once for a prompt, and others for each of its queries.
+            meter.charge("web_searches")
+            if self._searches > 1:
+                meter.charge("further_queries")
+        if self._anthropic_usages:
+            meter.read_anthropic([self._anthropic_usages.get(at + 1, {}) for at in range(meter.requests)])
+        elif self._usage:
+            read = self._usage.get("input_token_details", {})
+            written = self._usage.get("output_token_details", {})
+            tokens = Tokens(
+                input=as_count(self._usage["input_tokens"]),
+                output=as_count(self._usage["output_tokens"]),
+                total=as_count(self._usage.get("total_tokens")),
+                audio=_total(read, "audio"),
+                output_audio=_total(written, "audio"),
+                cached=_total(read, "cache_read"),
+                cache_write=_total(read, "cache_creation", "m_input_tokens", "h_input_tokens"),
+                cache_write_1h=_total(read, "1h_input_tokens"),
+                reasoning=_total(written, "reasoning"),
+                terms={"service_tier": self._tier},
+            )
+            self._reply.report(tokens)
+            if self._anthropic:
+                meter.charge("unseen")  # LangChain's summary may leave out fees and whole passes.
 
     def _read_extras(self, extras: dict[str, Any]) -> None:
         if thought := extras.get("reasoning_content"):
             self._reply.delta("reasoning", thought)
             self._reply.open.native["field"] = "reasoning_content"
+        if refusal := extras.get("refusal"):
+            self._reply.delta("text", refusal)
+            self._reply.blocked = True
         if others := {key: value for key, value in extras.items() if key not in _NOT_REPLAYED}:
             self._extras.append(others)
 
@@ -92,7 +121,7 @@ class ChunkReader:
             self._read_answer(block)
         elif kind == "refusal":
             self._read_answer({"text": block.get("refusal")})
-            self._reply.refused = True
+            self._reply.blocked = True
         elif kind == "image":
             media = {
                 "url": block.get("url"),
@@ -146,13 +175,32 @@ class ChunkReader:
 
     def _read_metadata(self, metadata: Mapping[str, Any]) -> None:
         self._tier = metadata.get("service_tier") or self._tier
-        reason = next((metadata[key] for key in _FINISH_KEYS if metadata.get(key)), None)
+        if queries := (metadata.get("grounding_metadata") or {}).get("web_search_queries"):
+            self._searches = max(self._searches, len(queries))
+        if self._anthropic:
+            # The last usage of a request has the totals, and only the first has the lifetime of cache writes.
+            self._first_usage = metadata.get("first_usage") or self._first_usage
+            if isinstance(usage := metadata.get("usage"), dict):
+                self._anthropic_usages[self._reply.meter.requests] = {**self._first_usage, **usage}
+        block = (metadata.get("prompt_feedback") or {}).get("block_reason")
+        if block and "UNSPECIFIED" not in (why := str(getattr(block, "name", block))):
+            # Gemini answers 200, with an empty reply.
+            raise ModelError(f"The provider blocked the prompt ({why}).", code="model_request_invalid")
+        self._read_finish(metadata)
+
+    def _read_finish(self, metadata: Mapping[str, Any]) -> None:
+        reason = str(next((metadata[key] for key in _FINISH_KEYS if metadata.get(key)), ""))
         if reason == "incomplete":
             reason = (metadata.get("incomplete_details") or {}).get("reason") or reason
-        if reason == "pause_turn" and not self._first_call:
+        # An integration may know a word of its provider that we don't.
+        normalized = metadata.get("normalized_finish_reason") or ""
+        if meaning_of(reason) == "other" and (not reason or meaning_of(normalized) != "other"):
+            reason = normalized
+        self._reply.blocked |= meaning_of(normalized) == "content_filter"
+        if reason in _PAUSES and not self._first_call:
             self.pause = metadata
         elif reason:
-            self._reply.finish(str(reason))
+            self._reply.finish(reason)
 
 
 def _thought(block: dict[str, Any]) -> str:
@@ -188,5 +236,5 @@ def _merged(pieces: list[Any]) -> Any:
 
 def _total(details: Mapping[str, Any], *suffixes: str) -> int | None:
     """Providers split a figure by service tier or cache lifetime, under keys that end alike."""
-    figures = [count(value) or 0 for key, value in details.items() if key.endswith(suffixes)]
+    figures = [as_count(value) or 0 for key, value in details.items() if key.endswith(suffixes)]
     return sum(figures) if figures else None

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
-from agentdock_contracts import InvalidArgumentError
+from agentdock_contracts import InvalidArgumentError, Usage
 
 from .exchange import DeltaKind, Model, ModelError, ModelReply, ModelRequest, OnDelta
 from .options import CallOptions, ModelOptions, checked
@@ -149,20 +149,21 @@ class _Fallback(AgentDockModel):
             emitted = True
             on_delta(kind, text)
 
-        for model in self._models[:-1]:
+        spent = Usage()
+        waiting = list(self._models)
+        while True:
+            model = waiting.pop(0)
             try:
-                return await _named_reply(model, request, watch)
+                reply = await model.generate(request, watch)
             except ModelError as error:
-                if emitted or error.code in _NO_FALLBACK:
+                spent += error.usage
+                if emitted or not waiting or error.code in _NO_FALLBACK:
+                    error.usage = spent
                     raise
                 logger.warning("%s failed, so the next model is asked. %r", model.name, str(error))
-        return await _named_reply(self._models[-1], request, on_delta)
+            else:
+                return replace(reply, model=reply.model or model.name, usage=spent + reply.usage)
 
     async def close(self) -> None:
         for model in self._models:
             await model.close()
-
-
-async def _named_reply(model: Model, request: ModelRequest, on_delta: OnDelta) -> ModelReply:
-    reply = await model.generate(request, on_delta)
-    return reply if reply.model else replace(reply, model=model.name)

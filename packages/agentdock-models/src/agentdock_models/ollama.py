@@ -9,11 +9,13 @@ from functools import partial
 
 from agentdock_contracts import ImagePart, Json, MediaPart, Part, Role, text_of
 
-from .assembler import Assembler, Tokens
+from .assembler import Assembler
 from .exchange import ModelRequest, ToolSchema
 from .failures import provider_error
+from .metering import Tokens
 from .schemas import ollama_schema
-from .wire import WireDriver, count, joined_text
+from .values import as_count
+from .wire import WireDriver, joined_text
 
 
 class OllamaDriver(WireDriver):
@@ -24,7 +26,7 @@ class OllamaDriver(WireDriver):
 
     def known_window(self) -> int | None:
         # What the model could take is beside the point: the server loads it with a window of its own choice.
-        return count(self.params.get("options", {}).get("num_ctx")) or None
+        return as_count(self.params.get("options", {}).get("num_ctx")) or None
 
     def tool(self, tool: ToolSchema) -> dict[str, Json]:
         return ollama_schema(tool)
@@ -82,7 +84,8 @@ def _read(reply: Assembler, chunk: Json) -> None:
             id=call.get("id"), name=function.get("name"), arguments=function.get("arguments"), new=True
         )
     if chunk.get("done"):
-        reply.tokens = Tokens(
-            input=count(chunk.get("prompt_eval_count")), output=count(chunk.get("eval_count"))
+        tokens = Tokens(
+            input=as_count(chunk.get("prompt_eval_count")), output=as_count(chunk.get("eval_count"))
         )
+        reply.report(tokens)
         reply.finish(chunk.get("done_reason") or "stop")

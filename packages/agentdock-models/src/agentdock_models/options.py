@@ -1,7 +1,8 @@
 """The options of a model, declared once for every constructor."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Annotated, Any, TypeVar, cast
 
 from pydantic import ConfigDict, Field, StrictInt, TypeAdapter, ValidationError, with_config
 from typing_extensions import TypedDict
@@ -9,6 +10,7 @@ from typing_extensions import TypedDict
 from agentdock_contracts import Duration, InvalidArgumentError, Json
 
 _Options = TypeVar("_Options")
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 @with_config(ConfigDict(extra="forbid"))
@@ -35,12 +37,19 @@ class ModelOptions(CallOptions, total=False):
     """More headers for each request."""
 
 
+def call_options(options: CallOptions) -> CallOptions:
+    """Those of the options that every model has."""
+    return cast(
+        CallOptions, {key: value for key, value in options.items() if key in CallOptions.__annotations__}
+    )
+
+
 def checked(name: object, options: _Options, kind: Any) -> _Options:
     """The options, or an error that names the wrong one. It never shows a value, which may be a key."""
     if not isinstance(name, str) or not name.strip():
         raise InvalidArgumentError("A model's name must be text, such as 'gpt-5.4-mini'.")
     try:
-        valid: _Options = TypeAdapter(kind).validate_python(options)
+        valid: _Options = _adapter(kind).validate_python(options)
     except ValidationError as invalid:
         error = invalid.errors()[0]
     else:

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from agentdock_contracts import InvalidArgumentError, Json
 
-from .catalog import Listing
+from .catalog import CatalogEntry
 from .chat_completions import ChatCompletionsDriver
 from .driver import Driver
 from .http import Endpoint, parse_url
@@ -20,6 +20,7 @@ from .responses import ResponsesDriver
 _NEEDS_RESPONSES = re.compile(
     r"^(gpt-|o\d).*-(pro|deep-research)\b|codex|^computer-use|^gpt-(5\.([6-9]|\d\d)|[6-9]|[12]\d)"
 )
+_ACCOUNT = {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"}
 _RESPONSES_PARAMS = {"reasoning", "text", "include", "truncation", "max_output_tokens"}
 
 
@@ -30,10 +31,9 @@ def openai(
         raise InvalidArgumentError(f"api must be 'chat' or 'responses', not {api!r}.")
     base_url = base_url or os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com/v1"
     api_key = _key(api_key, "OPENAI_API_KEY", "OpenAI")
-    account = {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"}
-    headers = {
-        header: os.environ[variable] for header, variable in account.items() if os.environ.get(variable)
-    }
+    # The environment's account goes with the environment's key, and not with a tenant's.
+    account = _ACCOUNT if api_key == (os.environ.get("OPENAI_API_KEY") or api_key) else {}
+    headers = {header: value for header, variable in account.items() if (value := os.environ.get(variable))}
     needed = _NEEDS_RESPONSES.search(name) or not _RESPONSES_PARAMS.isdisjoint(options.get("params", ()))
     responses = api == "responses" if api else needed
     path = "/responses" if responses else "/chat/completions"
@@ -43,25 +43,27 @@ def openai(
         name=name,
         params=_params(options, "max_output_tokens" if responses else "max_completion_tokens"),
         options=options,
-        listing=Listing(name, provider_id="openai"),
+        catalog=CatalogEntry(name, provider_id="openai"),
     )
 
 
 def openrouter(name: str, api_key: str | None, base_url: str | None, options: ModelOptions) -> Driver:
     base_url = base_url or os.environ.get("OPENROUTER_BASE_URL") or "https://openrouter.ai/api/v1"
     api_key = _key(api_key, "OPENROUTER_API_KEY", "OpenRouter")
-    return _chat("openrouter", name, api_key, base_url, options, Listing(name, provider_id="openrouter"))
+    return _chat("openrouter", name, api_key, base_url, options, CatalogEntry(name, provider_id="openrouter"))
 
 
 def openai_compatible(name: str, api_key: str | None, base_url: str, options: ModelOptions) -> Driver:
     url = parse_url(base_url)
     # A local server has no price list, and a model's name says nothing of the window that it is served with.
-    listing = Listing(name, url=str(url.with_user(None).with_query(None)) if url.scheme == "https" else None)
-    return _chat("openai-compatible", name, api_key, base_url, options, listing)
+    catalog = CatalogEntry(
+        name, url=str(url.with_user(None).with_query(None)) if url.scheme == "https" else None
+    )
+    return _chat("openai-compatible", name, api_key, base_url, options, catalog)
 
 
 def _chat(
-    provider: str, name: str, api_key: str | None, base_url: str, options: ModelOptions, listing: Listing
+    provider: str, name: str, api_key: str | None, base_url: str, options: ModelOptions, catalog: CatalogEntry
 ) -> Driver:
     return ChatCompletionsDriver(
         Endpoint(base_url, "/chat/completions", api_key=api_key, headers=options.get("headers", {})),
@@ -69,7 +71,7 @@ def _chat(
         name=name,
         params=_params(options, "max_tokens"),
         options=options,
-        listing=listing,
+        catalog=catalog,
     )
 
 
@@ -84,14 +86,14 @@ def ollama(name: str, api_key: str | None, base_url: str | None, options: ModelO
     }
     settings = {key: value for key, value in named.items() if value is not None} | params.get("options", {})
     host = _ollama_host(base_url or os.environ.get("OLLAMA_HOST", "").strip())
-    api_key = api_key or os.environ.get("OLLAMA_API_KEY")
+    api_key = os.environ.get("OLLAMA_API_KEY") if api_key is None else api_key
     return OllamaDriver(
         Endpoint(host, "/api/chat", api_key=api_key, headers=options.get("headers", {})),
         provider="ollama",
         name=name,
         params={**params, "options": settings},
         options=options,
-        listing=Listing(name),
+        catalog=CatalogEntry(name),
     )
 
 
@@ -105,36 +107,46 @@ def _ollama_host(host: str) -> str:
 
 def from_langchain(chat_model: object, options: CallOptions) -> Driver:
     from .langchain import LangChainDriver, unwrapped
+    from .langchain_private import is_ollama
 
     model, bound = unwrapped(chat_model)
-    if model._llm_type == "chat-ollama":
+    if is_ollama(model):
         return _from_chat_ollama(model, bound, options)
     return LangChainDriver(model, bound, options)
 
 
 def _from_chat_ollama(model: Any, bound: dict[str, Any], options: CallOptions) -> Driver:
     """Take a `ChatOllama`'s settings and leave its conversions, which alter schemas and arguments."""
-    client = model._async_client._client
+    from .langchain_private import ollama_request
+
     unused = {*(model.client_kwargs or ()), *(model.async_client_kwargs or ())} - {"headers"}
+    if routes := sorted(unused & {"proxy", "transport", "mounts"}):
+        raise InvalidArgumentError(
+            f"Agentdock calls Ollama itself, so prompts would bypass ChatOllama's {routes[0]!r}. "
+            "Remove it, and set HTTP_PROXY or HTTPS_PROXY."
+        )
     unused |= {name for name in ("callbacks", "rate_limiter") if getattr(model, name)}
     if unused:
         message = (
             f"Agentdock calls Ollama itself, so these settings of ChatOllama have no effect: {sorted(unused)}"
         )
         warnings.warn(message, stacklevel=4)
-    params = model._chat_params([], **bound)
+    base_url, headers, params = ollama_request(model, bound)
     own = ("accept", "accept-encoding", "connection", "user-agent")
     settings = ModelOptions(
         params={key: value for key, value in params.items() if key not in ("model", "messages", "stream")},
-        headers={key: value for key, value in client.headers.items() if key not in own},
+        headers={key: value for key, value in headers.items() if key not in own},
     )
-    return ollama(params["model"], None, str(client.base_url), cast(ModelOptions, {**settings, **options}))
+    return ollama(params["model"], None, base_url, cast(ModelOptions, {**settings, **options}))
 
 
 def _key(given: str | None, variable: str, provider: str) -> str:
-    key = given or os.environ.get(variable)
+    # A tenant's empty key must not become the application's own.
+    key = os.environ.get(variable) if given is None else given
     if not key or (isinstance(key, str) and key.isspace()):
-        raise InvalidArgumentError(f"{provider} needs an API key. Pass api_key, or set {variable}.")
+        raise InvalidArgumentError(
+            f"{provider} needs an API key. Pass one as api_key, or leave that out and set {variable}."
+        )
     return key
 
 

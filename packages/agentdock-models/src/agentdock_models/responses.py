@@ -16,12 +16,13 @@ from agentdock_contracts import (
     text_of,
 )
 
-from .assembler import Assembler, Draft, Tokens
+from .assembler import Assembler, Draft
 from .exchange import ModelRequest, ToolSchema
 from .failures import provider_error
+from .metering import Tokens
 from .schemas import answer_format, function_schema
-from .values import plain
-from .wire import WireDriver, as_url, citation, count, filename
+from .values import as_count, plain
+from .wire import WireDriver, as_url, citation, filename
 
 
 class ResponsesDriver(WireDriver):
@@ -122,7 +123,7 @@ class _Reader:
                 reply.delta("reasoning", "\n\n")
             case "response.refusal.delta" if event["delta"]:
                 reply.delta("text", event["delta"])
-                reply.refused = True
+                reply.blocked = True
             case "response.function_call_arguments.delta":
                 reply.call(index=event["output_index"], arguments=event["delta"])
             case "response.output_text.annotation.added":
@@ -156,6 +157,7 @@ class _Reader:
             reasoning.native["next"] = {key: item[key] for key in ("id", "phase") if item.get(key)}
 
     def _end(self, index: int, item: dict[str, Json]) -> None:
+        self._reply.meter.charge_for(item)
         match item["type"]:
             case "reasoning" if self._reasoning and item.get("encrypted_content"):
                 self._reply.count(len(item["encrypted_content"]))
@@ -171,18 +173,19 @@ class _Reader:
             case "reasoning" | "message" | "image_generation_call":
                 pass
             case kind:  # The work of OpenAI's own tools, such as a web search.
-                self._reply.add(CustomPart(name=plain(kind), data=self._reply.marked({"item": item})))
+                self._reply.add(CustomPart(name=plain(kind), data=self._reply.with_origin({"item": item})))
 
     def _finish(self, response: dict[str, Json]) -> None:
         if usage := response.get("usage"):
             read = usage.get("input_tokens_details") or {}
-            self._reply.tokens = Tokens(
-                input=count(usage.get("input_tokens")),
-                output=count(usage.get("output_tokens")),
-                cached=count(read.get("cached_tokens")),
-                cache_write=count(read.get("cache_write_tokens")),
-                reasoning=count((usage.get("output_tokens_details") or {}).get("reasoning_tokens")),
-                tier=response.get("service_tier"),
+            tokens = Tokens(
+                input=as_count(usage.get("input_tokens")),
+                output=as_count(usage.get("output_tokens")),
+                cached=as_count(read.get("cached_tokens")),
+                cache_write=as_count(read.get("cache_write_tokens")),
+                reasoning=as_count((usage.get("output_tokens_details") or {}).get("reasoning_tokens")),
+                terms={"service_tier": response.get("service_tier")},
             )
+            self._reply.report(tokens)
         details = response.get("incomplete_details") or {}
         self._reply.finish(details.get("reason") or response.get("status") or "completed")

@@ -12,12 +12,12 @@ from typing import TypeAlias
 
 from agentdock_contracts import Duration, InvalidArgumentError, Json, Message, ReasoningPart, Usage
 
-from .assembler import Assembler, Tokens
-from .catalog import Listing
+from .assembler import Assembler
+from .catalog import CatalogEntry
 from .driver import Driver
 from .exchange import DeltaKind, ModelError, ModelReply, ModelRequest, OnDelta, ToolSchema
+from .metering import Tokens
 from .model import AgentDockModel
-from .options import CallOptions, checked
 
 _WORD = re.compile(r"\S+\s*|\s+")
 
@@ -98,9 +98,8 @@ def _in_turn(replies: Iterable[ScriptedReply]) -> _Script:
 
 class _ScriptedDriver(Driver):
     def __init__(self, script: _Script, context_window: int | None, delay: float) -> None:
-        options: CallOptions = {"context_window": context_window, "max_retries": 0}
-        options = checked("scripted", options, CallOptions)
-        super().__init__(provider="scripted", name="scripted", options=options, listing=Listing("scripted"))
+        super().__init__(provider="scripted", name="scripted", context_window=context_window, max_retries=0)
+        self._catalog = CatalogEntry("scripted")
         self.requests: list[RecordedRequest] = []
         self._script = script
         self._delay = delay
@@ -130,7 +129,7 @@ class _ScriptedDriver(Driver):
                 await asyncio.sleep(self._delay)
                 reply.call(id=step.id, name=step.name, arguments=step.arguments, new=True)
             case Usage():
-                reply.tokens = Tokens(
+                tokens = Tokens(
                     input=step.input_tokens,
                     output=step.output_tokens,
                     cached=step.cached_input_tokens,
@@ -138,6 +137,7 @@ class _ScriptedDriver(Driver):
                     reasoning=step.reasoning_tokens,
                     cost=step.cost,
                 )
+                reply.report(tokens)
             case BaseException():
                 raise step
             case _:

@@ -26,3 +26,8 @@ def _object(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
     if len(members) < len(pairs):
         raise ValueError("a JSON object has the same key twice")
     return members
+
+
+def as_count(value: object) -> int | None:
+    """A number of tokens or a position, if that is what the provider sent."""
+    return int(value) if isinstance(value, int | float) and 0 <= value < 2**53 else None

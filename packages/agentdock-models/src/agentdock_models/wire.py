@@ -4,7 +4,7 @@ import mimetypes
 import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from typing import ClassVar
 from weakref import WeakKeyDictionary
 
 from pydantic_core import to_json
@@ -21,16 +21,14 @@ from agentdock_contracts import (
 )
 
 from .assembler import Assembler
-from .catalog import Listing
+from .catalog import CatalogEntry
 from .driver import Driver
 from .exchange import ModelError, ModelRequest, ToolSchema
 from .history import History
-from .options import CallOptions
+from .http import Endpoint
+from .options import CallOptions, call_options
 from .schemas import function_schema
-from .values import plain
-
-if TYPE_CHECKING:
-    from .http import Endpoint
+from .values import as_count, plain
 
 _RESERVED = ("model", "messages", "input", "stream")
 _NEED_TOOLS = ("tool_choice", "parallel_tool_calls")
@@ -43,29 +41,29 @@ class WireDriver(Driver):
     media_in_results = False
     defaults: Mapping[str, Json] = {}
     """Fields of the body that `params` may override."""
+    _tools: ClassVar[WeakKeyDictionary[ToolSchema, bytes]]
+
+    def __init_subclass__(cls) -> None:
+        # A tool's JSON depends on the protocol alone, so models that are made for each run share it.
+        cls._tools = WeakKeyDictionary()
 
     def __init__(
         self,
-        endpoint: "Endpoint",
+        endpoint: Endpoint,
         *,
         provider: str,
         name: str,
         params: Mapping[str, Json],
         options: CallOptions,
-        listing: Listing,
+        catalog: CatalogEntry,
     ) -> None:
-        dialect = endpoint.url.name
+        super().__init__(provider=provider, name=name, secrets=endpoint.secrets, **call_options(options))
+        self._catalog = catalog
         if provider == "openai-compatible":
             # These servers differ in what they take back. Their addresses stay out of the session.
-            dialect = f"{zlib.crc32(str(endpoint.url.host).encode()):08x}"
-        super().__init__(
-            provider=provider,
-            name=name,
-            options=options,
-            listing=listing,
-            secrets=endpoint.secrets,
-            dialect=dialect,
-        )
+            self.origin += f"{zlib.crc32(str(endpoint.url.host).encode()):08x}"
+        else:
+            self.origin += endpoint.url.name
         if reserved := [key for key in _RESERVED if key in params]:
             raise InvalidArgumentError(f"params can't set {reserved[0]!r}, which Agentdock writes itself.")
         try:
@@ -76,10 +74,6 @@ class WireDriver(Driver):
             raise InvalidArgumentError(f"The model's parameters must be JSON: {error}.") from None
         self._own_tools = [to_json(tool) for tool in self.params.pop("tools", ())]
         self._endpoint = endpoint
-        self._history = History(
-            self._encode, origin=self.origin, takes=self.takes, media_in_results=self.media_in_results
-        )
-        self._tools: WeakKeyDictionary[ToolSchema, bytes] = WeakKeyDictionary()
 
     @abstractmethod
     def takes(self, part: MediaPart) -> bool:
@@ -112,7 +106,15 @@ class WireDriver(Driver):
         return [to_json(message) for message in self.messages(role, parts)]
 
     def _body(self, request: ModelRequest) -> bytes:
-        messages = self._history.encode(request.conversation)
+        # Kept as an attribute, it would refer back to the model, which would outlive its run.
+        history = History(
+            self._encode,
+            key=type(self),
+            origin=self.origin,
+            takes=self.takes,
+            media_in_results=self.media_in_results,
+        )
+        messages = history.encode(request.conversation)
         if request.system_prompt:
             messages.insert(0, to_json({"role": "system", "content": clean_text(request.system_prompt)}))
         tools = [self._tools.get(tool) or self._remember(tool) for tool in request.tools] + self._own_tools
@@ -141,8 +143,8 @@ def citation(source: Mapping[str, Json]) -> CitationPart:
         url=text("url", "source"),
         title=text("title", "document_title", "filename"),
         cited_text=text("cited_text", "content"),
-        start_index=count(source.get("start_index")),
-        end_index=count(source.get("end_index")),
+        start_index=as_count(source.get("start_index")),
+        end_index=as_count(source.get("end_index")),
     )
 
 
@@ -159,8 +161,3 @@ def as_url(part: MediaPart) -> str:
 def filename(part: FilePart) -> str:
     """The file's name. OpenAI needs one, and tells the format by it."""
     return part.filename or "file" + (mimetypes.guess_extension(part.media_type or "") or "")
-
-
-def count(value: object) -> int | None:
-    """A number of tokens, if that is what the provider sent."""
-    return int(value) if isinstance(value, int | float) and 0 <= value < 2**53 else None
