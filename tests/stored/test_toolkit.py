@@ -35,7 +35,7 @@ async def agent(stored, facts, tmp_path):
         yield agent
 
 
-async def test_memory_trust_plans_progress_and_conversations_open_whole(agent, facts, tmp_path):
+async def test_notes_trust_plans_progress_and_conversations_open_whole(agent, facts, tmp_path):
     assert_whole(await read(agent), facts["shown"])
     prompt = agent.get_system_prompt()
     remembered = ["called Pim", "Prefers tabs", "sells tea", "on Tuesdays", "Preparing 1.2"]
