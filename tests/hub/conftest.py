@@ -154,7 +154,8 @@ def tune(monkeypatch):
     # uvicorn sleeps for a tenth of a second, twice, before it stops.
     hurried = SimpleNamespace(**vars(asyncio) | {"sleep": lambda seconds: asyncio.sleep(seconds / 10)})
     monkeypatch.setattr("uvicorn.server.asyncio", hurried)
-    tune("records._POLL", 0.05)
+    tune("waiting.INTERVAL", 0.05)
+    tune("attached.timelines._REFRESH_SECONDS", 0.05)
     tune("upkeep._DELIVERY_SECONDS", 0.05)
     tune("attached.mirror._INTERVAL", 0.01)
     tune("attached.mirror._LONG_INTERVAL", 0.05)

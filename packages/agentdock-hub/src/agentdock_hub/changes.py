@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from typing import Literal
 
 from agentdock_checkpoint import MAX_BYTES, Store, make_key, time_key
+from agentdock_checkpoint.coordination import Watcher
 
 from .errors import HubError, not_found
 from .outcomes import Outcome, stopped
@@ -84,9 +85,9 @@ class Stop(Record):
 
 
 class Changes(Records[Change]):
-    def __init__(self, store: Store, sessions: Sessions) -> None:
-        super().__init__(store, Change)
-        self.stops = Records(store, Stop)
+    def __init__(self, store: Store, sessions: Sessions, watcher: Watcher) -> None:
+        super().__init__(store, Change, watcher)
+        self.stops = Records(store, Stop, watcher)
         self._arguments = Records(store, Arguments)
         self._sessions = sessions
 

@@ -1,13 +1,14 @@
 """`Hub`, the public face of the package."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import timedelta
 from typing import Self
 
 from starlette.types import Receive, Scope, Send
 
 from agentdock_checkpoint import CheckpointAdapter
-from agentdock_contracts import Duration, InvalidArgumentError
+from agentdock_contracts import Duration, InvalidArgumentError, to_seconds
 
 from .app import create_app
 from .attached.sources import Attached, Source
@@ -65,11 +66,12 @@ class Hub:
 
     def drain(self) -> None:
         """Answer long polls at once from now on, so that a server which is stopping needn't cut them off."""
-        self._services.background.closing = True
+        self._services.waiting.drain()
 
     async def close(self) -> None:
         """End background work and disconnect. Attached agents stay open."""
-        await self._services.background.close()
+        self.drain()
+        await self._services.tasks.cancel()
         await self._checkpoint.close()
 
     async def __aenter__(self) -> Self:
@@ -86,7 +88,8 @@ class Hub:
 def _checked(retention: Duration | None) -> timedelta | None:
     if retention is None:
         return None
-    seconds = retention.total_seconds() if isinstance(retention, timedelta) else retention
-    if not (isinstance(seconds, int | float) and 86_400 <= seconds <= _MAX_RETENTION.total_seconds()):
-        raise InvalidArgumentError("The retention must be from 1 to 36,500 days.")
-    return timedelta(seconds=seconds)
+    with suppress(InvalidArgumentError):
+        period = timedelta(seconds=to_seconds("retention", retention, most=_MAX_RETENTION.total_seconds()))
+        if period.days:
+            return period
+    raise InvalidArgumentError("The retention must be from 1 to 36,500 days.")

@@ -12,10 +12,10 @@ from datetime import date
 from functools import partial
 from typing import NamedTuple
 
-from agentdock_checkpoint import Cursor, Store, make_key
+from agentdock_checkpoint import Store, make_key
+from agentdock_checkpoint.coordination import Tasks
 from agentdock_contracts import Contract
 
-from .background import Background
 from .projects import scopes_of
 from .records import Record, Records, json_of, ref_of
 from .sessions import UNPOSTED, Session, Sessions
@@ -71,10 +71,10 @@ class Ledger(Record):
 
 
 class Ledgers:
-    def __init__(self, store: Store, sessions: Sessions, background: Background) -> None:
+    def __init__(self, store: Store, sessions: Sessions, tasks: Tasks) -> None:
         self._records = Records(store, Ledger)
         self._sessions = sessions
-        self._background = background
+        self._tasks = tasks
         self._posting = asyncio.Lock()
         self._due = False
 
@@ -88,19 +88,19 @@ class Ledgers:
     def post_soon(self) -> None:
         """A second's charges are posted together, so that busy sessions don't contend for their ledger."""
         self._due = True
-        self._background.start("adding up usage", self._post_while_due)
+        self._tasks.once("adding up usage", self._post_while_due)
 
     async def post(self) -> None:
         async with self._posting:
             after = None
             while documents := await self._sessions.query([UNPOSTED], limit=_BATCH, after=after):
                 owing: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
-                for session in map(self._sessions.open, documents):
+                for session in map(self._sessions.codec.decode, documents):
                     for charge in session.unposted.values():
                         owing[session.project, month_of(charge.day)].add(session.ref)
                 for (project, month), refs in owing.items():
                     await self._post_to(MonthlyUsage(project=project, month=month, rows=[]), refs)
-                after = Cursor(documents[-1].sort, documents[-1].key)
+                after = documents[-1].cursor
 
     async def _post_while_due(self) -> None:
         while self._due:
@@ -111,7 +111,7 @@ class Ledgers:
     async def _post_to(self, blank: MonthlyUsage, refs: set[str]) -> None:
         key = ref_of(blank.project, blank.month)
         while True:
-            ledger, version = await self._records.get_versioned(key)
+            ledger, version = await self._records.get_versioned(key) or (None, None)
             await self._drop(ledger.posted if ledger else {})
             # Read after the ledger: if another process posts these meanwhile, the write below fails.
             sessions = await self._sessions.get_many(refs)

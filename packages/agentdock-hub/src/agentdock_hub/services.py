@@ -1,24 +1,26 @@
 """The hub's parts, put together."""
 
+import logging
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeAlias
 
 from starlette.requests import Request
 
 from agentdock_checkpoint import Store
+from agentdock_checkpoint.coordination import Tasks
 
 from .access.keys import Keys
 from .access.reviewers import Reviewer, Reviewers
 from .attached.courier import Courier
 from .attached.mirror import Mirror
 from .attached.sources import Attached
-from .background import Background
 from .changes import Changes
 from .ledgers import Ledgers
 from .projects import Projects
 from .reports.desk import Desk
 from .reports.timelines import Timelines
 from .sessions import Sessions
+from .waiting import Waiting
 
 ReviewerFor: TypeAlias = Callable[[Request], Reviewer | Awaitable[Reviewer | None] | None]
 
@@ -30,21 +32,22 @@ class Services:
         self.store = store
         self.agents = agents
         self.reviewer_for = reviewer_for
-        self.background = Background()
+        self.tasks = Tasks(logging.getLogger("agentdock.hub"))
+        self.waiting = Waiting(store, self.tasks)
         self.projects = Projects(store)
         self.keys = Keys(store, self.projects)
         self.reviewers = Reviewers(store)
-        self.sessions = Sessions(store)
-        self.changes = Changes(store, self.sessions)
-        self.ledgers = Ledgers(store, self.sessions, self.background)
-        self.timelines = Timelines(store, self.sessions, self.changes)
-        self.mirror = Mirror(self.projects, self.sessions, self.changes, self.ledgers, self.background)
-        self.courier = Courier(agents, self.changes, self.background)
+        self.sessions = Sessions(store, self.waiting)
+        self.changes = Changes(store, self.sessions, self.waiting)
+        self.ledgers = Ledgers(store, self.sessions, self.tasks)
+        self.timelines = Timelines(store, self.sessions, self.changes, self.waiting)
+        self.mirror = Mirror(self.projects, self.sessions, self.changes, self.ledgers, self.tasks)
+        self.courier = Courier(agents, self.changes, self.tasks)
         self.desk = Desk(
             projects=self.projects,
             sessions=self.sessions,
             changes=self.changes,
             ledgers=self.ledgers,
             timelines=self.timelines,
-            background=self.background,
+            waiting=self.waiting,
         )

@@ -10,6 +10,7 @@ from secrets import token_hex
 from typing import Literal, Self, TypeAlias
 
 from agentdock_checkpoint import Store, time_key
+from agentdock_checkpoint.coordination import Watcher
 from agentdock_contracts import Contract
 
 from .projects import scopes_of
@@ -136,8 +137,8 @@ class Filters:
 
 
 class Sessions(Records[Session]):
-    def __init__(self, store: Store) -> None:
-        super().__init__(store, Session)
+    def __init__(self, store: Store, watcher: Watcher) -> None:
+        super().__init__(store, Session, watcher)
 
     async def find(
         self, scopes: list[str], filters: Filters, search: str, *, limit: int, cursor: str | None
@@ -153,7 +154,7 @@ class Sessions(Records[Session]):
             for document in documents:
                 if len(found) == limit or searched == _MAX_SEARCHED:
                     return found, cursor
-                session, cursor, searched = self.open(document), cursor_of(document), searched + 1
+                session, cursor, searched = self.codec.decode(document), cursor_of(document), searched + 1
                 if filters.admit(session) and (len(words) == 1 or words <= {*session.words()}):
                     found.append(session)
             if len(documents) < size:

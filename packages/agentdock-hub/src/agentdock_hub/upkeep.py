@@ -7,6 +7,7 @@ from .attached.mirror import OVERLAP
 from .attached.sources import Source, source_of
 from .changes import tags_for
 from .projects import EVERY, Project, is_attached
+from .records import ALL
 from .services import Services
 from .sessions import Filters, Session
 
@@ -21,8 +22,10 @@ class Upkeep:
         self._retention = retention
 
     def start(self) -> None:
-        """Does nothing if it has started."""
-        repeat = self._hub.background.repeat
+        """Does nothing if it has started, or the hub is stopping."""
+        if self._hub.waiting.draining:
+            return
+        repeat = self._hub.tasks.repeat
         if self._hub.agents:
             repeat("delivering decisions", self._hub.courier.go_round, seconds=_DELIVERY_SECONDS)
         repeat("looking for silent clients", self._mark_idle, seconds=_IDLE_SECONDS)
@@ -46,9 +49,9 @@ class Upkeep:
     async def _tidy(self) -> None:
         hub = self._hub
         await hub.ledgers.post()
-        async for project in hub.projects.records.scan():
+        async for project in hub.projects.records.scan(ALL):
             if source := source_of(project.name, hub.agents):
-                await hub.background.start(f"checking {project.name}", partial(self._check, source))
+                await hub.tasks.once(f"checking {project.name}", partial(self._check, source))
             if self._retention:
                 await self._delete_before(await hub.sessions.now() - self._retention, project)
         await hub.store.purge()

@@ -54,7 +54,7 @@ class Keys:
 
     async def list(self) -> list[KeyInfo]:
         """The keys that work, oldest first."""
-        return [KeyInfo.model_validate(dict(key)) async for key in self._records.scan()]
+        return [KeyInfo.model_validate(dict(key)) async for key in self._records.scan(ALL)]
 
     async def revoke(self, id: str) -> None:
         """Refuse the key from now on, in every process. `id` may also be the whole key."""

@@ -8,6 +8,7 @@ from secrets import compare_digest, token_hex
 from unicodedata import normalize
 
 from agentdock_checkpoint import Store
+from agentdock_checkpoint.coordination import in_thread
 
 from ..errors import HubError
 from ..records import Record, Records, ref_of
@@ -69,7 +70,7 @@ class Passwords:
         n, r, p, salt = settings.split("$")
         secret = normalize("NFKC", password).encode(errors="surrogatepass")
         async with self._hashing:
-            digest = await asyncio.to_thread(
+            digest = await in_thread(
                 scrypt, secret, salt=salt.encode(), n=int(n), r=int(r), p=int(p), maxmem=2**30
             )
         return f"{settings}${digest.hex()}"

@@ -92,7 +92,7 @@ class Reviewers:
 
     async def list(self) -> list[Reviewer]:
         """All accounts, by name."""
-        found = [Reviewer(name=each.name, projects=each.projects) async for each in self._accounts.scan()]
+        found = [Reviewer(name=each.name, projects=each.projects) async for each in self._accounts.scan(ALL)]
         return sorted(found, key=lambda reviewer: reviewer.name)
 
     async def set_up_token(self) -> str | None:

@@ -9,8 +9,10 @@ import logging
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import suppress
+from contextvars import Context
 from functools import partial
 
+from agentdock_checkpoint.coordination import in_thread
 from agentdock_contracts import (
     AgentEvent,
     ApprovalDecision,
@@ -22,7 +24,6 @@ from agentdock_contracts import (
     RunOrphanedError,
 )
 
-from ..background import detached
 from ..changes import Change, Changes, Stop, already_decided, change_ref
 from ..errors import HubError
 from ..outcomes import Outcome, Release, abandoned, resumed, stopped
@@ -45,7 +46,7 @@ class Approvals:
         for ref, request in zip(refs_of(source, run), run.approval_requests, strict=True):
             if ref in known:
                 continue
-            preview = await asyncio.to_thread(preview_of, request.tool_call.input, request.defaults)
+            preview = await in_thread(preview_of, request.tool_call.input, request.defaults)
             change = _change(source, run, request, ref, preview.summary)
             try:
                 await self._changes.file(change, preview)
@@ -87,7 +88,8 @@ class Approvals:
         changes = [await self._changes.current(ref) for ref in refs_of(source, run)]
         if not changes or any(change.status == "pending" for change in changes):
             return
-        await detached(_resume(source, run, list(map(_decision, changes))))
+        # A host may keep the reviewer's identity in context variables, which the run must not inherit.
+        await asyncio.create_task(_resume(source, run, list(map(_decision, changes))), context=Context())
         await self.settle(source, refs_of(source, run))
 
     async def settle(self, source: Source, refs: Iterable[str], *, stop: Stop | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Sees each decision through to its run, whether or not anyone is looking.
+"""Resumes the runs whose requests are decided, whether or not anyone is looking.
 
 A reviewer's request resumes the run itself. This covers a resume that failed, a run whose last request
 expired, and a hub that died before or after it resumed the run.
@@ -9,7 +9,8 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping
 
-from ..background import Background
+from agentdock_checkpoint.coordination import Tasks
+
 from ..changes import OWED, Changes
 from .approvals import Approvals, refs_of
 from .sources import Attached, Source, source_of
@@ -18,11 +19,11 @@ logger = logging.getLogger("agentdock.hub")
 
 
 class Courier:
-    def __init__(self, agents: Mapping[str, Attached], changes: Changes, background: Background) -> None:
+    def __init__(self, agents: Mapping[str, Attached], changes: Changes, tasks: Tasks) -> None:
         self._agents = agents
         self._changes = changes
         self._approvals = Approvals(changes)
-        self._background = background
+        self._tasks = tasks
         self._failed: set[tuple[str, str | None]] = set()
 
     def has_failed(self, project: str) -> bool:
@@ -53,7 +54,7 @@ class Courier:
         elif run and run.status == "orphaned":
             context, where = await source.context_of(run), run.session_id
             # Cancelling `recover` would cancel the run, which is its agent's to end.
-            self._background.start(
+            self._tasks.once(
                 f"recovering run {run_id!r} of {source.project}",
                 lambda: asyncio.shield(
                     source.agent.recover(

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
+from agentdock_checkpoint.coordination import Tasks
 from agentdock_contracts import RunInfo, RunStatus
 
-from ..background import Background
 from ..changes import Changes, Stop
 from ..errors import HubError
 from ..ledgers import Ledgers
@@ -59,20 +59,20 @@ class Mirror:
         sessions: Sessions,
         changes: Changes,
         ledgers: Ledgers,
-        background: Background,
+        tasks: Tasks,
     ) -> None:
         self.approvals = Approvals(changes)
         self._projects = projects
         self._sessions = sessions
         self._changes = changes
         self._ledgers = ledgers
-        self._background = background
+        self._tasks = tasks
         self._progress: defaultdict[str, _Progress] = defaultdict(_Progress)
 
     async def refresh(self, sources: Iterable[Source]) -> None:
         """Catch up with those that are due. What takes longer than a moment goes on in the background."""
         due = [source for source in sources if self._progress[source.project].next_at <= time.monotonic()]
-        tasks = [self._background.start(f"reading {each.project}", partial(self.sync, each)) for each in due]
+        tasks = [self._tasks.once(f"reading {each.project}", partial(self.sync, each)) for each in due]
         if tasks:
             await asyncio.wait(tasks, timeout=_PATIENCE)
 

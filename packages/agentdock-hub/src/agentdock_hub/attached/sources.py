@@ -1,13 +1,11 @@
 """An attached agent, and its namespaces."""
 
 import asyncio
-import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar
 
-from anyio import to_thread
-
+from agentdock_checkpoint.coordination import call
 from agentdock_contracts import Agent, AgentEvent, RunInfo
 
 from ..access.reviewers import Reviewer
@@ -77,11 +75,6 @@ async def sources_for(reviewer: Reviewer, agents: Mapping[str, Attached]) -> dic
 
 
 async def ask(function: Callable[..., _T | Awaitable[_T]], *arguments: object) -> _T:
-    """Call one of the host's functions. A sync one may block, so it gets a thread."""
-    result: Any
+    """Call one of the host's functions, which has a limited time to answer."""
     async with asyncio.timeout(_HOST_SECONDS):
-        if inspect.iscoroutinefunction(function):
-            result = function(*arguments)
-        else:
-            result = await to_thread.run_sync(lambda: function(*arguments), abandon_on_cancel=True)
-        return cast(_T, await result if inspect.isawaitable(result) else result)
+        return await call(function, *arguments)

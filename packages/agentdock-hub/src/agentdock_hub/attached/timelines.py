@@ -1,12 +1,13 @@
 """The timeline of an attached agent's session, told from its runs' events."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
 from typing import Any
 
+from agentdock_checkpoint.coordination import Watcher
 from agentdock_contracts import (
     AgentEvent,
     Message,
@@ -22,13 +23,16 @@ from ..outcomes import Outcome, abandoned, resumed
 from ..previews import shown
 from ..sessions import Session, Sessions
 from ..tally import Tally, tally_of
+from ..waiting import pause
 from .mirror import Mirror
 from .sources import Source
 
+_REFRESH_SECONDS = 0.5
+
 
 async def follow(
-    source: Source, session: Session, sessions: Sessions, changes: Changes, mirror: Mirror
-) -> AsyncIterator[list[Entry]]:
+    source: Source, session: Session, sessions: Sessions, changes: Changes, mirror: Mirror, watcher: Watcher
+) -> AsyncGenerator[list[Entry]]:
     """Everything so far, then whatever comes. An empty list says that the session is at rest."""
     tellers: dict[str, _Teller] = {}
     while True:
@@ -49,10 +53,11 @@ async def follow(
                             yield entries
         yield []
         seen = session
-        while (session.status, session.updated_at) == (seen.status, seen.updated_at):
-            await sessions.pause(session.ref)
-            await mirror.refresh([source])
-            session = await sessions.get(session.ref) or session
+        with watcher.watch((Session.collection, session.ref)) as written:
+            while (session.status, session.updated_at) == (seen.status, seen.updated_at):
+                await pause(written, _REFRESH_SECONDS)
+                await mirror.refresh([source])
+                session = await sessions.get(session.ref) or session
 
 
 async def _prompts(source: Source, session_id: str) -> tuple[dict[str, Message], str | None]:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import partial
 
-from ..background import Background
+from agentdock_checkpoint.coordination import in_thread
+
 from ..changes import Change, Changes, Stop, change_ref
 from ..errors import HubError
 from ..ledgers import Ledgers
@@ -14,6 +15,7 @@ from ..previews import preview_of
 from ..projects import Projects
 from ..records import ref_of
 from ..sessions import Session, Sessions
+from ..waiting import Waiting, pause
 from .reading import counted, read
 from .timelines import Timelines
 from .wire import Call, ChangeEnded, Event, Proposal
@@ -28,14 +30,14 @@ class Desk:
     changes: Changes
     ledgers: Ledgers
     timelines: Timelines
-    background: Background
+    waiting: Waiting
 
     async def record(self, project: str, session_id: str, events: list[Event]) -> bool:
         """Returns whether the session is stopped."""
         ref = ref_of(project, session_id)
         known, now = await self.sessions.get(ref), await self.sessions.now()
         if fresh := [event for event in events if known is None or event.sequence > known.sequence]:
-            reports = await asyncio.to_thread(read, fresh, now)
+            reports = await in_thread(read, fresh, now)
             known = known or Session.new(project, session_id, reports[0].entry.at)
             # The summary is written last, since that is what makes the hub ignore a repeat.
             await self.timelines.extend(ref, [entry for _, entry in reports if entry.kind != "approval"])
@@ -62,13 +64,12 @@ class Desk:
         return await self.outcome(project, proposal.id, wait=0)
 
     async def outcome(self, project: str, change_id: str, *, wait: float) -> Change:
-        ref, is_over = change_ref(project, change_id), self.background.deadline(wait)
-        while (change := await self.changes.current(ref)).status == "pending":
-            if is_over():
-                return change
-            await self.changes.pause(ref)
-        # The process that stored the decision may have died before it told the session.
-        await self.changes.reflect(change)
+        change = await self.changes.current(change_ref(project, change_id))
+        if change.status == "pending" and wait:
+            change = await self._await_decision(change, wait)
+        if change.status != "pending":
+            # The process that stored the decision may have died before it told the session.
+            await self.changes.reflect(change)
         return change
 
     async def withdraw(self, project: str, change_id: str) -> Change:
@@ -76,9 +77,10 @@ class Desk:
         return await self.changes.expire(change, at=await self.changes.now())
 
     async def stopped_among(self, project: str, session_ids: list[str], *, wait: float) -> list[str]:
-        refs, is_over = {ref_of(project, id): id for id in session_ids}, self.background.deadline(wait)
-        while not (found := await self.changes.stops.get_many(refs)) and not is_over():
-            await self.changes.stops.pause(*refs)
+        refs, left = {ref_of(project, id): id for id in session_ids}, self.waiting.countdown(wait)
+        with self.waiting.watch(*[(Stop.collection, ref) for ref in refs]) as written:
+            while not (found := await self.changes.stops.get_many(refs)) and left():
+                await pause(written, left())
         return [id for ref, id in refs.items() if ref in found]
 
     async def stop(self, session: Session, *, by: str) -> None:
@@ -92,6 +94,16 @@ class Desk:
         for change in (await self.changes.get_many(stopped.waiting)).values():
             await self.changes.stop(change, stop)
 
+    async def _await_decision(self, change: Change, seconds: float) -> Change:
+        left = self.waiting.countdown(seconds)
+        names = (Change.collection, change.ref), (Stop.collection, change.session_ref)
+        with self.waiting.watch(*names) as written:
+            while (change := await self.changes.current(change.ref)).status == "pending" and left():
+                assert change.expires_at
+                until_expiry = change.expires_at - await self.changes.now()
+                await pause(written, min(left(), until_expiry.total_seconds()))
+        return change
+
     async def _end(self, session: Session, event: ChangeEnded, at: datetime) -> None:
         change = await self.changes.get(change_ref(session.project, event.change_id))
         if change is None and event.call:
@@ -102,7 +114,7 @@ class Desk:
     async def _file(
         self, session: Session, id: str, call: Call, *, created_at: datetime, expires_at: datetime
     ) -> Change:
-        preview = await asyncio.to_thread(preview_of, call.input)
+        preview = await in_thread(preview_of, call.input)
         change = Change(
             ref=change_ref(session.project, id),
             project=session.project,

@@ -1,14 +1,16 @@
 """The stored timelines of wrapped clients' sessions."""
 
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator
 
 from agentdock_checkpoint import Cursor, Store
+from agentdock_checkpoint.coordination import Watcher
 
 from ..changes import Change, Changes
 from ..entries import Entry
 from ..outcomes import Outcome
 from ..records import Record, Records
-from ..sessions import Sessions
+from ..sessions import Session, Sessions
+from ..waiting import pause
 
 _CHUNK_BYTES = 256 * 1024
 _CHUNKS_READ = 25
@@ -31,10 +33,11 @@ class Chunk(Record):
 
 
 class Timelines:
-    def __init__(self, store: Store, sessions: Sessions, changes: Changes) -> None:
+    def __init__(self, store: Store, sessions: Sessions, changes: Changes, watcher: Watcher) -> None:
         self._chunks = Records(store, Chunk)
         self._sessions = sessions
         self._changes = changes
+        self._watcher = watcher
 
     async def extend(self, ref: str, entries: list[Entry]) -> None:
         for some in _split(entries):
@@ -43,29 +46,32 @@ class Timelines:
     async def delete(self, ref: str) -> None:
         await self._chunks.delete_all(ref)
 
-    async def follow(self, ref: str) -> AsyncIterator[list[Entry]]:
+    async def follow(self, ref: str) -> AsyncGenerator[list[Entry]]:
         """Everything so far, then an empty list, then whatever comes."""
         sequence, seen = 0, None
         told: dict[str, Change] = {}
-        while True:
-            _, version = await self._sessions.get_versioned(ref)
-            if version != seen:
-                while entries := await self._entries_after(ref, sequence):
-                    sequence = int(entries[-1].id)
-                    yield entries
-                changes = await self._changes_of(ref, everything=seen is None)
-                if changed := [change for change in changes if told.get(change.ref) != change]:
-                    told |= {change.ref: change for change in changed}
-                    yield list(map(_approval, changed))
-                if seen is None:
-                    yield []
-                seen = version
-            await self._sessions.pause(ref)
+        with self._watcher.watch((Session.collection, ref)) as written:
+            while True:
+                _, version = await self._sessions.get_versioned(ref) or (None, None)
+                if version != seen:
+                    while entries := await self._entries_after(ref, sequence):
+                        sequence = int(entries[-1].id)
+                        yield entries
+                    changes = await self._changes_of(ref, everything=seen is None)
+                    if changed := [change for change in changes if told.get(change.ref) != change]:
+                        told |= {change.ref: change for change in changed}
+                        yield list(map(_approval, changed))
+                    if seen is None:
+                        yield []
+                    seen = version
+                await pause(written)
 
     async def _entries_after(self, ref: str, sequence: int) -> list[Entry]:
         after = Cursor(str(sequence).zfill(16), "~")
         documents = await self._chunks.query([ref], after=after, limit=_CHUNKS_READ)
-        entries = {int(entry.id): entry for each in documents for entry in self._chunks.open(each).entries}
+        entries = {
+            int(entry.id): entry for each in documents for entry in self._chunks.codec.decode(each).entries
+        }
         return [entries[number] for number in sorted(entries) if number > sequence]
 
     async def _changes_of(self, ref: str, *, everything: bool) -> list[Change]:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator
+from contextlib import aclosing
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request
@@ -68,20 +69,21 @@ async def follow_timeline(ref: Ref, viewer: Viewing, request: Request, hub: Part
     session = visible("session", await hub.sessions.get(ref), viewer)
     source = viewer.sources.get(session.project)
     batches = (
-        timelines.follow(source, session, hub.sessions, hub.changes, hub.mirror)
+        timelines.follow(source, session, hub.sessions, hub.changes, hub.mirror, hub.waiting)
         if source
         else hub.timelines.follow(ref)
     )
 
     async def while_allowed() -> AsyncIterator[dict[str, str]]:
         checked = time.monotonic()
-        async for entries in batches:
-            if time.monotonic() - checked > _RECHECK_SECONDS:
-                try:
-                    visible("session", session, await identify(request, hub))
-                except HubError:
-                    return
-                checked = time.monotonic()
-            yield {"data": _ENTRIES.dump_json(entries, exclude_none=True).decode()}
+        async with aclosing(batches):
+            async for entries in batches:
+                if time.monotonic() - checked > _RECHECK_SECONDS:
+                    try:
+                        visible("session", session, await identify(request, hub))
+                    except HubError:
+                        return
+                    checked = time.monotonic()
+                yield {"data": _ENTRIES.dump_json(entries, exclude_none=True).decode()}
 
     return EventSourceResponse(while_allowed())
