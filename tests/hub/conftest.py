@@ -156,10 +156,10 @@ def tune(monkeypatch):
     monkeypatch.setattr("uvicorn.server.asyncio", hurried)
     tune("waiting.INTERVAL", 0.05)
     tune("attached.timelines._REFRESH_SECONDS", 0.05)
-    tune("upkeep._DELIVERY_SECONDS", 0.05)
+    tune("maintenance._DELIVERY_SECONDS", 0.05)
     tune("attached.mirror._INTERVAL", 0.01)
     tune("attached.mirror._LONG_INTERVAL", 0.05)
-    tune("attached.mirror._PATIENCE", 60)
+    tune("attached.mirror._WAIT_SECONDS", 60)
     return tune
 
 

@@ -370,7 +370,7 @@ async def test_an_approved_run_whose_process_died_is_recovered_as_its_requester(
             await asyncio.Event().wait()
         return True
 
-    tune("upkeep._DELIVERY_SECONDS", 600)
+    tune("maintenance._DELIVERY_SECONDS", 600)
     dying = await open_desk(storage, authorize=authorize, lease_ttl=1)
     site = await start(sqlite.open(), agents=dying.agents)
     run = await dying.ask("refund A")
@@ -379,7 +379,7 @@ async def test_an_approved_run_whose_process_died_is_recovered_as_its_requester(
     await site.hub.close()
     storage.severed.update(storage.tokens)
 
-    tune("upkeep._DELIVERY_SECONDS", 0.05)
+    tune("maintenance._DELIVERY_SECONDS", 0.05)
     desk = await open_desk(storage, authorize=authorize)
     async with Hub(sqlite.open(), agents=desk.agents):
         assert await until(lambda: desk.refunds) == [("A", {"user": "user-1", "tenant": "acme"})]
@@ -425,7 +425,7 @@ async def test_a_deleted_session_takes_its_arguments_along_and_leaves_the_decisi
 
 
 async def test_an_old_session_goes_unless_it_waits_and_its_usage_stays_counted_once(clock, desk, start, tune):
-    tune("upkeep._DELETION_SECONDS", 0.02)
+    tune("maintenance._DELETION_SECONDS", 0.02)
     site = await start(clock, agents=desk.agents, retention=timedelta(days=90))
     reviewer = site.reviewer()
     await desk.ask("refund A", "waits")

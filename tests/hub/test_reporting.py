@@ -174,7 +174,7 @@ async def test_a_search_reads_little_more_than_it_shows_and_goes_on_past_its_sha
 
 
 async def test_a_silent_session_is_idle_until_it_reports_again_and_can_be_stopped(clock, start, tune):
-    tune("upkeep._IDLE_SECONDS", 0.02)
+    tune("maintenance._IDLE_SECONDS", 0.02)
     site = await start(clock)
     client, reviewer = await site.client(), site.reviewer()
     await client.propose(timeout=300)

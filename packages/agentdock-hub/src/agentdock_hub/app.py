@@ -73,12 +73,12 @@ def create_app(services: Services) -> ASGIApp:
         StorageError,
         AgentClosedError,
     ):
-        app.add_exception_handler(kind, _explain)
-    app.add_exception_handler(Exception, _apologize)
-    return _Finishing(app)
+        app.add_exception_handler(kind, _known_error)
+    app.add_exception_handler(Exception, _internal_error)
+    return _ResponseHeaders(app)
 
 
-async def _explain(request: Request, error: Exception) -> JSONResponse:
+async def _known_error(request: Request, error: Exception) -> JSONResponse:
     match error:
         case HubError():
             status, code, message = error.status, error.code, str(error)
@@ -100,11 +100,11 @@ async def _explain(request: Request, error: Exception) -> JSONResponse:
     return JSONResponse({"code": code, "message": message}, status)
 
 
-async def _apologize(request: Request, error: Exception) -> JSONResponse:
+async def _internal_error(request: Request, error: Exception) -> JSONResponse:
     return JSONResponse({"code": "internal_error", "message": "The hub failed. Its log says why."}, 500)
 
 
-class _Finishing:
+class _ResponseHeaders:
     """Adds the headers, and gives the body limit's refusal, which is plain text, the form of the others."""
 
     def __init__(self, app: ASGIApp) -> None:

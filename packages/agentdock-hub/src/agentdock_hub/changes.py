@@ -145,7 +145,7 @@ class Changes(Records[Change]):
             return stored.but(**dict(outcome), owed=stored.run_id is not None)
 
         decided = await self.update(ref, edit, default=await self.current(ref))
-        await self.reflect(decided)
+        await self.update_session(decided)
         return decided
 
     async def expire(self, change: Change, *, at: datetime | None) -> Change:
@@ -165,10 +165,10 @@ class Changes(Records[Change]):
     async def advance(self, change: Change, step: Callable[[Outcome], Outcome]) -> Change:
         """Store what `step` makes of the change's outcome."""
         change = await self.update(change.ref, lambda stored: stored.after(step), default=change)
-        await self.reflect(change)
+        await self.update_session(change)
         return change
 
-    async def reflect(self, change: Change) -> None:
+    async def update_session(self, change: Change) -> None:
         """Make a wrapped client's session show whether it waits for this change."""
         if change.run_id is None:
             own = {change.ref} if change.status == "pending" else set()
@@ -177,7 +177,7 @@ class Changes(Records[Change]):
                 lambda session: session.waiting_for({*session.waiting} - {change.ref} | own),
             )
 
-    async def sweep(self, scopes: list[str]) -> tuple[int, bool]:
+    async def expire_and_count(self, scopes: list[str]) -> tuple[int, bool]:
         """Expire what is overdue. Returns the number of pending changes, and whether there are even more."""
         while True:
             now = time_key((await self.now()).timestamp())

@@ -12,9 +12,9 @@ from agentdock_contracts import Duration, InvalidArgumentError, to_seconds
 
 from .app import create_app
 from .attached.sources import Attached, Source
+from .maintenance import Maintenance
 from .projects import check_name
 from .services import ReviewerFor, Services
-from .upkeep import Upkeep
 
 _MAX_RETENTION = timedelta(days=36_500)
 
@@ -45,7 +45,7 @@ class Hub:
                 )
         self._checkpoint = checkpoint
         self._services = Services(checkpoint.store, dict(agents or {}), reviewer_for)
-        self._upkeep = Upkeep(self._services, _checked(retention))
+        self._maintenance = Maintenance(self._services, _checked(retention))
         self._app = create_app(self._services)
         self.keys = self._services.keys
         """Projects' API keys."""
@@ -54,7 +54,7 @@ class Hub:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # An app that is mounted gets no lifespan events.
-        self._upkeep.start()
+        self._maintenance.start()
         await self._app(scope, receive, send)
 
     async def sync(self, agent: str, namespace: str | None = None) -> None:
@@ -78,7 +78,7 @@ class Hub:
         await self._checkpoint.initialize()
         # Otherwise it starts at the first request, so a script that only manages keys does none.
         if self._services.agents:
-            self._upkeep.start()
+            self._maintenance.start()
         return self
 
     async def __aexit__(self, *_: object) -> None:

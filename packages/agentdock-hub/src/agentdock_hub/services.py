@@ -11,13 +11,13 @@ from agentdock_checkpoint.coordination import Tasks
 
 from .access.keys import Keys
 from .access.reviewers import Reviewer, Reviewers
-from .attached.courier import Courier
 from .attached.mirror import Mirror
+from .attached.resuming import Resumer
 from .attached.sources import Attached
 from .changes import Changes
 from .ledgers import Ledgers
 from .projects import Projects
-from .reports.desk import Desk
+from .reports.receiving import Reports
 from .reports.timelines import Timelines
 from .sessions import Sessions
 from .waiting import Waiting
@@ -42,8 +42,8 @@ class Services:
         self.ledgers = Ledgers(store, self.sessions, self.tasks)
         self.timelines = Timelines(store, self.sessions, self.changes, self.waiting)
         self.mirror = Mirror(self.projects, self.sessions, self.changes, self.ledgers, self.tasks)
-        self.courier = Courier(agents, self.changes, self.tasks)
-        self.desk = Desk(
+        self.resumer = Resumer(agents, self.changes, self.tasks)
+        self.reports = Reports(
             projects=self.projects,
             sessions=self.sessions,
             changes=self.changes,

@@ -74,7 +74,7 @@ class Review:
         self._abandoned.set()
 
     def wait(self) -> None:
-        with self._record.link.reviewing():
+        with self._record.connection.reviewing():
             try:
                 self._decide()
             except BaseException as error:
@@ -134,7 +134,7 @@ class Review:
         logger.warning('%s It is allowed, because of on_no_decision="allow".', error)
 
     def _closed(self) -> bool:
-        return self._abandoned.is_set() or self._record.link.closed
+        return self._abandoned.is_set() or self._record.connection.closed
 
     def _those(self, *statuses: str) -> list[_Change]:
         return [change for change in self._changes if change.status in statuses]
@@ -143,18 +143,18 @@ class Review:
         """Ask until there is no more to wait for. The result is the failure that ended that, if one did."""
         start, timeout = time.monotonic(), self._policy.approval_timeout
         while not self._closed():
-            asked, failure, patience = time.monotonic(), None, timeout
+            asked, failure, limit = time.monotonic(), None, timeout
             try:
                 self._propose()
                 self._poll(wait=min(POLL, max(start + timeout - asked, 0)))
             except RequestFailedError as error:
                 failure = error
                 if not error.may_pass:
-                    patience = 0
+                    limit = 0
                 elif not any(change.state for change in self._changes):
-                    patience = min(timeout, FIRST_CONTACT)
+                    limit = min(timeout, FIRST_CONTACT)
             settled = self._those("rejected") or not self._those("unsent", "unconfirmed", "pending")
-            if settled or time.monotonic() - start >= patience:
+            if settled or time.monotonic() - start >= limit:
                 return failure
             self._abandoned.wait(asked + SHORT_POLL - time.monotonic())
         return None
@@ -187,5 +187,5 @@ class Review:
                     return
 
     def _update(self, change: _Change, method: str, path: str, body: bytes = b"") -> None:
-        change.state = self._record.link.api.change(change.id, method, path, body)
+        change.state = self._record.connection.api.change(change.id, method, path, body)
         change.status = change.state["status"]

@@ -33,7 +33,7 @@ class Call:
         self._frames = Frames()
         self._held: list[bytes] = []
         self._review: Review | None = None
-        self._flowing = self._unreadable = self._finished = self._failed = False
+        self._passing_deltas = self._unreadable = self._finished = self._failed = False
         self._counting = threading.RLock()
         if not request.retries_taken:
             self._report_now(lambda: events.of_request(request.json))
@@ -61,7 +61,7 @@ class Call:
 
     def feed(self, chunk: bytes) -> bytes:
         """Take part of a stream. Everything from the start of a write on is held, to keep the order."""
-        if self._flowing and chunk.startswith(DELTA_STARTS) and chunk.find(b"\n\n") == len(chunk) - 2:
+        if self._passing_deltas and chunk.startswith(DELTA_STARTS) and chunk.find(b"\n\n") == len(chunk) - 2:
             self._answer.deltas.append(chunk)
             return chunk
         if not self._finished:
@@ -77,7 +77,7 @@ class Call:
                 (self._held if holding and answer.error is fault else passed).append(frame)
         except Exception as error:
             self._cannot_read(error)
-        self._flowing = self._frames.between and not self._held
+        self._passing_deltas = self._frames.between and not self._held
         if answer.stopped:
             self.finish()
         return b"".join(passed) if gated else chunk

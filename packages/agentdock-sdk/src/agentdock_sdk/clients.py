@@ -32,7 +32,7 @@ class _Wrapped(Generic[S]):
             # Anthropic's `copy` passes credentials on only for its own classes.
             plain = copy.copy(self)
             plain.__class__ = self._plain_class
-            return _adopt(plain, self._reporter, options)
+            return _wrapped_copy(plain, self._reporter, options)
 
         with_options = copy
 
@@ -102,10 +102,10 @@ def wrap(client: object, reporter: Reporter) -> Any:
         raise TypeError("The client is wrapped already. Wrap the original one.")
     if not isinstance(client, tuple(_WRAPPED)):
         raise TypeError(f"Expected an Anthropic or AsyncAnthropic client, not {type(client).__name__}.")
-    return _adopt(client, reporter, {})
+    return _wrapped_copy(client, reporter, {})
 
 
-def _adopt(client: Any, reporter: Reporter, options: Mapping[str, Any]) -> Any:
+def _wrapped_copy(client: Any, reporter: Reporter, options: Mapping[str, Any]) -> Any:
     """A copy of the client with a reporter of its own first, whatever middleware the options ask for."""
     wanted = options.get("middleware", anthropic.not_given)
     others = client.middleware if isinstance(wanted, anthropic.NotGiven) else wanted or ()

@@ -16,7 +16,7 @@ from .api import Api
 from .approvals import Policy
 from .middleware import Reporter
 from .scopes import Scope
-from .sessions import Link
+from .sessions import Connection
 from .writes import WRITE_TOOLS
 
 _YEAR = 366 * 86_400
@@ -63,7 +63,7 @@ class AgentDockHub:
             key=self._key,
         )
         self._tls = httpx2.create_ssl_context()  # It reads files, which a call shouldn't wait for.
-        self._links: dict[int, Link] = {}
+        self._connections: dict[int, Connection] = {}
 
     @overload
     def wrap_anthropic(self, client: anthropic.Anthropic) -> clients.WrappedAnthropic: ...
@@ -91,15 +91,15 @@ class AgentDockHub:
     ) -> clients.WrappedAsyncAnthropicVertex: ...
     def wrap_anthropic(self, client: object) -> Any:
         """A copy of the client that reports here. The two share their connections, as with `with_options`."""
-        return clients.wrap(client, Reporter(self._policy, Scope(self._link)))
+        return clients.wrap(client, Reporter(self._policy, Scope(self._connection)))
 
     def close(self) -> None:
         """Withdraw waiting writes, end the open sessions, briefly wait for the hub, and free the threads.
 
         This also happens when the program exits.
         """
-        if link := self._links.pop(os.getpid(), None):
-            link.close()
+        if connection := self._connections.pop(os.getpid(), None):
+            connection.close()
 
     def __enter__(self) -> Self:
         return self
@@ -107,15 +107,15 @@ class AgentDockHub:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _link(self) -> Link:
-        """This process's link, made on first use: threads and connections don't survive a fork."""
+    def _connection(self) -> Connection:
+        """This process's connection, made on first use: threads and connections don't survive a fork."""
         pid = os.getpid()
-        if pid not in self._links:
-            link = Link(Api(self._url, self._key, self._tls))
-            if self._links.setdefault(pid, link) is link:
-                link.start()
-                weakref.finalize(self, link.release).atexit = False
-        return self._links[pid]
+        if pid not in self._connections:
+            connection = Connection(Api(self._url, self._key, self._tls))
+            if self._connections.setdefault(pid, connection) is connection:
+                connection.start()
+                weakref.finalize(self, connection.release).atexit = False
+        return self._connections[pid]
 
 
 def _key(key: str) -> str:

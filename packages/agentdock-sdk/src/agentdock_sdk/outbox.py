@@ -48,13 +48,13 @@ class Outbox:
         self._on_stop = on_stop
         # Adding to these takes no lock: the garbage collector reports dropped streams and sessions.
         self._drafts: deque[tuple[Draft, float]] = deque()
-        self._bell: SimpleQueue[bool] = SimpleQueue()
+        self._wakeups: SimpleQueue[bool] = SimpleQueue()
         self._packing = threading.RLock()
         self._changed = threading.Condition()
         self._due: SimpleQueue[tuple[float, str] | None] = SimpleQueue()
         self._queues: dict[str, deque[bytes]] = {}
         self._events = self._bytes = self._failures = self._flushes = 0
-        self._rung = self._down = self._full = self._closed = False
+        self._woken = self._down = self._full = self._closed = False
 
     def start(self) -> None:
         for work in (self._keep_packing, *[self._keep_sending] * SENDERS):
@@ -63,9 +63,9 @@ class Outbox:
     def put(self, draft: Draft) -> None:
         if not self._closed and self._has_room(draft, len(self._drafts), 0):
             self._drafts.append((draft, time.time()))
-            if not self._rung:
-                self._rung = True
-                self._bell.put(True)
+            if not self._woken:
+                self._woken = True
+                self._wakeups.put(True)
 
     def _has_room(self, draft: Draft, events: int, size: int) -> bool:
         """Half of the room is kept for essential events."""
@@ -78,9 +78,9 @@ class Outbox:
         return False
 
     def _keep_packing(self) -> None:
-        while self._bell.get():
+        while self._wakeups.get():
             time.sleep(LINGER)
-            self._rung = False
+            self._woken = False
             self._pack()
 
     def _pack(self) -> None:
@@ -133,7 +133,7 @@ class Outbox:
             self._changed.notify_all()
             if self._events:
                 logger.warning("[AgentDock] %d events never reached the hub.", self._events)
-        self._bell.put(False)
+        self._wakeups.put(False)
         for _ in range(SENDERS):
             self._due.put(None)
 

@@ -12,7 +12,7 @@ import anyio
 from .errors import SessionStoppedError
 from .events import of_error
 from .outbox import logger
-from .sessions import Link, Record, SessionStatus
+from .sessions import Connection, Record, SessionStatus
 
 MAX_LABEL = 200
 
@@ -30,8 +30,8 @@ async def in_thread(wait: Callable[[], None]) -> None:
 class Scope:
     """The sessions of a wrapped client and its copies."""
 
-    def __init__(self, link: Callable[[], Link]) -> None:
-        self.link = link
+    def __init__(self, connection: Callable[[], Connection]) -> None:
+        self.connection = connection
         self._open: WeakValueDictionary[str, Record] = WeakValueDictionary()
         self._newest: Record | None = None
         """Held so that it outlives the task or thread that started it."""
@@ -51,20 +51,20 @@ class Scope:
 
     def start(self, labels: Mapping[str, str]) -> Record:
         self._shared |= self._newest is not None and self not in _started.get()
-        record = self.own = self._newest = Record(self.link(), labels)
+        record = self.own = self._newest = Record(self.connection(), labels)
         self._open[record.id] = record
         return record
 
     def current(self) -> Record:
         """The session of a call. Calls that have none share one."""
-        record = (chosen := self._chosen()) and chosen.here(self.link)
+        record = (chosen := self._chosen()) and chosen.here(self.connection)
         # A task that outlives a stopped session stays stopped.
         if record and (record.stopped or not record.ended):
             return record
-        with (link := self.link()).lock:
-            if not self._unnamed or self._unnamed.here(self.link).ended:
-                self._unnamed = Record(link, {})
-            return self._unnamed.here(self.link)
+        with (connection := self.connection()).lock:
+            if not self._unnamed or self._unnamed.here(self.connection).ended:
+                self._unnamed = Record(connection, {})
+            return self._unnamed.here(self.connection)
 
     def end(self, record: Record | None, status: SessionStatus, error: str | None) -> Callable[[], None]:
         """End a session, by default the current one. The result waits until the hub has it."""
@@ -75,7 +75,7 @@ class Scope:
         if record is self.own:
             self.own = None
         self._open.pop(record.id, None)
-        record = record.here(self.link)
+        record = record.here(self.connection)
         record.end(status, None if error is None else str(error))
         return record.flush
 
@@ -108,7 +108,7 @@ class _Session:
     @property
     def id(self) -> str:
         """The session's id in the hub."""
-        return self._record.here(self._scope.link).id
+        return self._record.here(self._scope.connection).id
 
     def _leave(self, error: BaseException | None) -> Callable[[], None]:
         if error is None:

@@ -1,4 +1,4 @@
-"""Sessions, and the link that carries one process's sessions to the hub."""
+"""Sessions, and the connection that carries one process's sessions to the hub."""
 
 import os
 import threading
@@ -20,7 +20,7 @@ SessionStatus = Literal["done", "failed", "terminated"]
 """How a session ended."""
 
 
-class Link:
+class Connection:
     """The connections and threads of one process."""
 
     def __init__(self, api: Api) -> None:
@@ -68,7 +68,7 @@ class Link:
         """Withdraw the waiting changes, end the open sessions, flush, and let the threads go."""
         self.closed = True
         futures.wait(self._reviews.copy(), FLUSH)
-        for record in self._records():
+        for record in self._sessions():
             record.end("terminated")
         self.outbox.close()
         self._stops.close()
@@ -79,11 +79,11 @@ class Link:
         if self.pid == os.getpid() and not self.closed:
             threading.Thread(target=self.close, name="agentdock-close", daemon=True).start()
 
-    def _records(self) -> list["Record"]:
+    def _sessions(self) -> list["Record"]:
         return [record for reference in self._open.copy().values() if (record := reference())]
 
     def _running(self) -> list[str]:
-        return [record.id for record in self._records() if not record.stopped]
+        return [record.id for record in self._sessions() if not record.stopped]
 
     def _stop(self, session_id: str) -> None:
         if (reference := self._open.get(session_id)) and (record := reference()):
@@ -93,8 +93,8 @@ class Link:
 class Record:
     """One session as the hub knows it. If it is dropped without an end, it ends as terminated."""
 
-    def __init__(self, link: Link, details: Mapping[str, str]) -> None:
-        self.link = link
+    def __init__(self, connection: Connection, details: Mapping[str, str]) -> None:
+        self.connection = connection
         self.id = uuid4().hex
         self.stopped = False
         self.secrets: Sequence[str] = ()
@@ -102,23 +102,25 @@ class Record:
         self._details = details
         self._sequence = count(1)
         self._forks: dict[int, Record] = {}
-        self._ending = weakref.finalize(self, link.end, self.id, self._sequence, {"status": "terminated"})
+        self._ending = weakref.finalize(
+            self, connection.end, self.id, self._sequence, {"status": "terminated"}
+        )
         self._ending.atexit = False
-        link.open(self)
+        connection.open(self)
         self.report(lambda: [{"type": "session_started", **details}], essential=True)
 
     @property
     def ended(self) -> bool:
         return not self._ending.alive
 
-    def here(self, link: Callable[[], Link]) -> "Record":
+    def here(self, connection: Callable[[], Connection]) -> "Record":
         """In a fork, a session of the same name: two processes can't number the events of one."""
         pid = os.getpid()
-        if pid == self.link.pid or self.ended:
+        if pid == self.connection.pid or self.ended:
             return self
-        with link().lock:
+        with connection().lock:
             if pid not in self._forks:
-                self._forks[pid] = Record(link(), self._details)
+                self._forks[pid] = Record(connection(), self._details)
                 self._forks[pid].stopped = self.stopped
             return self._forks[pid]
 
@@ -130,15 +132,15 @@ class Record:
         self, make: Callable[[], Iterable[Json]], secrets: Sequence[str] = (), *, essential: bool = False
     ) -> None:
         """`make` runs later, in another thread."""
-        self.link.put(Draft(self.id, self._sequence, make, secrets, essential))
+        self.connection.put(Draft(self.id, self._sequence, make, secrets, essential))
 
     def end(self, status: SessionStatus, error: str | None = None) -> None:
         if self._ending.detach():
             for report in self.before_end.copy():
                 report()
             detail = {} if error is None else {"error": error}
-            self.link.end(self.id, self._sequence, {"status": status, **detail}, self.secrets)
+            self.connection.end(self.id, self._sequence, {"status": status, **detail}, self.secrets)
 
     def flush(self) -> None:
-        if self.link.pid == os.getpid():
-            self.link.outbox.flush(self.id)
+        if self.connection.pid == os.getpid():
+            self.connection.outbox.flush(self.id)

@@ -22,10 +22,10 @@ class Stops:
         self._covered: set[str] = set()
         self._changed = threading.Condition()
         self._closed = False
-        self._newcomers_thread = _thread(self._watch, self._newcomers, SHORT_POLL)
+        self._uncovered_thread = _thread(self._watch, self._uncovered, SHORT_POLL)
 
     def start(self) -> None:
-        self._newcomers_thread.start()
+        self._uncovered_thread.start()
         _thread(self._run).start()
 
     def wake(self) -> None:
@@ -39,14 +39,14 @@ class Stops:
 
     def _run(self) -> None:
         self._watch(self._all, POLL)
-        self._newcomers_thread.join()
+        self._uncovered_thread.join()
         self._api.close()
 
     def _all(self) -> list[str]:
         self._covered = set(ids := self._running())
         return ids
 
-    def _newcomers(self) -> list[str]:
+    def _uncovered(self) -> list[str]:
         return [each for each in self._running() if each not in self._covered]
 
     def _watch(self, sessions: Callable[[], list[str]], wait: float) -> None:

@@ -1,6 +1,6 @@
 """Keeps the hub's summaries of attached agents' sessions up to date. Transcripts stay with the agent.
 
-A session's runs follow one another. They are taken oldest first, and the session remembers how much of the
+A session's runs follow one another. They are read oldest first, and the session remembers how much of the
 latest it has counted, so any number of processes may read the same runs, any number of times.
 """
 
@@ -36,7 +36,7 @@ _STATUSES: dict[RunStatus, Status] = {
 OVERLAP = timedelta(minutes=1)
 """How much is read again, for writes that were under way."""
 _INTERVAL, _LONG_INTERVAL, _THOROUGH_INTERVAL = 1, 10, 60
-_PATIENCE = 1
+_WAIT_SECONDS = 1
 _FIRST_PAGE, _PAGE = 10, 200
 
 
@@ -48,7 +48,7 @@ class _Progress:
     failed: bool = False
     lag: timedelta | None = None
     """The most by which the agent's clock can be behind the hub's."""
-    taken: set[tuple[str, str, datetime]] = field(default_factory=set)
+    copied: set[tuple[str, str, datetime]] = field(default_factory=set)
     """The recent runs of the last reading, which the overlap brings up again."""
 
 
@@ -74,11 +74,11 @@ class Mirror:
         due = [source for source in sources if self._progress[source.project].next_at <= time.monotonic()]
         tasks = [self._tasks.once(f"reading {each.project}", partial(self.sync, each)) for each in due]
         if tasks:
-            await asyncio.wait(tasks, timeout=_PATIENCE)
+            await asyncio.wait(tasks, timeout=_WAIT_SECONDS)
 
     def is_behind(self, project: str) -> bool:
         progress = self._progress[project]
-        return progress.reading.locked() and progress.next_at <= time.monotonic() - _PATIENCE / 2
+        return progress.reading.locked() and progress.next_at <= time.monotonic() - _WAIT_SECONDS / 2
 
     def has_failed(self, project: str) -> bool:
         return self._progress[project].failed
@@ -108,7 +108,7 @@ class Mirror:
             return
         run = await source.run(session.run.id)
         if run and run.created_at == session.started_at:
-            await self._take(source, run)
+            await self._copy(source, run)
             return
         await self.approvals.settle(source, session.waiting)
         deleted = {
@@ -150,18 +150,18 @@ class Mirror:
         # A run whose process dies is orphaned without a write.
         await self._recheck_all(source, "running")
         if project.read_until:
-            async for session in self._stirred(source, since):
+            async for session in self._updated_since(source, since):
                 await self.recheck(source, session)
-        taken: set[tuple[str, str, datetime]] = set()
+        copied: set[tuple[str, str, datetime]] = set()
         async for runs in _runs_since(source, since):
-            age = await self._sessions.now() - runs[-1].created_at
+            age = max(await self._sessions.now() - runs[-1].created_at, timedelta())
             progress.lag = age if progress.lag is None else min(progress.lag, age)
-            await self._take_all(source, [run for run in runs if _state(run) not in progress.taken])
-            taken = {
-                each for each in taken | {*map(_state, runs)} if each[2] > began - progress.lag - 2 * OVERLAP
+            await self._copy_all(source, [run for run in runs if _state(run) not in progress.copied])
+            copied = {
+                each for each in copied | {*map(_state, runs)} if each[2] > began - progress.lag - 2 * OVERLAP
             }
             await mark(min(runs[-1].created_at, began - progress.lag))
-        progress.taken = taken
+        progress.copied = copied
         if progress.lag is not None:
             await mark(began - progress.lag)
 
@@ -170,7 +170,7 @@ class Mirror:
             async for session in self._sessions.scan(Filters(status=status).tag(source.project)):
                 await self.recheck(source, session)
 
-    async def _stirred(self, source: Source, since: datetime) -> AsyncIterator[Session]:
+    async def _updated_since(self, source: Source, since: datetime) -> AsyncIterator[Session]:
         """Sessions that were at rest when last read, and have been written to since."""
         cursor, limit = None, _FIRST_PAGE
         while True:
@@ -187,13 +187,13 @@ class Mirror:
                 return
             cursor, limit = page.next_cursor, _PAGE
 
-    async def _take_all(self, source: Source, runs: list[RunInfo]) -> None:
+    async def _copy_all(self, source: Source, runs: list[RunInfo]) -> None:
         async def in_turn(own: list[RunInfo]) -> None:
             for run in own:
                 known = await self._sessions.get(ref_of(source.project, run.session_id))
                 if known and known.started_at < run.created_at:
                     await self.recheck(source, known)
-                await self._take(source, run)
+                await self._copy(source, run)
 
         by_session = defaultdict(list)
         for run in runs:
@@ -204,7 +204,7 @@ class Mirror:
             for own in by_session.values():
                 group.create_task(in_turn(own))
 
-    async def _take(self, source: Source, run: RunInfo) -> None:
+    async def _copy(self, source: Source, run: RunInfo) -> None:
         blank = Session.new(source.project, run.session_id, run.created_at)
         known, refs = await self._sessions.get(blank.ref) or blank, set(refs_of(source, run))
         if _after(source, run, known) == known:

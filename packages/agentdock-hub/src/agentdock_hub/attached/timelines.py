@@ -34,7 +34,7 @@ async def follow(
     source: Source, session: Session, sessions: Sessions, changes: Changes, mirror: Mirror, watcher: Watcher
 ) -> AsyncGenerator[list[Entry]]:
     """Everything so far, then whatever comes. An empty list says that the session is at rest."""
-    tellers: dict[str, _Teller] = {}
+    runs: dict[str, _RunTimeline] = {}
     while True:
         prompts, open_run = await _prompts(source, session.id)
         if not prompts:
@@ -42,14 +42,14 @@ async def follow(
                 Entry(id="deleted", kind="note", at=session.updated_at, text="The transcript was deleted.")
             ]
         for run_id, prompt in prompts.items():
-            teller = tellers.setdefault(
-                run_id, _Teller(changes=changes, project=source.project, prompt=prompt)
+            run = runs.setdefault(
+                run_id, _RunTimeline(changes=changes, project=source.project, prompt=prompt)
             )
             # The summary's status says that a run is orphaned, and the next round that it is deleted.
             with suppress(RunOrphanedError, RunNotFoundError):
-                if not teller.ended:
-                    async for event in source.events(run_id, session.id, teller.told):
-                        if entries := await teller.tell(event, drafts=run_id == open_run):
+                if not run.ended:
+                    async for event in source.events(run_id, session.id, run.sequence):
+                        if entries := await run.entries_for(event, drafts=run_id == open_run):
                             yield entries
         yield []
         seen = session
@@ -84,23 +84,23 @@ async def _prompts(source: Source, session_id: str) -> tuple[dict[str, Message],
 
 
 @dataclass(slots=True, kw_only=True)
-class _Teller:
+class _RunTimeline:
     """Turns one run's events into entries."""
 
     changes: Changes
     project: str
     prompt: Message
-    told: int = 0
+    sequence: int = 0
     ended: bool = False
     usage: Tally = field(default_factory=Tally)
     asked: dict[str, Entry] = field(default_factory=dict)
 
-    async def tell(self, event: AgentEvent, *, drafts: bool) -> list[Entry]:
+    async def entries_for(self, event: AgentEvent, *, drafts: bool) -> list[Entry]:
         entries = []
-        if not self.told:
+        if not self.sequence:
             text = fitted("\n".join(map(_describe, self.prompt.content)))
             entries.append(Entry(id=self.prompt.message_id, kind="prompt", at=event.timestamp, text=text))
-        self.told = event.logical_sequence
+        self.sequence = event.logical_sequence
         if event.type in ("run.completed", "run.failed", "run.cancelled"):
             self.ended = True
             entries += [

@@ -49,7 +49,7 @@ class Timelines:
     async def follow(self, ref: str) -> AsyncGenerator[list[Entry]]:
         """Everything so far, then an empty list, then whatever comes."""
         sequence, seen = 0, None
-        told: dict[str, Change] = {}
+        sent: dict[str, Change] = {}
         with self._watcher.watch((Session.collection, ref)) as written:
             while True:
                 _, version = await self._sessions.get_versioned(ref) or (None, None)
@@ -58,8 +58,8 @@ class Timelines:
                         sequence = int(entries[-1].id)
                         yield entries
                     changes = await self._changes_of(ref, everything=seen is None)
-                    if changed := [change for change in changes if told.get(change.ref) != change]:
-                        told |= {change.ref: change for change in changed}
+                    if changed := [change for change in changes if sent.get(change.ref) != change]:
+                        sent |= {change.ref: change for change in changed}
                         yield list(map(_approval, changed))
                     if seen is None:
                         yield []

@@ -9,7 +9,7 @@ from agentdock_contracts import Contract, Page
 
 from ..changes import ChangeSummary, tags_for
 from ..previews import Block
-from .callers import Parts, Viewing
+from .callers import HubServices, Viewing
 from .parameters import Cursor, Limit, Ref, Text, visible
 
 router = APIRouter(tags=["Approvals"])
@@ -36,7 +36,7 @@ class DecisionRequest(Contract):
 @router.get("/changes")
 async def list_changes(
     viewer: Viewing,
-    hub: Parts,
+    hub: HubServices,
     state: Literal["pending", "decided"] = "pending",
     project: Text = "",
     limit: Limit = 25,
@@ -44,14 +44,14 @@ async def list_changes(
 ) -> Page[ChangeSummary]:
     """Pending changes with the most urgent first, or decided and expired ones with the latest first."""
     scopes = viewer.scopes(project)
-    await hub.changes.sweep(scopes)
+    await hub.changes.expire_and_count(scopes)
     tags = tags_for(scopes, state)
     found, cursor = await hub.changes.page(tags, limit=limit, cursor=cursor, descending=state == "decided")
     return Page[ChangeSummary](items=[*found], next_cursor=cursor)
 
 
 @router.get("/changes/{ref}")
-async def get_change(ref: Ref, viewer: Viewing, hub: Parts, blocks: bool = True) -> ChangeDetail:
+async def get_change(ref: Ref, viewer: Viewing, hub: HubServices, blocks: bool = True) -> ChangeDetail:
     """A change, with its command, its diffs and its other arguments unless `blocks` is false."""
     change = visible("change", await hub.changes.current(ref), viewer)
     if blocks and (source := viewer.sources.get(change.project)):
@@ -62,7 +62,9 @@ async def get_change(ref: Ref, viewer: Viewing, hub: Parts, blocks: bool = True)
 
 
 @router.post("/changes/{ref}/decision")
-async def decide_change(ref: Ref, decision: DecisionRequest, viewer: Viewing, hub: Parts) -> ChangeSummary:
+async def decide_change(
+    ref: Ref, decision: DecisionRequest, viewer: Viewing, hub: HubServices
+) -> ChangeSummary:
     """Approve or reject. Of several decisions one counts, and the others get 409."""
     change, by = visible("change", await hub.changes.get(ref), viewer), viewer.reviewer.name
     if source := viewer.sources.get(change.project):

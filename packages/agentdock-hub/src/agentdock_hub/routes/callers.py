@@ -6,10 +6,10 @@ from fastapi import Depends, Request
 from fastapi.security import APIKeyCookie, HTTPAuthorizationCredentials, HTTPBearer
 
 from ..access.keys import KEY
-from ..access.viewer import Viewer
 from ..attached.sources import ask, sources_for
 from ..errors import HubError
 from ..services import Services
+from .viewer import Viewer
 
 COOKIE = "agentdock_hub"
 CSRF_HEADER = "X-Agentdock-Hub"
@@ -23,10 +23,12 @@ async def _services(request: Request) -> Services:
     return services
 
 
-Parts: TypeAlias = Annotated[Services, Depends(_services)]
+HubServices: TypeAlias = Annotated[Services, Depends(_services)]
 
 
-async def _project(hub: Parts, key: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]) -> str:
+async def _project(
+    hub: HubServices, key: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
+) -> str:
     return await hub.keys.project_of(key.credentials if key else "")
 
 
@@ -46,7 +48,7 @@ async def refuse_forgery(request: Request) -> None:
         raise HubError(403, "cross_site", f"A request that changes something needs the header {CSRF_HEADER}.")
 
 
-async def identify(request: Request, hub: Parts) -> Viewer:
+async def identify(request: Request, hub: HubServices) -> Viewer:
     # Checked here, because a host's function may accept anyone who can reach it.
     if KEY.search(request.headers.get("authorization", "")):
         raise HubError(403, "not_a_reviewer", "A project's key can report, but not review.")
@@ -61,7 +63,7 @@ async def identify(request: Request, hub: Parts) -> Viewer:
     return Viewer(reviewer=reviewer, sources=await sources_for(reviewer, hub.agents))
 
 
-async def _viewer(request: Request, hub: Parts) -> Viewer:
+async def _viewer(request: Request, hub: HubServices) -> Viewer:
     viewer = await identify(request, hub)
     await hub.mirror.refresh(viewer.sources.values())
     return viewer

@@ -9,7 +9,7 @@ from agentdock_contracts import Contract
 
 from ..ledgers import MonthlyUsage, month_of
 from ..projects import ProjectSummary
-from .callers import Parts, Viewing
+from .callers import HubServices, Viewing
 from .parameters import Text
 
 router = APIRouter(tags=["Overview"])
@@ -40,9 +40,9 @@ class UsageReport(Contract):
 
 
 @router.get("/overview")
-async def get_overview(viewer: Viewing, hub: Parts) -> Overview:
+async def get_overview(viewer: Viewing, hub: HubServices) -> Overview:
     """Who is signed in, and what waits for them."""
-    pending, more = await hub.changes.sweep(viewer.scopes())
+    pending, more = await hub.changes.expire_and_count(viewer.scopes())
     return Overview(
         reviewer=viewer.reviewer.name,
         can_sign_out=hub.reviewer_for is None,
@@ -51,20 +51,20 @@ async def get_overview(viewer: Viewing, hub: Parts) -> Overview:
         more_pending=more,
         catching_up=list(filter(hub.mirror.is_behind, viewer.sources)),
         failing=[
-            each for each in viewer.sources if hub.mirror.has_failed(each) or hub.courier.has_failed(each)
+            each for each in viewer.sources if hub.mirror.has_failed(each) or hub.resumer.has_failed(each)
         ],
     )
 
 
 @router.get("/projects")
-async def list_projects(viewer: Viewing, hub: Parts) -> list[ProjectSummary]:
+async def list_projects(viewer: Viewing, hub: HubServices) -> list[ProjectSummary]:
     """The projects that the reviewer sees."""
     return [*await hub.projects.within(viewer.scopes())]
 
 
 @router.get("/usage", response_model=UsageReport)
 async def get_usage(
-    viewer: Viewing, hub: Parts, project: Text = "", days: Annotated[int, Query(ge=1, le=366)] = 30
+    viewer: Viewing, hub: HubServices, project: Text = "", days: Annotated[int, Query(ge=1, le=366)] = 30
 ) -> Response:
     """Tokens and cost by project, day and model, for the last `days` days in UTC."""
     last = (await hub.sessions.now()).date()

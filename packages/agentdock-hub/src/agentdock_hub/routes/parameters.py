@@ -4,11 +4,11 @@ from typing import Annotated, TypeAlias, TypeVar
 
 from fastapi import Path, Query
 
-from ..access.viewer import Viewer
 from ..changes import Change
 from ..errors import not_found
 from ..records import CURSOR
 from ..sessions import Session
+from .viewer import Viewer
 
 Ref: TypeAlias = Annotated[str, Path(pattern=r"^[0-9a-f]{32}$")]
 Text: TypeAlias = Annotated[str, Query(max_length=1100)]

@@ -15,7 +15,7 @@ from ..attached import timelines
 from ..entries import Entry
 from ..errors import HubError
 from ..sessions import Filters, SessionSummary, Status
-from .callers import Parts, Viewing, identify
+from .callers import HubServices, Viewing, identify
 from .parameters import Cursor, Limit, Ref, Text, visible
 
 router = APIRouter(tags=["Sessions"])
@@ -27,7 +27,7 @@ _RECHECK_SECONDS = 1
 @router.get("/sessions")
 async def list_sessions(
     viewer: Viewing,
-    hub: Parts,
+    hub: HubServices,
     project: Text = "",
     status: Literal[Status, ""] = "",
     agent_type: Annotated[str, Query(alias="agentType", max_length=200)] = "",
@@ -45,26 +45,26 @@ async def list_sessions(
 
 
 @router.get("/sessions/{ref}")
-async def get_session(ref: Ref, viewer: Viewing, hub: Parts) -> SessionSummary:
+async def get_session(ref: Ref, viewer: Viewing, hub: HubServices) -> SessionSummary:
     """A session's summary."""
     return visible("session", await hub.sessions.get(ref), viewer)
 
 
 @router.post("/sessions/{ref}/stop")
-async def stop_session(ref: Ref, viewer: Viewing, hub: Parts) -> SessionSummary:
+async def stop_session(ref: Ref, viewer: Viewing, hub: HubServices) -> SessionSummary:
     """Cancel an attached agent's run, or make a wrapped client's next call raise."""
     session = visible("session", await hub.sessions.get(ref), viewer)
     if source := viewer.sources.get(session.project):
         await hub.mirror.stop(source, session, by=viewer.reviewer.name)
     else:
-        await hub.desk.stop(session, by=viewer.reviewer.name)
+        await hub.reports.stop(session, by=viewer.reviewer.name)
     return await get_session(ref, viewer, hub)
 
 
 @router.get(
     "/sessions/{ref}/timeline", response_class=EventSourceResponse, responses={200: {"model": list[Entry]}}
 )
-async def follow_timeline(ref: Ref, viewer: Viewing, request: Request, hub: Parts) -> Any:
+async def follow_timeline(ref: Ref, viewer: Viewing, request: Request, hub: HubServices) -> Any:
     """Server-sent events, each a list of entries, from the start. An empty list means no more yet."""
     session = visible("session", await hub.sessions.get(ref), viewer)
     source = viewer.sources.get(session.project)

@@ -9,7 +9,7 @@ from agentdock_contracts import Contract
 
 from ..access.passwords import MAX_LENGTH
 from ..access.reviewers import SIGN_IN_SECONDS
-from .callers import COOKIE, Parts, refuse_forgery
+from .callers import COOKIE, HubServices, refuse_forgery
 
 router = APIRouter(tags=["Signing in"], dependencies=[Depends(refuse_forgery)])
 
@@ -24,7 +24,7 @@ class FirstAccount(Credentials):
 
 
 @router.post("/sign-in", status_code=204)
-async def sign_in(credentials: Credentials, request: Request, response: Response, hub: Parts) -> None:
+async def sign_in(credentials: Credentials, request: Request, response: Response, hub: HubServices) -> None:
     """Set the cookie that the reviewers' routes need."""
     address = request.client.host if request.client else ""
     token = await hub.reviewers.sign_in(credentials.name, credentials.password, address=address)
@@ -32,14 +32,14 @@ async def sign_in(credentials: Credentials, request: Request, response: Response
 
 
 @router.post("/sign-out", status_code=204)
-async def sign_out(request: Request, response: Response, hub: Parts) -> None:
+async def sign_out(request: Request, response: Response, hub: HubServices) -> None:
     """End this sign-in."""
     await hub.reviewers.sign_out(request.cookies.get(COOKIE, ""))
     _set_cookie(request, response, "", 0)
 
 
 @router.post("/set-up", status_code=204)
-async def set_up(account: FirstAccount, request: Request, response: Response, hub: Parts) -> None:
+async def set_up(account: FirstAccount, request: Request, response: Response, hub: HubServices) -> None:
     """Make the first account with the token that `agentdock-hub serve` printed, and sign in."""
     await hub.reviewers.set_up(account.token, account.name, account.password)
     await sign_in(account, request, response, hub)

@@ -24,7 +24,7 @@ MAX_PENDING = 100
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Desk:
+class Reports:
     projects: Projects
     sessions: Sessions
     changes: Changes
@@ -60,7 +60,7 @@ class Desk:
             await self._check_room(session)
             expiry = now + timedelta(seconds=proposal.timeout)
             change = await self._file(session, proposal.id, proposal, created_at=now, expires_at=expiry)
-        await self.changes.reflect(change)
+        await self.changes.update_session(change)
         return await self.outcome(project, proposal.id, wait=0)
 
     async def outcome(self, project: str, change_id: str, *, wait: float) -> Change:
@@ -69,7 +69,7 @@ class Desk:
             change = await self._await_decision(change, wait)
         if change.status != "pending":
             # The process that stored the decision may have died before it told the session.
-            await self.changes.reflect(change)
+            await self.changes.update_session(change)
         return change
 
     async def withdraw(self, project: str, change_id: str) -> Change:

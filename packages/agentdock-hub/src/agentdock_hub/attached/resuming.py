@@ -18,7 +18,7 @@ from .sources import Attached, Source, source_of
 logger = logging.getLogger("agentdock.hub")
 
 
-class Courier:
+class Resumer:
     def __init__(self, agents: Mapping[str, Attached], changes: Changes, tasks: Tasks) -> None:
         self._agents = agents
         self._changes = changes
@@ -29,7 +29,7 @@ class Courier:
     def has_failed(self, project: str) -> bool:
         return any(failed == project for failed, _ in self._failed)
 
-    async def go_round(self) -> None:
+    async def resume_decided(self) -> None:
         owed: defaultdict[tuple[str, str | None], list[str]] = defaultdict(list)
         async for change in self._changes.scan(OWED):
             owed[change.project, change.run_id].append(change.ref)

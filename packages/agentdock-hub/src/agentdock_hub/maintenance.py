@@ -16,7 +16,7 @@ _SILENCE = timedelta(minutes=30)
 """Longer than any one model call."""
 
 
-class Upkeep:
+class Maintenance:
     def __init__(self, hub: Services, retention: timedelta | None) -> None:
         self._hub = hub
         self._retention = retention
@@ -27,9 +27,9 @@ class Upkeep:
             return
         repeat = self._hub.tasks.repeat
         if self._hub.agents:
-            repeat("delivering decisions", self._hub.courier.go_round, seconds=_DELIVERY_SECONDS)
+            repeat("delivering decisions", self._hub.resumer.resume_decided, seconds=_DELIVERY_SECONDS)
         repeat("looking for silent clients", self._mark_idle, seconds=_IDLE_SECONDS)
-        repeat("deleting old sessions", self._tidy, seconds=_DELETION_SECONDS)
+        repeat("deleting old sessions", self._clean_up, seconds=_DELETION_SECONDS)
 
     async def _mark_idle(self) -> None:
         """A client that has died looks the same as one that waits for its user."""
@@ -39,14 +39,14 @@ class Upkeep:
             silent = session.status == "running" and session.updated_at < since
             return session.but(status="idle") if silent else session
 
-        await self._hub.changes.sweep([EVERY])
+        await self._hub.changes.expire_and_count([EVERY])
         async for session in self._hub.sessions.scan(Filters(status="running").tag(EVERY)):
             if session.started_at >= since:
                 break
             if session.updated_at < since:
                 await self._hub.sessions.update(session.ref, rest)
 
-    async def _tidy(self) -> None:
+    async def _clean_up(self) -> None:
         hub = self._hub
         await hub.ledgers.post()
         async for project in hub.projects.records.scan(ALL):

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ..access.reviewers import Reviewer
 from ..attached.sources import Source
 from ..projects import EVERY, is_attached
-from .reviewers import Reviewer
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
