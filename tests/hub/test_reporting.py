@@ -261,5 +261,5 @@ async def test_a_record_from_a_later_release_is_refused_and_left_alone(sqlite, s
     later = b'2 {"something": "else"}'
     sqlite.execute("UPDATE agentdock_documents SET body = ? WHERE collection = 'hub-sessions'", later)
     assert (await client.send("s1", said("More."), first=2)).status_code == 503
-    assert "upgrade agentdock-hub" in caplog.text
+    assert "Upgrade Agentdock's packages" in caplog.text
     assert later in sqlite.dump()

@@ -2,12 +2,13 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import jiter
 
 from .api import Json
-from .costs import costs_of, has_other_charges
+from .costs import costs_of
 
 _BY_CHOICE = ("tool_use", "end_turn", "pause_turn")
 _DELTAS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
@@ -156,12 +157,10 @@ class Answer:
             return None
         return arguments if isinstance(arguments, dict) else None
 
-    def new_costs(self) -> list[Json]:
-        """Events for what has been used since the last time that this was asked."""
+    def new_costs(self) -> Iterator[Json] | None:
+        """Events for what has been used since the last time that this was asked. They are made when read."""
         usage, counted = self._usage, self._counted
         if usage is counted:
-            return []
+            return None
         self._counted = usage
-        # The count of output tokens comes with the stop reason.
-        partial = not self.stopped or has_other_charges(usage, self.blocks)
-        return list(costs_of(usage, counted, self._model, partial=partial))
+        return costs_of(usage, counted, self._model, self.blocks, stopped=self.stopped)

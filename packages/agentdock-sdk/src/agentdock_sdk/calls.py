@@ -138,7 +138,8 @@ class Call:
     def _count(self) -> None:
         """Also called early, from any thread, if the session ends while the stream is open."""
         with self._counting:
-            self._report_now(self._answer.new_costs, essential=True)
+            if costs := self._answer.new_costs():
+                self._record.report(lambda: costs, self._secrets, essential=True)
 
     def _report_now(self, make: Callable[[], Iterable[Json]], *, essential: bool = False) -> None:
         """For events that are made from what may yet change."""

@@ -17,8 +17,12 @@ _KNOWN_REQUESTS = ("web_search_requests", "web_fetch_requests")
 """Searches are counted, and fetches are free."""
 
 
-def costs_of(usage: Json, counted: Json, model: str, *, partial: bool) -> Iterator[Json]:
+def costs_of(
+    usage: Json, counted: Json, model: str, blocks: Iterable[Json], *, stopped: bool
+) -> Iterator[Json]:
     """An event for each model, with what `usage` has beyond `counted`, an earlier state of it."""
+    # The count of output tokens comes with the stop reason.
+    partial = not stopped or _has_other_charges(usage, blocks)
     terms = {ours: str(usage[theirs]) for ours, theirs in _TERMS.items() if usage.get(theirs)}
     earlier = _iterations(counted, model)
     for name, iterations in _iterations(usage, model).items():
@@ -35,7 +39,7 @@ def unknown_cost(model: str) -> Json:
     return {"type": "cost_recorded", "model": model, **_figures(Counter()), "partial": True}
 
 
-def has_other_charges(usage: Json, blocks: Iterable[Json]) -> bool:
+def _has_other_charges(usage: Json, blocks: Iterable[Json]) -> bool:
     """Whether a tool ran at Anthropic whose charge isn't in the usage. Code execution is billed by time."""
     requests = usage.get("server_tool_use") or {}
     return any(count for name, count in requests.items() if name not in _KNOWN_REQUESTS) or any(

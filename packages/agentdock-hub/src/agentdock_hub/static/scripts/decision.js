@@ -5,6 +5,12 @@ import { h, icon } from "./dom.js";
 /** Approve and "Next change" replace each other, so a double click on one ends on the other. */
 export const single = (action) => (event) => event.detail < 2 && action();
 
+const REASON = "agentdock-reason-";
+
+export function forgetReasons() {
+  for (const key of Object.keys(sessionStorage)) if (key.startsWith(REASON)) sessionStorage.removeItem(key);
+}
+
 export class DecisionForm {
   #key;
   #reason;
@@ -14,7 +20,7 @@ export class DecisionForm {
 
   constructor(ref, decide) {
     // Kept for the tab, so that it is still there after another change, a reload or a new sign-in.
-    this.#key = `agentdock-reason-${ref}`;
+    this.#key = REASON + ref;
     this.#reason = h("input", {
       value: sessionStorage.getItem(this.#key),
       maxlength: 2000,

@@ -1,6 +1,7 @@
 // What surrounds every page: navigation, the reviewer, and news of trouble.
 
 import { post } from "./api.js";
+import { forgetReasons } from "./decision.js";
 import { fill, h, icon, painter } from "./dom.js";
 import { setClock } from "./format.js";
 import { showShortcuts } from "./keyboard.js";
@@ -44,7 +45,7 @@ export class Shell {
       h("button.quiet", { type: "button", title, "aria-label": title, onclick }, picture);
     const signOut = () =>
       post("sign-out").then(
-        () => location.reload(),
+        () => (forgetReasons(), location.reload()),
         (error) => this.fail(error),
       );
     const account = h(
