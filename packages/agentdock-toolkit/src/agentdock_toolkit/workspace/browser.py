@@ -23,8 +23,8 @@ from agentdock_contracts import Duration
 
 from .actions import NEEDS, Step, act, look
 from .chromium import Chromium
-from .gate import origin_of
 from .paths import StrPath, Workspace, check_lists, check_positive
+from .proxy import origin_of
 from .shell import Session, session_of
 
 if TYPE_CHECKING:
@@ -109,7 +109,7 @@ class Browser:
             except TimeoutError:
                 raise ToolError("The page doesn't respond. Use close.", outcome_unknown=True) from None
             except Error as error:
-                cause = visitor.tabs.gate.last_failure if visitor.tabs and "net::" in error.message else ""
+                cause = visitor.tabs.proxy.last_failure if visitor.tabs and "net::" in error.message else ""
                 message = cause or error.message[:1000]
                 raise ToolError(message, outcome_unknown=step.action in ("click", "press")) from None
 
@@ -186,7 +186,7 @@ def _record(visitor: _Visitor, ctx: ToolContext) -> dict[str, str]:
 
 
 async def _follow(tabs: "Tabs", visitor: _Visitor, ctx: ToolContext) -> None:
-    """Ask about each navigation that the gate has refused, and finish or undo it."""
+    """Ask about each navigation that the proxy has refused, and finish or undo it."""
     for _ in range(_MAX_HOPS):
         if not (detours := await tabs.failed_detours()):
             return

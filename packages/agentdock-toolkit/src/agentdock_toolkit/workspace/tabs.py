@@ -1,4 +1,4 @@
-"""One session's pages, and what the gate has kept them from."""
+"""One session's pages, and what the proxy has kept them from."""
 
 import asyncio
 from contextlib import suppress
@@ -7,7 +7,7 @@ from typing import Self
 
 from playwright.async_api import Browser, BrowserContext, Error, Frame, Page, Request, WebSocket
 
-from .gate import Gate, origin_of
+from .proxy import Proxy, origin_of
 
 MAX_PAGES = 10
 MAX_BLOCKED = 20
@@ -20,15 +20,15 @@ _MAX_POLLS = 100
 
 @dataclass(frozen=True, kw_only=True)
 class Detour:
-    """A navigation that the gate refused."""
+    """A navigation that the proxy refused."""
 
     origin: str
     request: Request
 
 
 class Tabs:
-    def __init__(self, context: BrowserContext, gate: Gate, approved: set[str]) -> None:
-        self.gate = gate
+    def __init__(self, context: BrowserContext, proxy: Proxy, approved: set[str]) -> None:
+        self.proxy = proxy
         self.detours: list[Detour] = []
         self.blocked: set[str] = set()
         """The origins of every refused request, since the model was last told."""
@@ -43,22 +43,22 @@ class Tabs:
 
     @classmethod
     async def open(cls, browser: Browser, approved: set[str], timeout: float) -> Self:
-        gate = Gate(approved)
+        proxy = Proxy(approved)
         try:
             context = await browser.new_context(
                 # By default Chromium goes to this machine directly.
-                proxy={"server": await gate.open(), "bypass": "<-loopback>"},
+                proxy={"server": await proxy.open(), "bypass": "<-loopback>"},
                 accept_downloads=False,
                 service_workers="block",
             )
         except BaseException:
-            await gate.close()
+            await proxy.close()
             raise
         context.set_default_timeout(timeout * 1000)
-        return cls(context, gate, approved)
+        return cls(context, proxy, approved)
 
     async def close(self) -> None:
-        await self.gate.close()
+        await self.proxy.close()
         with suppress(Error):
             await self._context.close()
 
@@ -111,7 +111,7 @@ class Tabs:
             await self._load(self.pages[-1].main_frame, self.pages[-1].url)
 
     async def _load(self, frame: Frame, url: str | None) -> None:
-        before, self.gate.last_failure = len(self.detours), ""
+        before, self.proxy.last_failure = len(self.detours), ""
         try:
             if url is None:
                 await frame.page.reload(wait_until="domcontentloaded")

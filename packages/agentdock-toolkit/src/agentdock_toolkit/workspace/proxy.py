@@ -36,7 +36,7 @@ def _origin(scheme: str, host: str, port: int | None) -> str:
     return f"{scheme}://{host}" + ("" if port in (None, _PORTS[scheme]) else f":{port}")
 
 
-class Gate:
+class Proxy:
     def __init__(self, approved: Container[str]) -> None:
         self._approved = approved
         self._server: asyncio.Server | None = None
