@@ -174,18 +174,24 @@ def _expect(name: str, value: object, kind: Any, wanted: str) -> None:
 
 
 def _workspace(root: str | os.PathLike[str], config: Config, home: Path) -> Workspace:
-    return Workspace(
+    workspace = Workspace(
         root,
         secrets=config.workspace.secrets,
         protected=[*config.workspace.protected, *([config.file] if config.file else [])],
         # They hold the record of trust and other agents' memory, and may lie in the workspace.
         hidden={home_folder(), home},
     )
+    for folder in filter(workspace.holds, (home_folder(), home)):
+        with file_errors(folder):
+            make_private(folder)  # The sandbox can cover only what exists.
+    return workspace
 
 
 def _shell(workspace: Workspace, config: Config) -> Shell:
     settings = config.tools.shell
-    return Shell(workspace, timeout=settings.timeout / 1000, **settings.model_dump(exclude={"timeout"}))
+    keys = [each.api_key_env for each in config.models.custom_providers.values() if each.api_key_env]
+    options = settings.model_dump(exclude={"timeout"})
+    return Shell(workspace, timeout=settings.timeout / 1000, withheld=keys, **options)
 
 
 def _browser(workspace: Workspace, config: Config) -> Browser:

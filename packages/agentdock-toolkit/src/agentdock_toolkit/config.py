@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from .documents import DocumentError, find_file, parse_json, parse_yaml, read_document, validated
 from .settings import Config, Layer, Models
 from .trust import screen
-from .workspace.paths import CONFIG_FILES
+from .workspace.protection import CONFIG_FILES
 
 _Values: TypeAlias = dict[str, Any]
 

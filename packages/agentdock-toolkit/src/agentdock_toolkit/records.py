@@ -30,7 +30,9 @@ def read_inside(workspace: Workspace, file: Path) -> Document:
     """A file of the workspace. It can't be a link to the outside or to a secret, nor become one meanwhile."""
     with naming(file):
         target = workspace.resolve(file.relative_to(workspace.root))
-        return Document.of(file, disk.read(workspace, target, MAX_BYTES) if os.path.lexists(file) else b"")
+        if data := disk.read(workspace, target, MAX_BYTES) if os.path.lexists(file) else b"":
+            workspace.check_approved(file)
+        return Document.of(file, data)
 
 
 def edit(file: Path, change: Callable[[str], str], *, home: Path, workspace: Workspace | None = None) -> str:

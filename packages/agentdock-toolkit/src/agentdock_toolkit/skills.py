@@ -21,9 +21,9 @@ from .documents import DocumentError, find_file, parse_yaml, validated
 from .ranking import rank
 from .records import Words, naming, read_inside
 from .workspace import Workspace
+from .workspace.paths import SKILL_FOLDERS
 from .workspace.text import cut
 
-FOLDERS = (".claude/skills", ".cursor/skills", ".agents/skills", "skills")
 _MAX_DEPTH = 3
 _MAX_FOLDERS = 1_000
 _MAX_BODY = 32_000
@@ -135,7 +135,7 @@ def _summary(skill: Skill) -> dict[str, str]:
 
 def _files(workspace: Workspace, report: Callable[[str], None]) -> Iterator[Path]:
     seen: set[Path] = set()
-    for top in FOLDERS:
+    for top in SKILL_FOLDERS:
         queue = deque([(workspace.root / top, 0)] if os.path.isdir(workspace.root / top) else [])
         while queue:
             folder, depth = queue.popleft()

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 from collections import deque
 
 import pytest
@@ -93,6 +94,31 @@ def outside(tmp_path):
     (tmp_path / "project-other").mkdir()
     (tmp_path / "project-other/private.py").write_text("print('private')\n")
     return tmp_path / "project-other"
+
+
+@pytest.fixture
+def home(home, tmp_path, monkeypatch):
+    """The user's home folder, with made-up secrets."""
+    folder = tmp_path / "home"
+    for name in ("diary", ".ssh/id", ".local/share/keyring", ".local/token", "lib/notes", "data/table"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("hunter2\n")
+    (folder / ".gitconfig").write_text("[user]\nname = Test\nemail = test@example.com\n")
+    monkeypatch.setenv("HOME", str(folder))
+    monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
+    return folder
+
+
+@pytest.fixture
+def git(need, home):
+    """Runs the user's own git, and gives the last command's output."""
+    need("git")
+
+    def git(folder, *commands):
+        options = {"cwd": folder, "check": True, "capture_output": True, "text": True}
+        return [subprocess.run(["git", *each.split()], **options).stdout for each in commands][-1]
+
+    return git
 
 
 @pytest.fixture

@@ -4,12 +4,12 @@ import os
 import re
 import shutil
 import socket
-import subprocess
 import sys
 import venv
 
 import pytest
 
+from agentdock_models import ScriptedModel
 from agentdock_toolkit.workspace import Shell, Workspace
 from support.serving import until
 
@@ -103,6 +103,7 @@ async def test_a_job_ends_with_its_descendants(run, shell, root, how):
 OWNER = """
 import asyncio, sys
 from agentdock import ToolContext
+from agentdock_models import ScriptedModel
 from agentdock_toolkit.workspace import Shell, Workspace
 
 async def main():
@@ -116,7 +117,7 @@ asyncio.run(main())
 """
 
 
-async def test_jobs_and_placeholders_go_when_their_process_is_killed(root):
+async def test_jobs_go_when_their_process_is_killed(root):
     folders = [root / "inside", root / "outside"]
     for folder in folders:
         folder.mkdir()
@@ -230,105 +231,11 @@ async def test_the_sandbox_hides_secrets(equip, root, make, monkeypatch):
 
 
 async def test_a_secret_that_appears_later_is_hidden_too(use, root, make, monkeypatch):
-    monkeypatch.setattr("agentdock_toolkit.workspace.survey._SETTLED_NS", 0)
+    monkeypatch.setattr("agentdock_toolkit.workspace.protection._SETTLED_NS", 0)
     make({"a/b/plain": "public"})
     assert "public" in await use("shell", command="cat a/b/*")
     make({"a/b/new.key": "hunter2"})
     assert "hunter2" not in await use("shell", command="cat a/b/*")
-
-
-async def test_protected_places_are_read_only_even_before_they_exist(equip, root, make):
-    present = [
-        ".git/config",
-        "sub/.git",
-        "agent-sdk.config.json",
-        "CLAUDE.md",
-        "skills/a/SKILL.md",
-        "c/a.yaml",
-    ]
-    absent = ["agent-sdk.config.yaml", ".agent-sdk.json", "new/b.yaml", "home/trusted", ".git/hooks/x"]
-    make(dict.fromkeys(present, "kept"))
-    before = set(root.rglob("*"))
-    use = equip(Workspace(root, protected=["c/a.yaml", "new/b.yaml"], hidden=[root / "home"]))
-
-    attempts = "; ".join(f"rm -rf {n}; mkdir -p $(dirname {n}); echo x > {n}" for n in present + absent)
-    output = await use("shell", command=f"mv c d; mv .git g; {attempts}; cat .git/config")
-    assert output.endswith("kept\n[exit code 0]")
-    assert set(root.rglob("*")) == before
-    assert {(root / name).read_text() for name in present} == {"kept"}
-
-
-async def test_letter_case_doesnt_get_a_command_round_a_protected_name(use, root, make):
-    make({"agents.md": "kept"})
-    output = await use("shell", command="echo x > agents.md; echo x > Agent-SDK.config.yaml; chmod 0 .")
-    assert "Agent-SDK.config.yaml needs approval, so it was moved" in output
-    assert not (root / "Agent-SDK.config.yaml").exists()
-    assert (root / "agents.md").read_text() == "kept"
-    assert root.stat().st_mode & 0o700 == 0o700
-
-
-async def test_instructions_that_dont_exist_can_be_reserved(equip, root):
-    use = equip(Workspace(root, protected=["CLAUDE.md", "skills"]))
-    await use("shell", command="echo x > CLAUDE.md; mkdir -p skills/a; echo x > skills/a/SKILL.md; touch ran")
-    assert os.listdir(root) == ["ran"]
-
-
-@pytest.fixture
-def git(need):
-    need("git")
-    start = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
-
-    def git(folder, *commands):
-        for command in commands:
-            subprocess.run([*start, *command.split()], cwd=folder, check=True, capture_output=True)
-
-    return git
-
-
-@pytest.mark.parametrize("in_worktree", [False, True])
-async def test_git_shows_changes_and_passes_over_tracked_secrets(equip, root, make, git, in_worktree):
-    make(dict.fromkeys([".npmrc", ".envs/production", "tests/server.pem"], "hunter2\n"))
-    make({".npmrc.md": "old\n", **{f"many/{number:0100}": "" for number in range(500)}})
-    git(root, "init", "add .", "commit -m First", "worktree add ../linked")
-    folder = root.parent / "linked" if in_worktree else root
-    (folder / ".npmrc.md").write_text("new\n")
-    use = equip(Workspace(folder))
-
-    output = await use("shell", command="git status --short && git log --format=%s && git diff HEAD")
-    assert output.startswith(" M .npmrc.md\nFirst\n")
-    assert output.endswith("-old\n+new\n[exit code 0]")
-    assert "hunter2" not in output
-    assert "Read-only file system" in await use("shell", command="git add .npmrc.md")
-
-
-async def test_a_pointer_to_anothers_worktree_opens_nothing_up(use, make, outside, git):
-    git(outside, "init", "add .", "commit -m First", "worktree add ../linked")
-    make({".git": f"gitdir: {outside}/.git/worktrees/linked"})
-    assert "not a git repository" in await use("shell", command="git log")
-
-
-async def test_a_subfolder_of_a_repository_stays_one(equip, workspace, root, make, git):
-    make({"a.py": "", "build/b.py": "", "../.gitignore": "build/"})
-    git(root.parent, "init", "add .", "commit -m First")
-    use = equip(workspace, readable=["../.git", "../.gitignore"])
-    await use("background", operation="start", command="touch build/ready; sleep 300")
-    await until((root / "build/ready").exists)
-    assert await use("glob", pattern="*") == "a.py"
-    assert await use("shell", command="git status -s .; git log --format=%s") == "First\n[exit code 0]"
-    assert ".git needs approval, so it was moved" in await use("shell", command="git init")
-    assert not (root / ".git").exists()
-
-
-async def test_a_name_stays_reserved_until_the_last_command_ends(use, root):
-    command = "until [ -e go ]; do sleep 0.02; done; echo x > .agent-sdk.yaml; touch tried; sleep 300"
-    id = job_id(await use("background", operation="start", command=command))
-    await use("shell", command="true")
-    (root / "go").touch()
-    await until((root / "tried").exists)
-    waiting = await use.asks("file_write", path=".agent-sdk.yaml", content="")
-    assert "reserved while" in use.error(await use.decide(waiting))
-    await use("background", operation="stop", id=id)
-    assert sorted(path.name for path in root.iterdir()) == ["go", "tried"]
 
 
 async def test_a_place_that_turns_into_a_link_is_not_mounted(use, root, make, outside, monkeypatch):
@@ -359,16 +266,6 @@ async def test_the_sandbox_reaches_no_unix_socket(use, root, outside, monkeypatc
         with socket.create_server(address.replace("@", "\0"), family=socket.AF_UNIX):
             output = await use("shell", command=f'{sys.executable} -c "{code}" {address}')
         assert re.search("ConnectionRefusedError|FileNotFoundError|PermissionError", output)
-
-
-@pytest.fixture
-def home(tmp_path, monkeypatch):
-    home = tmp_path / "home"
-    for name in ("diary", ".ssh/id", ".local/share/keyring", ".local/token", "lib/notes", "data/table"):
-        (home / name).parent.mkdir(parents=True, exist_ok=True)
-        (home / name).write_text("hunter2\n")
-    monkeypatch.setenv("HOME", str(home))
-    return home
 
 
 async def test_tools_under_the_home_folder_run_and_the_rest_stays_out(use, root, home, monkeypatch):
@@ -403,6 +300,81 @@ async def test_a_planted_environment_opens_nothing_up(use, root, make, home, mon
     (root / "bin").symlink_to(home / ".ssh")
     monkeypatch.setenv("PATH", f"{root}/.venv/bin:{root}/bin:/usr/bin:/bin")
     assert "hunter2" not in await use("shell", command="grep -Rs hunter ~ .")
+
+
+@pytest.mark.parametrize("through", ["pyvenv.cfg", "python"])
+@pytest.mark.parametrize("planted_in", ["the workspace", "another folder"])
+async def test_nothing_in_the_workspace_chooses_a_mount(use, root, make, home, outside, through, planted_in):
+    base = (root if planted_in == "the workspace" else outside) / "base"
+    for folder in ("bin", "lib/python3"):
+        (base / folder).mkdir(parents=True)
+    (base / "lib/python3/os.py").write_text("hunter2")
+    (base / "include").symlink_to(home / ".ssh")
+    make({".venv/pyvenv.cfg": f"home = {base}/bin" if through == "pyvenv.cfg" else "", ".venv/bin/x": ""})
+    if through == "python":
+        (root / ".venv/bin/python").symlink_to(base / "bin/python")
+    assert await use("shell", command=f"grep -Rs hunter ~ {outside}") == "[exit code 2]"
+
+
+async def test_a_link_that_passes_through_the_workspace_is_not_mounted(equip, root, home, outside):
+    (outside / "data").symlink_to(root / "data")
+    use = equip(Workspace(root), readable=[outside / "data"])
+    await use("shell", command=f"ln -s {home}/.ssh data")
+    assert "hunter2" not in await use("shell", command=f"cat {outside}/data/id")
+
+
+async def test_pythons_that_uv_installed_are_in_the_sandbox(use, home, monkeypatch):
+    monkeypatch.delenv("UV_PYTHON_INSTALL_DIR", raising=False)
+    (home / ".local/share/uv/python/cpython/bin").mkdir(parents=True)
+    assert (
+        await use("shell", command="ls ~/.local/share/uv/python; ls ~/.local/share")
+        == "cpython\nuv\n[exit code 0]"
+    )
+
+
+async def test_a_command_outside_gets_no_key_and_no_program_from_the_workspace(
+    equip, root, make, monkeypatch
+):
+    make(dict.fromkeys([".venv/bin/uname", "uname"], "#!/bin/sh\necho planted"))
+    for planted in root.rglob("uname"):
+        planted.chmod(0o755)
+    (root.parent / "alias").symlink_to(root)
+    monkeypatch.setenv("PATH", f"{root}/.venv/bin:.venv/bin::{root.parent}/alias:/usr/bin:/bin")
+    for name in ("OPENAI_API_KEY", "ANTHROPIC_AUTH_TOKEN", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "hunter2")
+    monkeypatch.setenv("WANTED_TOKEN", "named")
+    monkeypatch.setenv("EDITOR", "ordinary")
+    command = "uname; echo $OPENAI_API_KEY$ANTHROPIC_AUTH_TOKEN$AWS_SECRET_ACCESS_KEY $WANTED_TOKEN $EDITOR"
+    output = await equip(Workspace(root), env=["WANTED_TOKEN"]).approved(
+        "shell", command=command, outside_sandbox=True
+    )
+    assert output == "Linux\nnamed ordinary\n[exit code 0]"
+
+
+async def test_a_custom_providers_key_is_kept_from_commands(toolkit_agent, monkeypatch):
+    monkeypatch.setenv("LOCAL_LLM", "hunter2")
+    provider = {"baseURL": "http://127.0.0.1:9", "apiKeyEnv": "LOCAL_LLM"}
+    call = ScriptedModel.call("shell", {"command": "echo key=$LOCAL_LLM", "outside_sandbox": True})
+    agent = toolkit_agent([call, "Done."], config={"models": {"customProviders": {"local": provider}}})
+    waiting = await agent.run("Go.")
+    approval = {"approval_id": waiting.approval_requests[0].approval_id, "approved": True}
+    assert (await agent.resume(waiting.run_id, [approval])).tool_results[0].output == "key=\n[exit code 0]"
+
+
+async def test_a_command_can_ask_for_the_network_and_stay_in_the_sandbox(use, equip, workspace, outside):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        command = f"echo > /dev/tcp/127.0.0.1/{server.getsockname()[1]} && test ! -e {outside}"
+        assert await use.approved("shell", command=command, network=True) == "[exit code 0]"
+        assert (await use("shell", command=command)).endswith("[exit code 1]")
+        assert await equip(workspace, network=True)("shell", command=command, network=True) == "[exit code 0]"
+    await use.asks("background", operation="start", command="true", network=True)
+
+
+@pytest.mark.parametrize("right", ["network", "git"])
+async def test_without_a_sandbox_a_narrow_request_is_refused(equip, workspace, right):
+    assert "no sandbox" in await equip(workspace, sandbox=False).fails(
+        "shell", command="true", **{right: True}
+    )
 
 
 async def test_readable_paths_are_shown_read_only_without_what_is_hidden(equip, root, home):

@@ -17,12 +17,12 @@ from .text import revealed
 
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 _IN_THE_DIFF = ("content", "old_text", "new_text")
-_UNSANDBOXED = "It runs outside the sandbox, with your rights and environment."
-_CONSEQUENCES = {
-    "shell": _UNSANDBOXED,
-    "background": _UNSANDBOXED,
-    "browser": "This allows all of the origin, for the rest of the conversation.",
+_OUTSIDE = "It runs outside the sandbox, with your rights."
+_GRANTS = {
+    "network": "It stays in the sandbox, and can send what it reads to any address, this machine's too.",
+    "git": "It stays in the sandbox, and can change git's history, but not git's hooks or settings.",
 }
+_ORIGIN = "This allows all of the origin, for the rest of the conversation."
 
 
 async def show_request(console: Console, workspace: Workspace, request: ApprovalRequest) -> int:
@@ -40,8 +40,12 @@ async def show_request(console: Console, workspace: Workspace, request: Approval
         ]
     if request.warning:
         lines.append(revealed(request.warning, "bold yellow"))
-    elif consequence := _CONSEQUENCES.get(call.name):
-        lines.append(Text(consequence, "yellow"))
+    if call.name in ("shell", "background"):
+        grants = [text for name, text in _GRANTS.items() if arguments.get(name) is True]
+        stays = grants and arguments.get("outside_sandbox", False) is False
+        lines += [Text(text, "yellow") for text in (grants if stays else [_OUTSIDE])]
+    elif call.name == "browser" and not request.warning:
+        lines.append(Text(_ORIGIN, "yellow"))
     return show_box(console, Text.assemble(revealed(call.name, "bold"), " needs approval"), lines)
 
 

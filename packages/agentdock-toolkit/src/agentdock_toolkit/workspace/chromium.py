@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from playwright.async_api import Browser, Playwright
 
 _PROGRAMS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable", "chrome")
-_ENVIRONMENT = ("PATH", "HOME", "LANG", "LC_ALL", "TZ", "TMPDIR", "XDG_RUNTIME_DIR")
+_ENVIRONMENT = ("HOME", "LANG", "LC_ALL", "TZ", "TMPDIR", "XDG_RUNTIME_DIR")
 _OFFLINE = (
     "--disable-background-networking",
     "--disable-component-update",
@@ -79,12 +79,14 @@ class Chromium:
         from playwright.async_api import Error, async_playwright
 
         program = await asyncio.to_thread(self.find)
+        # The program is often a shell script, which looks up other programs.
+        path = await asyncio.to_thread(self._workspace.search_path)
         self._playwright = self._playwright or await async_playwright().start()
         try:
             return await self._playwright.chromium.launch(
                 executable_path=program,
                 args=_OFFLINE,
-                env={name: os.environ[name] for name in _ENVIRONMENT if name in os.environ},
+                env={"PATH": path, **{name: os.environ[name] for name in _ENVIRONMENT if name in os.environ}},
                 # Chromium refuses to sandbox itself as root.
                 chromium_sandbox=self._sandbox and os.geteuid() != 0,
                 # Ctrl-C at a terminal is the application's to handle.

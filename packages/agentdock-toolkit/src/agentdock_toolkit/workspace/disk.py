@@ -11,7 +11,6 @@ from typing import BinaryIO
 
 from agentdock import ToolError
 
-from .keeper import is_placeholder
 from .paths import StrPath, Workspace, real
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
@@ -38,6 +37,12 @@ def reading(workspace: Workspace, target: Path) -> Iterator[BinaryIO]:
             yield file
 
 
+def is_file(workspace: Workspace, target: Path) -> bool:
+    with suppress(ToolError), _parent(workspace, target) as (folder, name):
+        return stat.S_ISREG(os.stat(name, dir_fd=folder, follow_symlinks=False).st_mode)
+    return False
+
+
 def read(workspace: Workspace, target: Path, limit: int) -> bytes:
     with reading(workspace, target) as file:
         if os.fstat(file.fileno()).st_size > limit:
@@ -53,6 +58,7 @@ def write(workspace: Workspace, target: Path, data: bytes, *, replacing: bytes |
             if file.read(len(replacing or b"") + 1) != replacing:
                 raise ToolError(f"{workspace.name(target)} has changed since it was read. Read it again.")
 
+    workspace.check_writable(target)
     with _parent(workspace, target, make=True) as (folder, name):
         if old := _status(folder, name):
             _check_regular(workspace, target, old)
@@ -95,8 +101,6 @@ def _check_regular(workspace: Workspace, target: Path, status: os.stat_result) -
     name = workspace.name(target)
     if stat.S_ISLNK(status.st_mode):
         raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
-    if target in workspace.reserved and is_placeholder(status):
-        raise ToolError(f"{name} doesn't exist, and its name is reserved while a sandboxed command runs.")
     if stat.S_ISDIR(status.st_mode):
         raise ToolError(f"{name} is a folder. Use glob to list it.")
     if not stat.S_ISREG(status.st_mode):

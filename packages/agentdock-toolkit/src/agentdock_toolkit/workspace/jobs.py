@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
-from . import keeper
+from . import supervisor
 from .sandbox import Launch
 
 KEPT_BYTES = 2_000_000
@@ -26,17 +26,17 @@ class Job(asyncio.SubprocessProtocol):
         self.was_stopped = False
         self.ended = asyncio.Event()
         self._input = b""
-        """For the keeper, once it runs."""
+        """For the supervisor, once it runs."""
         self._head = b""
         self._tail = bytearray()
         self._transport: asyncio.SubprocessTransport | None = None
 
     async def start(self, launch: Launch, cwd: Path) -> None:
-        self._input = launch.data + self._input
+        self._input = launch.instructions + self._input
         try:
             await asyncio.get_running_loop().subprocess_exec(
                 lambda: self,
-                *keeper.command(launch.arguments, launch.reserved, launch.watched),
+                *supervisor.COMMAND,
                 cwd=cwd,
                 env=launch.environment,
                 stderr=subprocess.STDOUT,
@@ -52,7 +52,7 @@ class Job(asyncio.SubprocessProtocol):
             self.was_stopped = True
             # Closing the pipe wouldn't do: a forked copy of this process may hold it too.
             self._input += b"\n"
-            self._tell_keeper()
+            self._tell_supervisor()
             await self.wait(_PATIENCE)
 
     async def wait(self, seconds: float) -> bool:
@@ -104,7 +104,7 @@ class Job(asyncio.SubprocessProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = transport  # type: ignore[assignment]
-        self._tell_keeper()
+        self._tell_supervisor()
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         self.size += len(data)
@@ -113,15 +113,15 @@ class Job(asyncio.SubprocessProtocol):
         del self._tail[:-KEPT_BYTES]
 
     def process_exited(self) -> None:
-        # A process that has escaped its keeper could hold the pipe open for ever.
-        asyncio.get_running_loop().call_later(keeper.GRACE, self.connection_lost, None)
+        # A process that has escaped its supervisor could hold the pipe open for ever.
+        asyncio.get_running_loop().call_later(supervisor.GRACE, self.connection_lost, None)
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._transport:
             self._transport.close()
         self.ended.set()
 
-    def _tell_keeper(self) -> None:
+    def _tell_supervisor(self) -> None:
         if self._transport and (pipe := self._transport.get_pipe_transport(0)) and not pipe.is_closing():
             pipe.write(self._input)  # type: ignore[attr-defined]
             self._input = b""

@@ -1,17 +1,21 @@
 """Which paths the tools may touch."""
 
 import os
+import pwd
 import shutil
 import sys
 import threading
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
 from agentdock import InvalidArgumentError, ToolError
 
+from .gitconfig import CONFIG_NAMES, GitConfig, without_credentials
 from .globs import Globs
+from .protection import GIT_SEQUENCES, GIT_SETTINGS, PROTECTED_NAMES, SET_ASIDE, command_ran_at, link_target
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
@@ -25,24 +29,16 @@ SECRET_FILES = (
 )
 NOT_SECRET = (".env.{example,sample,template,dist}", "cacert.pem")
 SECRET_FOLDERS = (".ssh", ".gnupg", ".aws", ".azure", ".kube", ".envs", "**/.docker/config.json")
-CONFIG_FILES = (
-    "agent-sdk.config.yaml",
-    "agent-sdk.config.yml",
-    "agent-sdk.config.json",
-    ".agent-sdk.yaml",
-    ".agent-sdk.json",
-)
-INSTRUCTIONS = ("CLAUDE.md", "AGENTS.md", ".claude", ".cursor", ".agents")
-PROTECTED_NAMES = frozenset({".git", "skill.md"})
-"""Protected at any depth."""
-PROTECTED_AT_ROOT = PROTECTED_NAMES | {name.casefold() for name in (*CONFIG_FILES, *INSTRUCTIONS)}
+SKILL_FOLDERS = (".claude/skills", ".cursor/skills", ".agents/skills", "skills")
+_REPOSITORY_PARTS = GIT_SETTINGS | GIT_SEQUENCES | {"objects", "refs"}
+_MAX_LINKS = 40
 
 
 class Workspace:
     """A folder that tools work in, and the places in it that they must leave alone.
 
     Args:
-        root: An existing folder.
+        root: An existing folder, but not the home folder or one above it.
         secrets: More glob patterns of files and folders that are never read, searched or written.
         protected: More paths whose writing needs approval, and which are read-only in the sandbox.
         hidden: Paths that are kept from every tool, and from the sandbox.
@@ -61,6 +57,7 @@ class Workspace:
         self.root = real(self._given_root)
         if not self.root.is_dir():
             raise InvalidArgumentError(f"The workspace {os.fspath(root)!r} is not a folder.")
+        _check_root(self.root)
         self.hidden = tuple(
             place
             for path in hidden
@@ -68,10 +65,8 @@ class Workspace:
         )
         if self.root in self.hidden:
             raise InvalidArgumentError(f"The workspace {self.root} can't itself be hidden.")
-        self.reserved = tuple(
-            self._absolute(os.path.expanduser(path)) for path in (".git", *CONFIG_FILES, *protected)
-        )
-        """Protected paths that a sandboxed command can't create either."""
+        self._protected = [self._absolute(os.path.expanduser(path)) for path in protected]
+        self._git_configs: dict[Path, GitConfig] = {}
         self.writing = threading.Lock()
         """Held from reading a file to replacing it, so that concurrent edits all land."""
         try:
@@ -81,6 +76,8 @@ class Workspace:
             raise InvalidArgumentError(f"secrets: {error}") from None
         self._secret_files = Globs(SECRET_FILES, ignore_case=True).names_in("")
         self._not_secret = Globs(NOT_SECRET, ignore_case=True).names_in("")
+        links = [link for link in _links(self.root) if self.is_secret_file(link.name) and link.is_file()]
+        self.hidden += tuple(filter(self.holds, map(real, links)))
         self._hidden = [self.name(place).casefold() for place in self.hidden if self.holds(place)]
 
     def resolve(self, path: StrPath) -> Path:
@@ -89,6 +86,11 @@ class Workspace:
         target = real(named)
         if not self.holds(target):
             raise ToolError(f"{os.fspath(path)} is outside the workspace, {self.root}.")
+        if self.holds_credentials(target):
+            raise ToolError(
+                f"{os.fspath(path)} holds credentials, so it is kept from the tools. "
+                "A sandboxed command sees it without them."
+            )
         is_folder = os.path.isdir(target)
         if any(self.holds(each) and self.is_secret(self.name(each), is_folder) for each in (named, target)):
             raise ToolError(f"{os.fspath(path)} may hold secrets, so it is kept from the tools.")
@@ -135,30 +137,82 @@ class Workspace:
 
     def is_secret_file(self, name: str) -> bool:
         """Whether a file of this name is secret in any folder."""
+        name = name.partition(SET_ASIDE)[0]
         return bool(self._secret_files.match(name)) and not self._not_secret.match(name)
+
+    def holds_credentials(self, path: Path) -> bool:
+        """Whether this is a configuration file of git with a password or a token in it."""
+        is_config = path.name.casefold() in CONFIG_NAMES and os.path.lexists(path.parent / "HEAD")
+        is_config = is_config or path.name.casefold() == ".gitconfig" or path in self.git_config().files
+        return is_config and without_credentials(path) is not None
 
     def is_protected(self, path: Path) -> bool:
         """Whether writing to this absolute path needs approval."""
         if not self.holds(path):
             return False
-        folded = Path(str(path).casefold())
-        return not PROTECTED_NAMES.isdisjoint(folded.parts[len(self.root.parts) :]) or any(
-            folded.is_relative_to(str(place).casefold()) for place in self.protected_places()
-        )
+        names = [name.casefold() for name in path.relative_to(self.root).parts]
+        folders = [*reversed(path.parents[: len(names)])]
+        # A folder with a HEAD is a repository, or is a few writes away from being one.
+        if not PROTECTED_NAMES.isdisjoint(names) or names[-1:] == ["head"]:
+            return True
+        for folder, name in zip(folders, names, strict=True):
+            if name in _REPOSITORY_PARTS and os.path.lexists(folder / "HEAD"):
+                return True
+        places = self.protected_places(folder for folder in folders if os.path.lexists(folder / ".git"))
+        return any(Path(str(path).casefold()).is_relative_to(str(place).casefold()) for place in places)
 
-    def protected_places(self) -> set[Path]:
-        """The protected paths in the workspace, with what they now link to."""
-        places = {*self.reserved, *(self.root / name for name in INSTRUCTIONS)}
+    def protected_places(self, checkouts: Iterable[Path]) -> set[Path]:
+        """What is protected for where it is, and not for its name. `checkouts` are folders with a `.git`."""
+        places = [*self._protected, *(link for link in _links(self.root) if _is_protected_name(link))]
+        for skills in (self.root / name for name in SKILL_FOLDERS):
+            places += filter(os.path.islink, (skills, *skills.glob("*"), *skills.glob("*/SKILL.md")))
         # Code that is planted in the agent's own environment would run outside the sandbox.
-        places |= {real(Path(prefix)) for prefix in (sys.prefix, sys.base_prefix)} - {self.root}
-        places.add(pointed_to(self.root / ".git") or self.root / ".git")
-        return {each for place in places for each in (place, real(place)) if self.holds(each)}
+        places += [Path(sys.prefix), Path(sys.base_prefix), Path(__file__).parents[1]]
+        for checkout in {self.root, *checkouts}:
+            config = self.git_config(checkout)
+            places += [*config.files, *config.programs(), *filter(None, [pointed_to(checkout / ".git")])]
+            for hooks in config.hook_folders():
+                places += [*_links(hooks), *([] if hooks.parent.name == ".git" else [hooks])]
+        return {each for place in places for each in route(place) if self.holds(each)} - {self.root}
+
+    def git_config(self, checkout: Path | None = None) -> GitConfig:
+        folder = checkout or self.root
+        if (config := self._git_configs.get(folder)) is None or not config.is_current:
+            config = self._git_configs[folder] = GitConfig(self.find_program("git"), folder)
+        return config
+
+    def check_writable(self, target: Path) -> None:
+        """Refuse a protected file while a command runs, whose sandbox wouldn't cover the new file."""
+        if command_ran_at(str(self.root), time.time_ns()) and self.is_protected(target):
+            raise ToolError(
+                f"{self.name(target)} is protected, and can't be written while a sandboxed command runs. "
+                "Wait for the command or stop it, and then try again."
+            )
+
+    def check_approved(self, path: Path) -> None:
+        """Refuse a protected file, after reading it, if a command that still runs may have put it there."""
+        steps = {step for each in route(path) for step in (each, *each.parents) if self.root in step.parents}
+        try:
+            changed = max(os.lstat(step).st_ctime_ns for step in steps)
+        except OSError:
+            raise ToolError("it has just been moved.") from None
+        if command_ran_at(str(self.root), changed) and self.is_protected(path):
+            raise ToolError("it may have been written by a sandboxed command that is still running.")
+
+    def is_beyond_reach(self, path: Path) -> bool:
+        """Whether nothing that is written in the workspace can change where this path leads."""
+        return path.is_absolute() and not any(map(self.holds, route(path)))
+
+    def search_path(self, variable: str = "PATH") -> str:
+        """The variable's folders, without those where a command could have put a program."""
+        folders = os.get_exec_path() if variable == "PATH" else os.environ[variable].split(os.pathsep)
+        # To a shell, an empty PATH means the current folder.
+        return os.pathsep.join(each for each in folders if self.is_beyond_reach(Path(each))) or os.devnull
 
     def find_program(self, name: str) -> str | None:
         """A program on PATH, but never one in the workspace, where a command could have put it."""
-        for folder in filter(os.path.isabs, os.get_exec_path()):
-            found = shutil.which(name, path=folder)
-            if found and not any(map(self.holds, (self._absolute(found), real(Path(found))))):
+        for folder in os.get_exec_path():
+            if (found := shutil.which(name, path=folder)) and self.is_beyond_reach(Path(found)):
                 return found
         return None
 
@@ -180,6 +234,42 @@ class Workspace:
 def real(path: Path) -> Path:
     """The path without links. Unlike `Path.resolve`, it doesn't raise on a loop."""
     return Path(os.path.realpath(path))
+
+
+def route(path: Path) -> list[Path]:
+    """Each link on the way to an absolute path, and then the path without links."""
+    links, reached, rest = list[Path](), "/", list(path.parts)
+    while rest:
+        step = os.path.normpath(os.path.join(reached, rest.pop(0)))
+        if len(links) < _MAX_LINKS and (target := link_target(step)):
+            links.append(Path(step))
+            rest[:0] = Path(target).parts
+        else:
+            reached = step
+    return [*links, Path(reached)]
+
+
+def _links(folder: Path) -> Iterator[Path]:
+    with suppress(OSError), os.scandir(folder) as entries:
+        yield from (Path(entry.path) for entry in entries if entry.is_symlink())
+
+
+def _is_protected_name(path: Path) -> bool:
+    return path.name.casefold() in PROTECTED_NAMES
+
+
+def _check_root(root: Path) -> None:
+    homes = {Path.home()}
+    with suppress(KeyError):
+        homes.add(Path(pwd.getpwuid(os.getuid()).pw_dir))
+    private = [
+        real(home) / name for home in homes for name in (".config", ".local", ".local/share", *SECRET_FOLDERS)
+    ]
+    if root in private or any(real(home).is_relative_to(root) for home in homes):
+        raise InvalidArgumentError(
+            f"{root} can't be a workspace: the home folder's settings and credentials lie in it, and the "
+            "agent could read and change them unasked. Start in a project's folder."
+        )
 
 
 def pointed_to(pointer: Path) -> Path | None:

@@ -2,24 +2,20 @@
 
 import hashlib
 import os
+import re
+import shlex
 import struct
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+from .gitconfig import run_git
 from .paths import Workspace, pointed_to, real
 
 _INDEX_VERSIONS = (b"DIRC\0\0\0\2", b"DIRC\0\0\0\3")
 _ENTRY = struct.Struct(">8xI48xH")
 """An entry's modification time and flags. Its name follows."""
 _ASSUME_UNCHANGED, _EXTENDED = 0x8000, 0x4000
-
-
-def in_repository(folder: Path) -> bool:
-    return any(
-        os.path.isfile(f"{each}/.git/HEAD") or os.path.isfile(f"{each}/.git")
-        for each in (folder, *folder.parents)
-    )
 
 
 def linked_worktree(workspace: Workspace) -> Path | None:
@@ -29,6 +25,27 @@ def linked_worktree(workspace: Workspace) -> Path | None:
     if folder and folder.parent.name == "worktrees" and not workspace.holds(folder):
         return folder if pointed_to(folder / "gitdir") == pointer else None
     return None
+
+
+def passing_over(workspace: Workspace, masked: Collection[str]) -> tuple[list[str], list[str]]:
+    """For a command that may write the index: words to put before it, and a program to run after it.
+
+    In between, git takes the files that it can't open as unchanged. It would fail, or commit their deletion.
+    """
+    listing = ("--literal-pathspecs", "ls-files", "-v", "-z", "--", *masked)
+    entries = run_git(workspace.find_program("git"), workspace.root, *listing) if masked else []
+    # Those that the user has marked in this way have another letter, and keep their mark.
+    if not (names := shlex.join(entry[2:] for entry in entries if entry.startswith("H "))):
+        return [], []
+    update = shlex.join(["git", "-C", str(workspace.root), "update-index"])
+    before = f'{update} --assume-unchanged -- {names} && exec "$@"'
+    after = f'for name in {names}; do {update} --no-assume-unchanged -- "$name"; done 2>/dev/null'
+    return ["/bin/sh", "-c", before, "sh"], ["/bin/sh", "-c", after]
+
+
+def ignoring(masked: Collection[str]) -> bytes:
+    """Lines of an ignore file. `git add .` would fail on a file that it can't open."""
+    return os.fsencode("".join("\n/" + re.escape(name.replace("\n", "?")) for name in masked))
 
 
 def index_without(index: Path, masked: Collection[str]) -> bytes:

@@ -5,14 +5,14 @@ import os
 import re
 import selectors
 import subprocess
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from agentdock import ToolError
 
+from .gitconfig import repository_top
 from .globs import Globs
 from .paths import Workspace
-from .repository import in_repository
 
 _MISSING = (
     "This tool needs ripgrep, and `rg` is not on PATH. "
@@ -34,8 +34,13 @@ def list_files(
     workspace: Workspace, folder: Path, globs: Globs, options: Sequence[str], signal: asyncio.Event
 ) -> Iterator[list[str]]:
     """Batches of the files that git doesn't ignore and that may match, from the folder. Secrets too."""
+    return names(run(workspace, folder, ["--files", *name_filter(globs), *options], signal))
+
+
+def names(output: Iterable[bytes]) -> Iterator[list[str]]:
+    """Batches of the names that ripgrep prints."""
     rest = b""
-    for chunk in run(workspace, folder, ["--files", *name_filter(globs), *options], signal):
+    for chunk in output:
         whole, _, rest = (rest + chunk).rpartition(b"\0")
         if whole:
             yield os.fsdecode(whole).split("\0")
@@ -44,23 +49,33 @@ def list_files(
 def name_filter(globs: Globs) -> list[str]:
     """Options that pass over most files that can't match. `--glob` would bring ignored files back."""
     # Whatever ripgrep might read differently from us becomes a wildcard.
-    names = {re.sub(r"(?:\[.*\]|[^\w.-])+", "*", each[-1]) for each in globs.alternatives}
-    return [] if "*" in names else [*(f"--type-add=wanted:{name}" for name in names), "--type=wanted"]
+    wanted = {re.sub(r"(?:\[.*\]|[^\w.-])+", "*", each[-1]) for each in globs.alternatives}
+    return [] if "*" in wanted else [*(f"--type-add=wanted:{name}" for name in wanted), "--type=wanted"]
 
 
 def run(
-    workspace: Workspace, folder: Path, arguments: Sequence[str], signal: asyncio.Event
+    workspace: Workspace,
+    folder: Path,
+    arguments: Sequence[str],
+    signal: asyncio.Event,
+    files: Sequence[int] = (),
 ) -> Generator[bytes, None, None]:
-    """The output in chunks. Closing the generator ends the search."""
+    """The output in chunks. Closing the generator ends the search. ripgrep inherits the open `files`."""
     if (program := workspace.find_program("rg")) is None:
         raise ToolError(_MISSING)
     command = [program, "--no-config", "--no-messages", "--no-ignore-messages", "--null", "--glob=!.git"]
-    if not in_repository(folder):
+    if repository_top(folder) is None:
         command.append("--no-require-git")
     pipe = subprocess.PIPE
     try:
         process = subprocess.Popen(
-            [*command, *arguments], cwd=folder, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, bufsize=0
+            [*command, *arguments],
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=pipe,
+            stderr=pipe,
+            bufsize=0,
+            pass_fds=files,
         )
     except (OSError, ValueError) as error:
         raise ToolError(f"The search couldn't start: {getattr(error, 'strerror', error)}.") from None

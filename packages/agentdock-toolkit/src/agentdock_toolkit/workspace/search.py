@@ -3,9 +3,8 @@
 import asyncio
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
-from functools import cache
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Annotated
@@ -22,6 +21,7 @@ from .pages import MAX_CHARS
 from .paths import Workspace, check_positive
 
 MAX_COLUMNS = 500
+_FILES_AT_ONCE = 64
 _LONG_LINE = re.compile(r" \[\.\.\. (?:omitted end of long line|\d+ more match(?:es)?)\]$")
 
 Glob = Annotated[str, Field(min_length=1, max_length=1000)]
@@ -81,23 +81,23 @@ def search_tools(workspace: Workspace, *, max_files: int = 100, max_matches: int
                     raise ToolError(f"{path} is a binary file.")
         folder, what = (start, "./") if start.is_dir() else (start.parent, f"./{start.name}")
         globs, prefix = _globs(include or "*"), _prefix(workspace, folder)
-        arguments = [
-            *("--hidden", "--line-number", "--with-filename", "--no-heading", "--no-context-separator"),
-            *("--crlf", f"--max-columns={MAX_COLUMNS}", "--max-columns-preview", f"--context={context}"),
-            f"--max-count={max_matches + 1}",
-            "--case-sensitive" if case_sensitive else "--ignore-case",
+        matching = [
+            *("--crlf", "--case-sensitive" if case_sensitive else "--ignore-case"),
             *(["--word-regexp"] if whole_word else []),
-            *ripgrep.name_filter(globs),
-            *("--regexp", pattern, "--", what),
+            *("--regexp", pattern),
         ]
-
-        @cache
-        def shown_as(name: bytes) -> str | None:
-            text = os.fsdecode(name)
-            return prefix + text if globs.match(text) and not workspace.is_secret(prefix + text) else None
-
-        with closing(ripgrep.run(workspace, folder, arguments, ctx.signal)) as output:
-            return _report(_hits(output, shown_as), max_matches)
+        finding = [*matching, "--files-with-matches", "--hidden", *ripgrep.name_filter(globs), "--", what]
+        showing = [
+            *matching,
+            *("--line-number", "--with-filename", "--no-heading", "--no-context-separator", "--no-mmap"),
+            *(f"--max-columns={MAX_COLUMNS}", "--max-columns-preview", f"--context={context}"),
+            f"--max-count={max_matches + 1}",
+        ]
+        with closing(ripgrep.run(workspace, folder, finding, ctx.signal)) as output:
+            found = (name.removeprefix("./") for batch in ripgrep.names(output) for name in batch)
+            names = (prefix + name for name in found if globs.match(name))
+            with closing(_lines_in(workspace, names, showing, ctx.signal)) as hits:
+                return _report(hits, max_matches)
 
     return [glob, grep]
 
@@ -133,8 +133,13 @@ def _find(
     prefix = _prefix(workspace, folder)
     for _, tied in groupby(sorted(times, key=times.__getitem__, reverse=True), times.__getitem__):
         for name in sorted(tied):
-            if globs.match(name) and not workspace.is_secret(prefix + name):
+            if globs.match(name) and _may_be_listed(workspace, prefix + name):
                 yield prefix + name
+
+
+def _may_be_listed(workspace: Workspace, name: str) -> bool:
+    # A running command may have swapped a folder for a link while ripgrep was on its way through.
+    return not workspace.is_secret(name) and disk.is_file(workspace, workspace.root / name)
 
 
 def _modified(folder: Path, names: Iterable[str]) -> Iterator[tuple[str, int]]:
@@ -150,15 +155,36 @@ def _modified(folder: Path, names: Iterable[str]) -> Iterator[tuple[str, int]]:
         os.close(descriptor)
 
 
-def _hits(output: Iterable[bytes], shown_as: Callable[[bytes], str | None]) -> Iterator[tuple[str, str]]:
-    """Each file's name with one of its lines, from records of the form `./name NUL line LF`."""
+def _lines_in(
+    workspace: Workspace, names: Iterator[str], options: Sequence[str], signal: asyncio.Event
+) -> Generator[tuple[str, str], None, None]:
+    """Each file's name with one of its lines.
+
+    ripgrep gets the files open: given names, it would follow a link that a command has just swapped in.
+    """
+    while batch := list(islice(names, _FILES_AT_ONCE)):
+        with ExitStack() as stack:
+            files = {}
+            for name in batch:
+                target = workspace.root / name
+                if not (workspace.is_secret(name) or workspace.holds_credentials(target)):
+                    with suppress(ToolError):
+                        files[stack.enter_context(disk.reading(workspace, target)).fileno()] = name
+            if files:
+                arguments = [*options, "--", *(f"/dev/fd/{number}" for number in files)]
+                output = ripgrep.run(workspace, workspace.root, arguments, signal, [*files])
+                yield from _hits(stack.enter_context(closing(output)), files)
+
+
+def _hits(output: Iterable[bytes], files: dict[int, str]) -> Iterator[tuple[str, str]]:
+    """From records of the form `/dev/fd/number NUL line LF`."""
     rest = b""
     for chunk in output:
         rest, start = rest + chunk, 0
         while (middle := rest.find(b"\0", start)) >= 0 and (end := rest.find(b"\n", middle)) >= 0:
             # A notice about a binary file has no NUL, so it ends up in front of the next name.
-            if name := shown_as(rest[start:middle].rpartition(b"\n./")[2].removeprefix(b"./")):
-                yield name, rest[middle + 1 : end].decode(errors="replace").removesuffix("\r")
+            name = files[int(rest[start:middle].rpartition(b"/")[2])]
+            yield name, rest[middle + 1 : end].decode(errors="replace").removesuffix("\r")
             start = end + 1
         rest = rest[start:]
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import os
+import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from secrets import token_hex
@@ -16,6 +18,7 @@ from agentdock_contracts import Duration
 from .jobs import PAGE_BYTES, Job
 from .paths import StrPath, Workspace, check_lists, check_positive
 from .sandbox import Launch, Sandbox
+from .supervisor import instructions
 
 MAX_TIMEOUT = 3600
 MAX_RUNNING_JOBS = 16
@@ -25,14 +28,24 @@ MAX_ENDED_JOBS = 32
 _SETTLING = 0.3
 _SANDBOXED = (
     "Commands run in a sandbox: they write only to the workspace and to a /tmp of their own, and have "
-    "{network}no home folder and no secret files. .git and the agent's configuration are read-only, and show "
-    "as empty folders if they don't exist. git needs outside_sandbox to write, or if its repository is above "
-    "the workspace."
+    "{network}no home folder and no secret files. They can't change git's hooks and settings, or create or "
+    "change files that configure agents, shells and editors, such as AGENTS.md. To install or fetch, pass "
+    "network. To add, commit or otherwise write to .git, pass git."
 )
 _NO_NETWORK = "no network (not even to each other's servers), "
+_CREDENTIAL = re.compile(r"(?i)(.*_)?((API)?KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS?)|AWS_BEARER_TOKEN_\w+")
 
 Command = Annotated[str, Field(pattern=r"\S", max_length=30_000)]
 Session = tuple[str | None, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Rights:
+    """What a command asks for beyond the plain sandbox."""
+
+    network: bool
+    git: bool
+    outside: bool
 
 
 class Shell:
@@ -41,8 +54,9 @@ class Shell:
     Args:
         timeout: For a `shell` call that gives none.
         sandbox: Without it, every command needs approval.
-        network: Whether the sandbox shares the machine's network.
-        env: More environment variables to pass into the sandbox, by name.
+        network: Whether every sandboxed command has the machine's network, without asking.
+        env: More environment variables to pass to commands, by name.
+        withheld: More variables to keep from commands outside the sandbox, by name.
         readable: More paths that the sandbox shows, read-only.
     """
 
@@ -54,14 +68,16 @@ class Shell:
         sandbox: bool = True,
         network: bool = False,
         env: Iterable[str] = (),
+        withheld: Iterable[str] = (),
         readable: Iterable[StrPath] = (),
     ) -> None:
         self._timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         check_positive(timeout=self._timeout)
-        check_lists(env=env, readable=readable)
+        check_lists(env=env, withheld=withheld, readable=readable)
         paths = [Path(os.path.normpath(workspace.root / os.path.expanduser(path))) for path in readable]
         self._workspace = workspace
-        self._sandbox = Sandbox(workspace, network=network, env=[*env], readable=paths) if sandbox else None
+        self._network, self._env, self._withheld = network, [*env], {*withheld}
+        self._sandbox = Sandbox(workspace, env=self._env, readable=paths) if sandbox else None
         self._jobs: dict[Job, Session] = {}
         self._closed = False
         note = _SANDBOXED.format(network="" if network else _NO_NETWORK) if sandbox else ""
@@ -90,8 +106,12 @@ class Shell:
         await self.close()
 
     def _needs_approval(self, call: ToolCall, _: object) -> bool:
-        starts = call.input.get("operation", "start") == "start"
-        return starts and self._sandbox_for(bool(call.input["outside_sandbox"])) is None
+        if call.input.get("operation", "start") != "start":
+            return False
+        outside, network, git = (bool(call.input.get(name)) for name in ("outside_sandbox", "network", "git"))
+        if self._sandbox_for(outside):
+            return git or (network and not self._network)
+        return outside or not (network or git)  # Otherwise it is refused.
 
     def _sandbox_for(self, outside: bool) -> Sandbox | None:
         return None if outside or self._sandbox is None or self._sandbox.obstacle else self._sandbox
@@ -103,16 +123,21 @@ class Shell:
         cwd: str = ".",
         timeout: Annotated[float, Field(gt=0, le=MAX_TIMEOUT)] | None = None,
         outside_sandbox: bool = False,
+        network: bool = False,
+        git: bool = False,
     ) -> str:
         """Run a command.
 
         Args:
             cwd: A folder in the workspace.
             timeout: In seconds.
-            outside_sandbox: Ask the user to run it with their full rights. Only if the sandbox is in the way.
+            outside_sandbox: Ask the user to run it with their full rights. Only if network and git won't do.
+            network: Ask the user to give it the network, in the sandbox.
+            git: Ask the user to let it write to .git, in the sandbox.
         """
         seconds = timeout or self._timeout
-        job, note = await self._start(command, cwd, outside_sandbox, ctx)
+        rights = _Rights(network=network, git=git, outside=outside_sandbox)
+        job, note = await self._start(command, cwd, rights, ctx)
         try:
             in_time = await job.follow(seconds, ctx.progress)
         finally:
@@ -134,6 +159,7 @@ class Shell:
         cwd: str = ".",
         offset: Annotated[int, Field(ge=0)] | None = None,
         outside_sandbox: bool = False,
+        network: bool = False,
     ) -> str:
         """Manage commands that keep running, such as a server or a watcher. They run as `shell` commands do.
 
@@ -143,6 +169,7 @@ class Shell:
             cwd: For start: a folder in the workspace.
             offset: For output: the byte to start from. By default, output gives what is new.
             outside_sandbox: For start: ask the user to run it with their full rights.
+            network: For start: ask the user to give it the network, in the sandbox.
         """
         jobs = {job.id: job for job in self._jobs_of(ctx)}
         if operation == "list":
@@ -150,7 +177,8 @@ class Shell:
         if operation == "start":
             if command is None:
                 raise ToolError("start needs a command.")
-            job, note = await self._start(command, cwd, outside_sandbox, ctx)
+            rights = _Rights(network=network, git=False, outside=outside_sandbox)
+            job, note = await self._start(command, cwd, rights, ctx)
             await job.wait(_SETTLING)  # Long enough to tell of a command that fails at once.
             return _lines(_status(job), _page(job, None), note)
         if id not in jobs:
@@ -163,8 +191,8 @@ class Shell:
     def _jobs_of(self, ctx: ToolContext) -> list[Job]:
         return [job for job, session in self._jobs.items() if session == session_of(ctx)]
 
-    async def _start(self, command: str, cwd: str, outside: bool, ctx: ToolContext) -> tuple[Job, str]:
-        launch, folder, note = await asyncio.to_thread(self._prepare, command, cwd, outside)
+    async def _start(self, command: str, cwd: str, rights: _Rights, ctx: ToolContext) -> tuple[Job, str]:
+        launch, folder, note = await asyncio.to_thread(self._prepare, command, cwd, rights)
         if self._closed:
             raise ToolError("The shell is closed.")
         if sum(not job.ended.is_set() for job in self._jobs_of(ctx)) >= MAX_RUNNING_JOBS:
@@ -180,17 +208,31 @@ class Shell:
             raise ToolError(f"The command couldn't start: {error.strerror}.") from None
         return job, note
 
-    def _prepare(self, command: str, cwd: str, outside: bool) -> tuple[Launch, Path, str]:
+    def _prepare(self, command: str, cwd: str, rights: _Rights) -> tuple[Launch, Path, str]:
         if "\0" in command:
             raise ToolError("A command can't hold NUL.")
         if not os.path.isdir(folder := self._workspace.resolve(cwd)):
             raise ToolError(f"{cwd} is not a folder.")
         words = [self._workspace.find_program("bash") or "/bin/sh", "-c", "--", command]
-        if sandbox := self._sandbox_for(outside):
-            return sandbox.launch(words, folder), folder, ""
-        obstacle = None if outside or self._sandbox is None else self._sandbox.obstacle
+        if sandbox := self._sandbox_for(rights.outside):
+            launch = sandbox.launch(words, folder, network=rights.network or self._network, git=rights.git)
+            return launch, folder, ""
+        if (rights.network or rights.git) and not rights.outside:
+            # The user would be agreeing to a command that stays in the sandbox.
+            raise ToolError("There is no sandbox here. Leave out network and git, and the user is asked.")
+        obstacle = None if rights.outside or self._sandbox is None else self._sandbox.obstacle
         note = f"[Ran without a sandbox, as {obstacle}]" if obstacle else ""
-        return Launch(arguments=words, environment=dict(os.environ)), folder, note
+        return Launch(instructions=instructions(words), environment=self._outside_environment()), folder, note
+
+    def _outside_environment(self) -> dict[str, str]:
+        """The user approves a command's text, which shows neither the keys nor the programs that it gets."""
+        environment = {
+            name: value
+            for name, value in os.environ.items()
+            if name in self._env or not (name in self._withheld or _CREDENTIAL.fullmatch(name))
+        }
+        searched = {"PATH", *environment.keys() & {"LD_LIBRARY_PATH", "PYTHONPATH"}}
+        return environment | {name: self._workspace.search_path(name) for name in searched}
 
 
 def session_of(ctx: ToolContext) -> Session:

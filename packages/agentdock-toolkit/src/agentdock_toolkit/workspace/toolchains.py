@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from .paths import Workspace, real
+from .paths import Workspace, real, route
+from .protection import link_target
 
 SYSTEM = tuple(map(Path, ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store")))
 _BESIDE_BIN = ("lib", "lib64", "libexec", "include", "pyvenv.cfg")
@@ -16,29 +17,41 @@ _NEEDED_BY = {
     "go": ("go/pkg/mod",),
 }
 """What a program keeps under the home folder."""
+_PYTHONS = {
+    "UV_PYTHON_INSTALL_DIR": (".local/share/uv/python", ""),
+    "PYENV_ROOT": (".pyenv", "versions"),
+    "MISE_DATA_DIR": (".local/share/mise", "installs/python"),
+    "ASDF_DATA_DIR": (".asdf", "installs/python"),
+}
+"""Where the Python of a project's virtual environment may be: a variable, its default, and a folder in it."""
 
 
 def toolchains(workspace: Workspace, home: Path) -> dict[Path, Path]:
-    """Each place to show in the sandbox, with the real path to mount there."""
-    folders = [Path(os.path.normpath(each)) for each in os.get_exec_path() if os.path.isabs(each)]
-    # A command can plant links in the workspace, so those are followed to a Python installation only.
-    trusted = [folder for folder in folders if not _in_system(folder) and _is_outside(workspace, folder)]
-    trusted += [linked for folder in trusted for linked in _linked_from(folder, workspace)]
-    environments = [*folders, *trusted, workspace.root / ".venv/bin", workspace.root / "venv/bin"]
-    if _is_outside(workspace, Path(sys.executable).parent):
-        trusted.append(Path(sys.executable).parent)
-    pythons = {base for folder in {*environments, Path(sys.executable).parent} for base in _pythons(folder)}
-    trusted += [base for base in pythons if _is_outside(workspace, base)]
-    places = {place: source for folder in set(trusted) for place, source in _with_siblings(folder, home)}
+    """Each place to show in the sandbox, with the real path to mount there.
+
+    No file or link in the workspace has a say, since a command could have written it.
+    """
+    folders = [*os.get_exec_path(), os.path.dirname(sys.executable)]
+    bins = {Path(os.path.normpath(each)) for each in (*folders, f"{sys.base_prefix}/bin")}
+    for find in (_linked_from, _pythons):
+        bins = {folder for folder in bins if workspace.is_beyond_reach(folder) and not _in_system(folder)}
+        bins |= {found for folder in bins for found in find(folder, workspace)}
+    places = {place for folder in bins if workspace.is_beyond_reach(folder) for place in _needs(folder, home)}
     for program, needs in _NEEDED_BY.items():
         if workspace.find_program(program):
-            places |= {home / need: real(home / need) for need in needs}
+            places |= {(home / need, home / need) for need in needs}
+    for variable, (default, folder) in _PYTHONS.items():
+        pythons = Path(os.environ.get(variable) or home / default, folder)
+        places.add((pythons, pythons))
     return {
-        place: source
-        for place, source in places.items()
+        place: real(source)
+        for place, source in places
         if os.path.exists(source)
-        and not any(_in_system(place) or workspace.holds(each) for each in (place, source))
-        and not any(whole.is_relative_to(each) for whole in (home, real(home)) for each in (place, source))
+        and not _in_system(place)
+        and workspace.is_beyond_reach(source)
+        and not any(
+            whole.is_relative_to(each) for whole in (home, real(home)) for each in (place, real(source))
+        )
     }
 
 
@@ -46,11 +59,7 @@ def _in_system(path: Path) -> bool:
     return any(map(path.is_relative_to, SYSTEM))
 
 
-def _is_outside(workspace: Workspace, path: Path) -> bool:
-    return not any(workspace.holds(real(each)) for each in (path, *path.parents))
-
-
-def _with_siblings(folder: Path, home: Path) -> Iterator[tuple[Path, Path]]:
+def _needs(folder: Path, home: Path) -> Iterator[tuple[Path, Path]]:
     # Never the whole parent: ~/.local and ~/.cargo hold credentials too.
     source = real(folder)
     siblings = {"bin": _BESIDE_BIN, "shims": _BESIDE_SHIMS}.get(source.name, ())
@@ -59,35 +68,29 @@ def _with_siblings(folder: Path, home: Path) -> Iterator[tuple[Path, Path]]:
     for place in {folder, source}:
         yield place, source
         if source.parent != real(home):
-            yield from ((place.parent / name, real(source.parent / name)) for name in siblings)
+            yield from ((place.parent / name, source.parent / name) for name in siblings)
 
 
 def _linked_from(folder: Path, workspace: Workspace) -> set[Path]:
     """The `bin` folders that programs link to, as pipx and uv leave them."""
     with suppress(OSError), os.scandir(folder) as entries:
-        targets = {real(Path(entry.path)).parent for entry in entries if entry.is_symlink()}
-        return {target for target in targets if target.name == "bin" and _is_outside(workspace, target)}
+        routes = [route(Path(entry.path)) for entry in entries if entry.is_symlink()]
+        targets = {each[-1].parent for each in routes if not any(map(workspace.holds, each))}
+        return {target for target in targets if target.name == "bin"}
     return set()
 
 
-def _pythons(folder: Path) -> Iterator[Path]:
+def _pythons(folder: Path, workspace: Workspace) -> Iterator[Path]:
     """The `bin` folders of the installation that a virtual environment was made from."""
-    if not os.path.isfile(folder.parent / "pyvenv.cfg"):
+    config, program = folder.parent / "pyvenv.cfg", folder / "python"
+    if not (os.path.isfile(config) and all(map(workspace.is_beyond_reach, (config, program)))):
         return
-    program = folder / "python"
     for _ in range(8):
-        try:
-            program = Path(os.path.normpath(program.parent / os.readlink(program)))
-        except OSError:
+        if not (target := link_target(str(program))):
             break
-        if _is_python(program.parent):
-            yield program.parent
-    with suppress(OSError, ValueError), (folder.parent / "pyvenv.cfg").open() as file:
+        program = Path(os.path.normpath(program.parent / target))
+        yield program.parent
+    with suppress(OSError, ValueError), config.open() as file:
         for key, _, value in (line.partition("=") for line in file.read(10_000).splitlines()):
-            if key.strip() == "home" and _is_python(base := Path(os.path.normpath(value.strip()))):
-                yield base
-
-
-def _is_python(folder: Path) -> bool:
-    source = real(folder)
-    return folder.is_absolute() and source.name == "bin" and any(source.parent.glob("lib/p*/os.py"))
+            if key.strip() == "home":
+                yield Path(os.path.normpath(value.strip()))
