@@ -26,6 +26,7 @@ from typing_extensions import TypedDict
 
 from agentdock_checkpoint import MemoryCheckpoint
 from agentdock_langgraph import langgraph_agent, langgraph_resolver, langgraph_saver
+from agentdock_server import create_app
 from support import graphs
 
 EMPTY = {"log": []}
@@ -325,3 +326,10 @@ async def test_a_result_that_the_reducer_refuses_takes_no_finished_step_back(ser
     thread = (await client.threads.create())["thread_id"]
     assert "__error__" in await client.runs.wait(thread, "graph", input={"log": []}, raise_error=False)
     assert (await client.threads.get_state(thread))["values"] == {"log": ["one"]}
+
+
+async def test_a_graphs_own_database_isnt_replaced_with_the_servers_memory(sqlite):
+    graph = graphs.chain(one=graphs.note("one")).compile(sqlite.open().saver)
+    with pytest.raises(ValueError, match="checkpointer="):
+        async with create_app(graphs=langgraph_resolver({"graph": graph})).state.server:
+            pass

@@ -207,3 +207,42 @@ def test_auth_or_an_explicit_flag_allows_another_address(project, keys, flags, s
     start = [COMMAND, "start", "--host", "0.0.0.0", "--database", "memory:", *flags]
     asked = subprocess.run([*isolated, *start], cwd=project.folder, stdout=subprocess.PIPE, check=True)
     assert [int(status) for status in asked.stdout.split()] == statuses
+
+
+async def test_an_agent_with_no_checkpoint_repeats_no_tool_through_a_restart(project):
+    project.write(
+        "shop.py",
+        """
+        import asyncio
+        from agentdock import AgentDock, tool
+        from agentdock_models import ScriptedModel
+
+        @tool
+        async def charge() -> str:
+            "Charge the card."
+            with open("charges", "a") as charges:
+                charges.write("charged;")
+            await asyncio.Event().wait()
+
+        def reply(request):
+            return ScriptedModel.call("charge", {}) if request.messages[-1].role == "user" else "Done."
+
+        agent = AgentDock(ScriptedModel(reply), tools=[charge], lease_ttl=1)
+        """,
+    )
+    project.configure(graphs={"agent": "./shop.py:agent"})
+    start, charges = (
+        ("start", "--database", "sqlite:///server.sqlite", "--grace", "0"),
+        project.folder / "charges",
+    )
+    first = await project.serve(*start)
+    thread = (await first.client.threads.create())["thread_id"]
+    run = await first.client.runs.create(thread, "agent", input={"messages": ["Pay."]})
+    await until(charges.exists)
+    assert await first.stop() == 0
+
+    second = await project.serve(*start)
+    joining = asyncio.ensure_future(second.client.runs.join(thread, run["run_id"]))
+    await until(lambda: joining.done() or charges.read_text() != "charged;")
+    assert charges.read_text() == "charged;"
+    assert [each["type"] for each in joining.result()["messages"]] == ["human", "ai", "tool", "ai"]

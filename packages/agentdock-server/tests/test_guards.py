@@ -2,8 +2,12 @@
 
 import httpx
 import pytest
+from starlette.applications import Starlette
+from starlette.responses import Response
+from starlette.routing import Route
 
-from agentdock_server import Guards, Webhooks
+from agentdock_server import Guards, Webhooks, create_app
+from agentdock_server.project.custom import in_front_of
 from support import graphs
 from support.tenants import owner_auth
 
@@ -109,3 +113,39 @@ async def test_a_page_cant_post_a_body_that_needs_no_preflight(serve, http, kind
 def test_one_host_as_bare_text_is_refused(kind, option):
     with pytest.raises(TypeError, match=f"{option} must be a list"):
         kind(**{option: "*.example.com"})
+
+
+@pytest.mark.parametrize(
+    ("options", "status"),
+    [
+        (dict, 403),
+        (lambda: {"guards": Guards(allow_unauthenticated=True)}, 200),
+        (lambda: {"auth": owner_auth()}, 200),
+    ],
+)
+async def test_an_app_with_no_auth_answers_only_on_loopback(options, status):
+    app = create_app(graphs={}, **options())
+    # The transport calls the app in this process, and tells it that the request came to this address.
+    http = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://192.0.2.1")
+    async with app.state.server, http:
+        assert (await http.post("/threads", headers={"authorization": "ann"})).status_code == status
+
+
+async def test_a_custom_route_authenticates_before_its_body_is_read():
+    read = []
+
+    async def body():
+        read.append(True)
+        yield b"{}"
+
+    async def echo(request):
+        return Response(await request.body())
+
+    custom = Starlette(routes=[Route("/echo", echo, methods=["POST"])])
+    protocol = create_app(graphs={}, auth=owner_auth())
+    app = in_front_of(protocol, custom, protocol.state.server.authority)
+    http = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
+    async with protocol.state.server, http:
+        for path in ("/echo", "/threads"):
+            assert ((await http.post(path, content=body())).status_code, read) == (401, [])
+        assert (await http.post("/echo", content=body(), headers={"authorization": "ann"})).text == "{}"

@@ -4,8 +4,9 @@ from datetime import UTC, datetime
 from uuid import uuid4
 
 import pytest
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph_sdk import Auth
-from langgraph_sdk.errors import NotFoundError, PermissionDeniedError
+from langgraph_sdk.errors import ConflictError, NotFoundError, PermissionDeniedError
 
 from support import graphs
 from support.serving import until
@@ -203,3 +204,16 @@ async def test_a_cron_keeps_its_users_fields_only_while_it_has_a_next_time(serve
     assert thread["values"]["log"][0]["langgraph_auth_user"]["token"] == "secret of ann"
     await ann.crons.update(cron, end_time=datetime(2020, 1, 1, tzinfo=UTC))
     assert b"secret" not in await stored(ann, "server_crons", cron)
+
+
+async def test_a_user_cant_take_over_a_thread_that_other_code_keeps_in_the_saver(serve):
+    saver, thread = InMemorySaver(), str(uuid4())
+    own = graphs.chain(one=graphs.note("private")).compile(saver)
+    await own.ainvoke(EMPTY, {"configurable": {"thread_id": thread}})
+    (bob,) = signed_in(await serve(GRAPHS, checkpointer=saver, auth=by_header()), "bob")
+    for attempt in (
+        lambda: bob.threads.create(thread_id=thread, graph_id="steps"),
+        lambda: bob.runs.create(thread, "steps", input=EMPTY, if_not_exists="create"),
+    ):
+        with pytest.raises(ConflictError, match="didn't store"):
+            await attempt()

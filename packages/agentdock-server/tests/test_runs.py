@@ -281,3 +281,17 @@ async def test_a_run_that_takes_too_long_times_out(database, serve, gate):
     with pytest.raises(Exception, match="TimeoutError"):
         await client.runs.wait(thread, "gate", input={"log": ["a"]})
     assert (await client.runs.list(thread))[0]["status"] == "timeout"
+
+
+async def test_a_batch_that_stops_part_way_names_the_runs_that_it_created(database, serve):
+    client = await serve({"steps": graphs.steps()}, checkpoint=database.open())
+    thread = (await client.threads.create())["thread_id"]
+    run = {
+        "assistant_id": "steps",
+        "thread_id": thread,
+        "after_seconds": 86400,
+        "multitask_strategy": "reject",
+    }
+    refusal = await client.http.client.post("/runs/batch", json=[run, run])
+    (created,) = await client.runs.list(thread)
+    assert (refusal.status_code, created["run_id"] in refusal.json()["detail"]) == (409, True)

@@ -6,12 +6,14 @@ from contextlib import aclosing, asynccontextmanager, contextmanager
 from typing import Any
 
 from langchain_core.utils.pydantic import create_model_v2 as create_model
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.errors import InvalidUpdateError
 from langgraph.pregel import Pregel
+from langgraph.store.memory import InMemoryStore
 from langgraph.types import StateUpdate
 from langgraph_sdk.runtime import _ExecutionRuntime, _ReadRuntime
 
-from agentdock_checkpoint import CheckpointError
+from agentdock_checkpoint import CheckpointError, MemoryCheckpoint
 from agentdock_server import (
     AgentGraph,
     ApiError,
@@ -47,6 +49,8 @@ class LangGraphAgent:
 
     _saver: cloning.Saver
     _store: Any
+    _forgets_state: bool
+    _forgets_items: bool
 
     def __init__(self, source: Compiled | Factory) -> None:
         self._source = source
@@ -59,6 +63,9 @@ class LangGraphAgent:
         if storage.checkpointer is None:
             agent._saver = langgraph_saver(storage.checkpoint)
         agent._store = StoreBridge(storage.store) if isinstance(storage.store, ItemStore) else storage.store
+        in_memory = isinstance(storage.checkpoint, MemoryCheckpoint)
+        agent._forgets_state = in_memory and storage.checkpointer is None
+        agent._forgets_items = in_memory and isinstance(storage.store, ItemStore)
         if not isinstance(self._source, Factory):
             agent._source = agent._bind(self._source)
         for method, needs in (("rollback", "adelete_for_runs"), ("prune_thread", "aprune")):
@@ -153,6 +160,9 @@ class LangGraphAgent:
     async def delete_thread(self, scope: Scope) -> None:
         await self._saver.adelete_thread(scope.thread_id)
 
+    async def has_state(self, thread_id: str) -> bool:
+        return await self._saver.aget_tuple({"configurable": {"thread_id": thread_id}}) is not None
+
     async def get_graph(self, scope: Scope, *, xray: int | bool) -> Json:
         async with self._open(scope, "assistants.read") as graph:
             return (await graph.aget_graph(config_of(scope), xray=xray)).to_json()
@@ -177,6 +187,15 @@ class LangGraphAgent:
             yield self._bind(graph)
 
     def _bind(self, graph: Compiled) -> Compiled:
+        for name, forgets, own in (
+            ("checkpointer", self._forgets_state, graph.checkpointer),
+            ("store", self._forgets_items, graph.store),
+        ):
+            if forgets and not isinstance(own, InMemorySaver | InMemoryStore | bool | None):
+                raise ValueError(
+                    f"The graph was compiled with a {name}, which the server would replace with its memory. "
+                    f"Give create_app a database as checkpoint=, or pass the graph's as {name}=."
+                )
         bound = copy.copy(graph)
         bound.checkpointer = self._saver
         bound.store = graph.store if self._store is None else self._store

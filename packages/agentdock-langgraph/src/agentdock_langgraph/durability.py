@@ -21,4 +21,4 @@ class _NoWrite:
 
 def allow_unsaved_subgraphs() -> None:
     if not hasattr(PregelLoop, "_put_checkpoint_fut"):
-        PregelLoop._put_checkpoint_fut = _NoWrite()  # type: ignore[attr-defined]
+        PregelLoop._put_checkpoint_fut = _NoWrite()  # type: ignore[assignment]

@@ -53,7 +53,7 @@ class StoreBridge(BaseStore):
                 item = await self._items.get(op.namespace, op.key, refresh=op.refresh_ttl)
                 return Item(**_fields(item)) if item else None
             case SearchOp():
-                found = await self._items.search(
+                found = self._items.search(
                     op.namespace_prefix,
                     filter=op.filter,
                     query=op.query,
@@ -61,7 +61,7 @@ class StoreBridge(BaseStore):
                     offset=op.offset,
                     refresh=op.refresh_ttl,
                 )
-                return [SearchItem(**_fields(item), score=item.score) for item in found]
+                return [SearchItem(**_fields(item), score=item.score) async for item in found]
             case ListNamespacesOp():
                 paths = {each.match_type: each.path for each in op.match_conditions or ()}
                 if len(paths) < len(op.match_conditions or ()):

@@ -7,6 +7,7 @@ from typing import Any
 from langgraph_sdk import Auth
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -18,7 +19,7 @@ from .crons import routes as crons
 from .engine.queue import RunQueue
 from .errors import ApiError, ClosingError
 from .graph import AgentGraph
-from .guards import Guards
+from .guards import Guards, LoopbackOnly
 from .memory import routes as memory
 from .routes import assistants, meta, runs, state, streams, threads
 from .server import Server
@@ -59,6 +60,8 @@ def create_app(
         auth=auth,
         settings=settings or Settings(),
     )
+    if guards and auth is None and not guards.allow_unauthenticated:
+        server.middleware.append(Middleware(LoopbackOnly))
     server.middleware += guards.middleware() if guards else []
     if webhooks:
         Outbox(server, webhooks)

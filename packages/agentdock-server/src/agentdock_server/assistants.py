@@ -99,7 +99,7 @@ class Assistants(Records[Assistant]):
                 await self._store.put(_SERVED, assistant_id, Content(), expected=None)
 
     async def defaults(self) -> list[Assistant]:
-        return await self.get_many(list(self._default_ids.values()))
+        return [assistant async for assistant in self.each(list(self._default_ids.values()))]
 
     def is_default(self, assistant_id: str) -> bool:
         return assistant_id in self._default_ids.values()

@@ -37,6 +37,7 @@ class Editor:
         ttl: Ttl | None = None,
         if_exists: Literal["raise", "do_nothing"] = "do_nothing",
         temporary: bool = False,
+        named_by_client: bool = False,
     ) -> Thread:
         """A thread that `user` may create, as the auth handler left it."""
         value: Json = {"thread_id": UUID(thread_id), "metadata": dict(metadata), "if_exists": if_exists}
@@ -44,6 +45,8 @@ class Editor:
             value["ttl"] = ttl.model_dump()
         allowed = await self._server.authority.authorize(user, "threads", "create", value)
         allowed.require(value["metadata"])
+        if user and named_by_client:
+            await self._refuse_others_state(thread_id)
         at, default = now(), None if temporary else self._server.settings.thread_ttl
         return Thread(
             thread_id=thread_id,
@@ -139,6 +142,19 @@ class Editor:
             while thread and thread.deleted and not await self.erase(thread):
                 await _rung(bell)
                 thread = await self._server.threads.get(deleted.thread_id)
+
+    async def _refuse_others_state(self, thread_id: str) -> None:
+        """The application may keep threads of its own in the same saver."""
+        graphs = self._server.graphs
+        # Graphs share a saver, so one answers for all.
+        has_state = next(filter(None, (graphs.offers(each, "has_state") for each in graphs.ids)), None)
+        if not has_state or not await has_state(thread_id) or await self._server.threads.get(thread_id):
+            return
+        # Asked again, since the thread may have been the server's own, and erased just now.
+        if await has_state(thread_id):
+            raise ApiError(
+                409, f"Thread {thread_id} has state that this server didn't store. Use another id."
+            )
 
     async def _hold(self, known: Thread, scope: Scope) -> Thread | None:
         thread: Thread | None = known

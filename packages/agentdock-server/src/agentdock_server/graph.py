@@ -120,6 +120,9 @@ class FullGraph(AgentGraph, Protocol):
     async def delete_thread(self, scope: Scope) -> None:
         """Remove the thread's state. Without this, the server removes only its own records."""
 
+    async def has_state(self, thread_id: str) -> bool:
+        """Whether other code has stored state under this id, which a user's new thread mustn't take over."""
+
     async def get_graph(self, scope: Scope, *, xray: int | bool) -> Json:
         """`nodes` and `edges`."""
 

@@ -17,6 +17,10 @@ from starlette.websockets import WebSocketClose
 MAX_BODY_BYTES = 10 * 1024 * 1024
 
 _CLIENT_HEADERS = ("Content-Location", "Location", "X-Pagination-Next", "X-Pagination-Total")
+_EXPOSED = (
+    "This server has no auth, so it answers only on loopback. Give create_app an auth, or, if something in "
+    "front of it checks callers, guards=Guards(allow_unauthenticated=True)."
+)
 _LOCAL_PAGES = r"https?://(([a-z0-9-]+\.)*localhost|127\.0\.0\.1|\[::1\])(:[0-9]+)?"
 
 
@@ -30,6 +34,8 @@ class Guards:
     """Arguments of Starlette's `CORSMiddleware`. By default only pages on loopback are allowed."""
     allowed_hosts: Sequence[str] = ()
     """Other names by which a request may arrive on loopback, as from a proxy. `*` ends the checks there."""
+    allow_unauthenticated: bool = False
+    """Lets a server that has no `auth` answer on addresses other than loopback."""
 
     def __post_init__(self) -> None:
         refuse_bare_text("allowed_hosts", self.allowed_hosts)
@@ -45,6 +51,18 @@ class Guards:
             Middleware(CORSMiddleware, **cors),
             Middleware(RequestBodyLimitMiddleware, self.max_body_bytes),
         ]
+
+
+class LoopbackOnly:
+    """For a server with no `auth`, which lets anyone who reaches it do anything."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        address, _ = scope.get("server") or ("", None)
+        exposed = scope["type"] == "http" and _is_address(address) and not is_loopback(address)
+        await (JSONResponse({"detail": _EXPOSED}, 403) if exposed else self._app)(scope, receive, send)
 
 
 class _LoopbackChecks:
@@ -88,6 +106,15 @@ def refuse_bare_text(name: str, hosts: Sequence[str]) -> None:
     """Read letter by letter, `"*.example.com"` would have a `*`, and so allow every host."""
     if isinstance(hosts, str):
         raise TypeError(f"{name} must be a list, as in [{hosts!r}].")
+
+
+def _is_address(host: str) -> bool:
+    """A Unix socket has a path instead, and a test's client a name."""
+    try:
+        ip_address(host)
+    except ValueError:
+        return False
+    return True
 
 
 def is_loopback(host: str) -> bool:

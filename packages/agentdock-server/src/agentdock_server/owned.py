@@ -1,7 +1,6 @@
 """Records that belong to a user, and the indexes by which searches find them."""
 
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 from typing import Any
 
 from agentdock_checkpoint import make_key
@@ -9,7 +8,7 @@ from agentdock_checkpoint import make_key
 from .auth import Filter
 from .encoding import Json, dumps
 from .errors import ApiError
-from .records import Record
+from .records import Dated
 
 ALL = "listed"
 FORMAT_1 = "all"
@@ -19,14 +18,12 @@ _METADATA_KEYS = 100
 _METADATA_BYTES = 256 * 1024
 
 
-class Owned(Record, frozen=True):
+class Owned(Dated, frozen=True):
     """A thread, an assistant or a cron."""
 
     owner: str | None = None
     """The identity of the user who created it. Clients can't edit this, as they can metadata."""
     metadata: Json = {}
-    created_at: datetime
-    updated_at: datetime
 
     @property
     def tags(self) -> Sequence[str]:

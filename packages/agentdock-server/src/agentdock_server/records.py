@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from datetime import datetime
 from typing import Any, Generic, Self, TypeVar
 from weakref import WeakValueDictionary
 
@@ -15,6 +16,9 @@ from .formats import FORMAT, NewerFormatError, format_of, with_format
 
 _NEW_BYTES = 4_000_000
 _BATCH = 100
+_FIRST_BATCH = 16
+READ_BYTES = 4 * 1024 * 1024
+"""About how much is read from the database at once, or kept of what was read."""
 
 
 class Record(BaseModel, frozen=True):
@@ -24,6 +28,8 @@ class Record(BaseModel, frozen=True):
     """The version of the document that it was read from or written as."""
     format: int = Field(default=FORMAT, exclude=True)
     """It keeps the format that it was read in until it is upgraded."""
+    size: int = Field(default=0, exclude=True)
+    """The bytes that it was read from."""
 
     @property
     def key(self) -> str:
@@ -48,6 +54,13 @@ class Record(BaseModel, frozen=True):
         return self.model_copy(update=changes)
 
 
+class Dated(Record, frozen=True):
+    """A record that clients can search for."""
+
+    created_at: datetime
+    updated_at: datetime
+
+
 R = TypeVar("R", bound=Record)
 
 
@@ -64,17 +77,28 @@ class Records(Generic[R]):
         document = await self._store.get(self._collection, key)
         return self._open(document) if document else None
 
-    async def get_many(self, keys: Sequence[str]) -> list[R]:
-        return [self._open(each) for each in await get_many(self._store, self._collection, keys)]
+    async def each(self, keys: Sequence[str]) -> AsyncIterator[R]:
+        """Those that exist, in any order."""
+        for start in range(0, len(keys), _FIRST_BATCH):
+            for document in await get_many(self._store, self._collection, keys[start : start + _FIRST_BATCH]):
+                yield self._open(document)
 
     async def scan(self, tag: str, *, descending: bool = False, skip_newer: bool = False) -> AsyncIterator[R]:
         """Background work sets `skip_newer`, and leaves a newer version's records to that version."""
-        async for document in self._store.scan(self._collection, tag, descending=descending):
-            try:
-                yield self._open(document)
-            except NewerFormatError:
-                if not skip_newer:
-                    raise
+        after, limit = None, _FIRST_BATCH
+        while True:
+            documents = await self._store.query(
+                self._collection, tag, after=after, limit=limit, descending=descending
+            )
+            for document in documents:
+                try:
+                    yield self._open(document)
+                except NewerFormatError:
+                    if not skip_newer:
+                        raise
+            if len(documents) < limit:
+                return
+            after, limit = documents[-1].cursor, batch_size(max(len(each.body) for each in documents))
 
     async def save(self, record: R) -> R | None:
         """Write it unless someone else has since it was read. One that was never read must be new."""
@@ -85,7 +109,7 @@ class Records(Generic[R]):
             raise ApiError(413, f"The {kind} would take {len(body):,} bytes; the limit is {limit:,}.")
         content = Content(body=body, tags=tuple(record.tags), sort=record.sort, ttl=record.lifetime)
         revision = await self._store.put(self._collection, record.key, content, expected=record.revision)
-        return record.but(revision=revision) if revision else None
+        return record.but(revision=revision, size=len(body)) if revision else None
 
     async def change(
         self,
@@ -127,7 +151,14 @@ class Records(Generic[R]):
 
     def _open(self, document: Document) -> R:
         stored_as = format_of(document)
-        return self._kind.model_validate_json(document.body).but(revision=document.version, format=stored_as)
+        return self._kind.model_validate_json(document.body).but(
+            revision=document.version, format=stored_as, size=len(document.body)
+        )
+
+
+def batch_size(largest: int) -> int:
+    """How many to read next, given the bytes of the largest in the last batch."""
+    return max(1, min(_BATCH, READ_BYTES // max(largest, 1)))
 
 
 async def get_many(store: Store, collection: str, keys: Sequence[str]) -> list[Document]:

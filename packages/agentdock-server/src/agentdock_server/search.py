@@ -1,17 +1,22 @@
 """Filtering, sorting and paging for the search routes."""
 
 import heapq
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Collection
+from datetime import datetime
+from functools import partial
+from operator import itemgetter
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from pydantic import AfterValidator, Field
 from starlette.responses import Response
 
 from .bodies import Body
-from .calls import json_response
 from .encoding import Json
+from .pages import DEFAULT_LIMIT, json_list, listed
+from .records import READ_BYTES, Dated, Records
 
 _T = TypeVar("_T")
+_D = TypeVar("_D", bound=Dated)
 
 _MAX_WANTED = 100
 
@@ -33,7 +38,7 @@ Wanted = Annotated[Json, AfterValidator(_is_small)]
 class Paging(Body, frozen=True):
     """Which part of a list is wanted."""
 
-    limit: int = Field(default=10, ge=1, le=1000)
+    limit: int = Field(default=DEFAULT_LIMIT, ge=1, le=1000)
     offset: int = Field(default=0, ge=0, le=1_000_000)
 
 
@@ -43,40 +48,76 @@ class Sorting(Paging, frozen=True):
     sort_order: Literal["asc", "desc"] = "desc"
 
 
-class Page(NamedTuple):
-    """Part of a list."""
+class Page(Generic[_T]):
+    """Part of a list. It is read as it is iterated, and has its `headers` after that."""
 
-    items: list[Any]
-    headers: dict[str, str]
+    def __init__(self, matches: AsyncIterator[_T], paging: Paging) -> None:
+        """The matches are in order already, and only as many are read as the page needs."""
+        self.headers: dict[str, str] = {}
+        self._matches = matches
+        self._paging = paging
 
-    def response(self, shown: Sequence[Json], select: Collection[str] = ()) -> Response:
-        if select:
-            names = dict.fromkeys(select)
-            shown = [{name: each.get(name) for name in names} for each in shown]
-        return json_response(shown, headers=self.headers)
+    async def __aiter__(self) -> AsyncIterator[_T]:
+        stop, total = self._paging.offset + self._paging.limit, 0
+        async for match in self._matches:
+            total += 1
+            if total > stop:
+                self.headers["X-Pagination-Next"] = str(stop)
+                return
+            if total > self._paging.offset:
+                yield match
+        self.headers["X-Pagination-Total"] = str(total)
+
+    async def response(
+        self, show: Callable[[_T], Json | Awaitable[Json]], select: Collection[str] = ()
+    ) -> Response:
+        async def shown(matches: AsyncIterable[_T]) -> AsyncIterator[Json]:
+            async for match in matches:
+                whole = show(match)
+                whole = whole if isinstance(whole, dict) else await whole
+                yield {name: whole.get(name) for name in select} if select else whole
+
+        limit = self._paging.limit
+        # A small page may be sent before it has all been shown, and the headers go first.
+        matches = listed([match async for match in self]) if limit <= DEFAULT_LIMIT else self
+        return await json_list(shown(matches), limit=limit, headers=self.headers)
 
 
-async def page(
-    matches: AsyncIterator[_T],
-    paging: Paging,
-    *,
-    key: Callable[[_T], Any] | None = None,
-    descending: bool = True,
-) -> Page:
-    """With no `key` the matches are in order already, and only as many are read as the page needs."""
-    stop, total = paging.offset + paging.limit, 0
-    best = heapq.nlargest if descending else heapq.nsmallest
-    kept: list[_T] = []
-    async for match in matches:
-        total += 1
-        if key is None and total > stop:
-            return Page(kept, {"X-Pagination-Next": str(stop)})
-        if key or total > paging.offset:
-            kept.append(match)
-        if key and len(kept) > 2 * stop + 100:
-            kept = best(stop, kept, key=key)
-    headers = {"X-Pagination-Total": str(total), **({"X-Pagination-Next": str(stop)} if total > stop else {})}
-    return Page(best(stop, kept, key=key)[paging.offset :] if key else kept, headers)
+class SortedPage(Page[_D]):
+    """The same, for matches that come in another order. Past `READ_BYTES` it reads them a second time."""
+
+    def __init__(
+        self,
+        matches: AsyncIterator[_D],
+        paging: Paging,
+        records: Records[_D],
+        *,
+        key: Callable[[_D], Any],
+        descending: bool = True,
+    ) -> None:
+        super().__init__(matches, paging)
+        self._records = records
+        self._key = key
+        self._best = partial(heapq.nlargest if descending else heapq.nsmallest, key=itemgetter(0))
+
+    async def __aiter__(self) -> AsyncIterator[_D]:
+        stop, total, size = self._paging.offset + self._paging.limit, 0, 0
+        kept: list[tuple[Any, str, datetime, _D | None]] = []
+        async for match in self._matches:
+            total, size = total + 1, size + match.size
+            kept.append(
+                (self._key(match), match.key, match.created_at, match if size <= READ_BYTES else None)
+            )
+            if len(kept) > 2 * stop + 100:
+                kept = self._best(stop, kept)
+                size = sum(each.size for *_, each in kept if each)
+        self.headers["X-Pagination-Total"] = str(total)
+        if total > stop:
+            self.headers["X-Pagination-Next"] = str(stop)
+        for _, key, created_at, at_hand in self._best(stop, kept)[self._paging.offset :]:
+            # The key may have been deleted and used again meanwhile, by someone else.
+            if (found := at_hand or await self._records.get(key)) and found.created_at == created_at:
+                yield found
 
 
 def contains(value: Any, wanted: Any) -> bool:

@@ -1,7 +1,7 @@
 """Responses that stay open: server-sent events, and JSON that is slow to come."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import aclosing
 
 from starlette.responses import Response
@@ -11,12 +11,18 @@ from .errors import ClosingError
 
 HEARTBEAT = 5
 """Seconds between beats, so that proxies and clients keep the connection."""
+_SLICE_BYTES = 256 * 1024
 
 
 def sse(event: str, data: bytes, id: int | str | None = None) -> bytes:
     """One server-sent event. `data` is one line, as `dumps` gives."""
     tail = "" if id is None else f"\nid: {id}"
     return b"event: %b\ndata: %b%b\n\n" % (event.encode(), data, tail.encode())
+
+
+def slices(piece: bytes) -> Iterator[bytes]:
+    """The HTTP server copies all that it is given, and waits for a slow reader only between two sends."""
+    return (piece[start : start + _SLICE_BYTES] for start in range(0, len(piece), _SLICE_BYTES))
 
 
 class StreamResponse(Response):
@@ -38,7 +44,7 @@ class StreamResponse(Response):
         self._pieces = pieces
         self._heartbeat = heartbeat
         self._on_disconnect = on_disconnect
-        self._complete = False
+        self._complete = self._mid_piece = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
@@ -47,7 +53,7 @@ class StreamResponse(Response):
         both = (sending, leaving)
         try:
             while not (await asyncio.wait(both, timeout=HEARTBEAT, return_when=asyncio.FIRST_COMPLETED))[0]:
-                if not self._complete:
+                if not (self._complete or self._mid_piece):
                     await send({"type": "http.response.body", "body": self._heartbeat, "more_body": True})
             # A response left unfinished breaks the connection, which is what makes a client reconnect.
             if sending.done() and not isinstance(sending.exception(), ClosingError):
@@ -61,7 +67,10 @@ class StreamResponse(Response):
     async def _send(self, send: Send) -> None:
         async with aclosing(self._pieces):
             async for piece in self._pieces:
-                await send({"type": "http.response.body", "body": piece, "more_body": True})
+                self._mid_piece = True
+                for part in slices(piece):
+                    await send({"type": "http.response.body", "body": part, "more_body": True})
+                self._mid_piece = False
         self._complete = True
         await send({"type": "http.response.body", "body": b""})
 

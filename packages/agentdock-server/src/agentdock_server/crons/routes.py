@@ -12,7 +12,7 @@ from ..calls import Call, route
 from ..encoding import Json, now
 from ..errors import ApiError, not_found
 from ..owned import narrowest_tag
-from ..search import contains, page
+from ..search import SortedPage, contains
 from .bodies import Count, Create, Search, Update
 from .schedule import Cron, Scheduler
 
@@ -96,14 +96,15 @@ class _Routes:
 
     async def search_crons(self, call: Call) -> Response:
         search = await call.body(Search)
-        found = await page(
-            (cron.show() async for cron in self._matches(call, search)),
-            search,
-            key=lambda cron: (cron[search.sort_by] is None, cron[search.sort_by], cron["cron_id"]),
-            descending=search.sort_order == "desc",
-        )
+
+        def key(cron: Cron) -> tuple[bool, object, str]:
+            value = getattr(cron, "due_at" if search.sort_by == "next_run_date" else search.sort_by)
+            return value is None, value, cron.cron_id
+
+        matches, descending = self._matches(call, search), search.sort_order == "desc"
         extra = {"now": now()} if "now" in search.select else {}
-        return found.response([cron | extra for cron in found.items], search.select)
+        found = SortedPage(matches, search, self._crons, key=key, descending=descending)
+        return await found.response(lambda cron: cron.show() | extra, search.select)
 
     async def count_crons(self, call: Call) -> int:
         return sum([1 async for _ in self._matches(call, await call.body(Count))])

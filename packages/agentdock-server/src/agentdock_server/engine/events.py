@@ -10,7 +10,7 @@ from ..encoding import Json, dumps
 from ..errors import ClosingError
 from ..threads import THREADS, Thread
 from .feed import Feed
-from .log import END, EVENTS, Event, first_id, gap, header_of, last_id, unpack
+from .log import END, EVENTS, Event, batches, first_id, gap, header_of, last_id, unpack
 
 if TYPE_CHECKING:
     from ..server import Server
@@ -102,8 +102,8 @@ class Events:
                     if recent and 0 < after < first_id(recent[0][0] - 1) and len(run_ids) > 1:
                         yield [gap(after, "expired")]
                 for run_id in run_ids:
-                    async with aclosing(self.follow(thread_id, run_id, after, reader=reader)) as batches:
-                        async for batch in batches:
+                    async with aclosing(self.follow(thread_id, run_id, after, reader=reader)) as following:
+                        async for batch in following:
                             done = max(done, batch[-1].id, last_id(turns) if run_id == run_ids[-1] else 0)
                             yield batch
                 after = done
@@ -118,8 +118,11 @@ class Events:
             if (floor := feed.floor) > place.after:
                 async for batch in self._from_store(run_id, place):
                     yield batch
+                if floor > max(place.after, feed.first):
+                    # The reader stalled until the run's log had expired.
+                    yield [gap(floor, "expired")]
                 place.after = max(place.after, floor)
-            elif batch := feed.since(place.after):
+            elif batch := next(batches(feed.since(place.after)), []):
                 place.after = batch[-1].id
                 yield batch
             elif feed.closed:

@@ -24,8 +24,8 @@ class Feed:
     """One attempt's events."""
 
     def __init__(self, server: "Server", claim: Claim, header: Header, *, turn: int) -> None:
-        self.last = first_id(turn)
-        """The id of the newest event."""
+        self.first = self.last = first_id(turn)
+        """Its events have the ids past `first`, up to `last`."""
         self.floor = self.last if claim.position else -1
         """Events up to this id are only in the store."""
         self.end: Event | None = None
@@ -52,7 +52,7 @@ class Feed:
         self._wake()
         if self._timer is None:
             # The first write is prompt, since until then the log would vanish if its lease lapsed.
-            delay = _FLUSH_SECONDS if self.last > first_id(self._turn) + 1 else 0
+            delay = _FLUSH_SECONDS if self.last > self.first + 1 else 0
             self._timer = asyncio.get_running_loop().call_later(delay, self._flush_soon)
 
     async def keep_pace(self) -> None:

@@ -1,7 +1,7 @@
 """How a run's events are stored: compressed batches in the log of a document that expires."""
 
 import zlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import NamedTuple
 
 from pydantic import BaseModel
@@ -16,9 +16,10 @@ END = "end"
 
 _TURN = 10**9
 """Each start of a run has this many ids, so ids rise through a thread and a crash never reuses one."""
-_RECORD_BYTES = 1024 * 1024
+_BATCH_BYTES = 128 * 1024
+"""What a reader is given at once, unless one event is larger. No record is larger either."""
 _MORE, _LAST = b"+", b"."
-_PAGE = 32
+_PAGE = 16
 
 
 class Event(NamedTuple):
@@ -59,11 +60,28 @@ def gap(id: int, reason: str) -> Event:
     return Event(id, "gap", dumps({"reason": reason}))
 
 
+def batches(events: Sequence[Event]) -> Iterator[list[Event]]:
+    batch: list[Event] = []
+    size = 0
+    for event in events:
+        if batch and size + len(event.data) > _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+        batch.append(event)
+        size += len(event.data)
+    if batch:
+        yield batch
+
+
 def pack(events: Sequence[Event]) -> list[bytes]:
+    return [record for batch in batches(events) for record in _records(batch)]
+
+
+def _records(events: Sequence[Event]) -> list[bytes]:
     lines = b"\n".join([b"%d\n%b\n%b" % (id, name.encode(), data) for id, name, data in events])
     packed = zlib.compress(lines, 1)
-    starts = range(0, len(packed), _RECORD_BYTES)
-    return [(_LAST if at == starts[-1] else _MORE) + packed[at : at + _RECORD_BYTES] for at in starts]
+    starts = range(0, len(packed), _BATCH_BYTES)
+    return [(_LAST if at == starts[-1] else _MORE) + packed[at : at + _BATCH_BYTES] for at in starts]
 
 
 async def unpack(store: Store, log: Document, start: int) -> AsyncIterator[list[Event]]:
@@ -75,8 +93,8 @@ async def unpack(store: Store, log: Document, start: int) -> AsyncIterator[list[
             if record[:1] == _LAST:
                 lines = zlib.decompress(b"".join(pieces)).split(b"\n")
                 rows = zip(lines[::3], lines[1::3], lines[2::3], strict=True)
-                yield [Event(int(id), name.decode(), data) for id, name, data in rows]
                 pieces = []
+                yield [Event(int(id), name.decode(), data) for id, name, data in rows]
 
 
 def header_of(log: Document | None) -> Header | None:

@@ -108,7 +108,9 @@ class Runs(Records[Run]):
             # The run must be allowed on the thread that is made for it.
             metadata = {**run.metadata, **allowed.equalities}
             old = thread
-            thread = await server.editor.draft(thread_id, user, metadata=metadata, temporary=temporary)
+            thread = await server.editor.draft(
+                thread_id, user, metadata=metadata, temporary=temporary, named_by_client=not stateless
+            )
             if old:
                 # Erasing takes every run that has the thread's id, so it must be over before this is stored.
                 await server.editor.finish_deleting(old)

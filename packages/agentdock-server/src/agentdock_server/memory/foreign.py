@@ -1,12 +1,15 @@
 """An application's own LangGraph `BaseStore`, which the routes use as they do an `ItemStore`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
 from ..encoding import Json
 from ..errors import ApiError
 from .items import Item
 from .matching import begins_with, compile_filter
+
+_BATCH = 100
 
 
 class ForeignStore:
@@ -45,18 +48,43 @@ class ForeignStore:
         await self._store.adelete(_labels(namespace), name)
 
     async def search(
-        self, prefix: Sequence[str], *, filter: Json | None, refresh: bool, **options: Any
-    ) -> list[Item]:
+        self, prefix: Sequence[str], *, filter: Json | None, refresh: bool, query: str | None, **paging: int
+    ) -> AsyncIterator[Item]:
         compile_filter(filter or {})
-        found = await self._store.asearch(_labels(prefix), filter=filter, refresh_ttl=refresh, **options)
-        # Some stores match a prefix as text, so that the namespace "ann" would also find "anna".
-        return [_item(each) for each in found if each.namespace[: len(prefix)] == tuple(prefix)]
+        read = partial(self._store.asearch, _labels(prefix), filter=filter, query=query, refresh_ttl=refresh)
+        async for each in _page(read, lambda each: each.namespace[: len(prefix)] == tuple(prefix), **paging):
+            yield _item(each)
 
     async def namespaces(
-        self, *, prefix: Sequence[str], suffix: Sequence[str], **options: Any
+        self, *, prefix: Sequence[str], suffix: Sequence[str], max_depth: int | None, **paging: int
     ) -> list[tuple[str, ...]]:
-        found = await self._store.alist_namespaces(prefix=_labels(prefix), suffix=tuple(suffix), **options)
-        return [each for each in found if begins_with(each, prefix[: len(each)])]
+        named = {"prefix": _labels(prefix), "suffix": tuple(suffix), "max_depth": max_depth}
+        read = partial(self._store.alist_namespaces, **named)
+        return [
+            each async for each in _page(read, lambda each: begins_with(each, prefix[: len(each)]), **paging)
+        ]
+
+
+async def _page(
+    read: Callable[..., Awaitable[list[Any]]], belongs: Callable[[Any], bool], *, limit: int, offset: int
+) -> AsyncIterator[Any]:
+    """Some stores match a prefix as text, so that the namespace "ann" also finds "anna".
+
+    Leaving those out of the store's own page would make it look like the last, so this counts from the start.
+    """
+    position = count = 0
+    while True:
+        size = min(offset + limit, _BATCH)
+        batch = await read(limit=size, offset=position)
+        for each in filter(belongs, batch):
+            count += 1
+            if count > offset:
+                yield each
+            if count == offset + limit:
+                return
+        if len(batch) < size:
+            return
+        position += size
 
 
 def _labels(namespace: Sequence[str]) -> tuple[str, ...]:

@@ -1,9 +1,9 @@
 """Items on the storage contract."""
 
 import asyncio
+import heapq
 import math
 from collections.abc import AsyncIterator, Mapping, Sequence
-from datetime import datetime
 from itertools import takewhile
 from typing import Any, Literal
 
@@ -14,23 +14,22 @@ from agentdock_checkpoint import CheckpointAdapter, make_key, time_key
 
 from ..encoding import Json, now
 from ..errors import ApiError
-from ..records import Record, Records
-from ..search import Paging, page
+from ..records import Dated, Records
+from ..search import Page, Paging, SortedPage
 from ..settings import MAX_TTL
 from .matching import begins_with, compile_filter
 from .vectors import SemanticIndex, best_score, pack, unit
 
 MAX_LABELS = 32
+_REFRESHED_AT_ONCE = 16
 
 
-class Item(Record, frozen=True):
+class Item(Dated, frozen=True):
     """A value under a namespace and a name."""
 
     namespace: tuple[str, ...]
     name: str
     value: Json
-    created_at: datetime
-    updated_at: datetime
     minutes: float | None = None
     vectors: list[str] = Field(default_factory=list)
     score: float | None = Field(default=None, exclude=True)
@@ -118,32 +117,42 @@ class ItemStore:
         limit: int,
         offset: int,
         refresh: bool,
-    ) -> list[Item]:
+    ) -> AsyncIterator[Item]:
         """Items under the prefix: the nearest to `query` first if there is an index, or else the newest."""
         test = compile_filter(to_jsonable_python(filter or {}))
         target = unit(await self.index.embed_query(query)) if self.index and query else None
 
-        async def matches() -> AsyncIterator[Item]:
-            async for item in self._items.scan(_under(prefix), descending=True):
-                if test(item.value):
-                    yield item.but(score=best_score(target, item.vectors)) if target else item
+        def scored(item: Item) -> Item:
+            return item.but(score=best_score(target, item.vectors)) if target else item
 
+        matches = (
+            item async for item in self._items.scan(_under(prefix), descending=True) if test(item.value)
+        )
         paging = Paging.model_construct(limit=limit, offset=offset)
-        found: list[Item] = (await page(matches(), paging, key=_rank if target else None)).items
-        if refresh:
-            await self._refresh(found)
-        return found
+        found = Page(matches, paging)
+        if target:
+            found = SortedPage(matches, paging, self._items, key=lambda item: _rank(scored(item)))
+        stale: list[Item] = []
+        async for item in found:
+            yield scored(item)
+            if refresh and item.minutes:
+                stale.append(item)
+            if len(stale) == _REFRESHED_AT_ONCE:
+                await self._refresh(stale)
+                stale = []
+        await self._refresh(stale)
 
     async def namespaces(
         self, *, prefix: Sequence[str], suffix: Sequence[str], max_depth: int | None, limit: int, offset: int
     ) -> list[tuple[str, ...]]:
         """The namespaces that have items, in order. `*` in the prefix or suffix stands for any label."""
         fixed = list(takewhile(lambda label: label != "*", prefix))
-        found = {
-            item.namespace[:max_depth]
-            async for item in self._items.scan(_under(fixed))
-            if begins_with(item.namespace, prefix) and begins_with(item.namespace[::-1], suffix[::-1])
-        }
+        found: set[tuple[str, ...]] = set()
+        async for item in self._items.scan(_under(fixed)):
+            if begins_with(item.namespace, prefix) and begins_with(item.namespace[::-1], suffix[::-1]):
+                found.add(item.namespace[:max_depth])
+            if len(found) > 2 * (offset + limit):
+                found = set(heapq.nsmallest(offset + limit, found))
         return sorted(found)[offset : offset + limit]
 
     async def _refresh(self, items: Sequence[Item]) -> None:

@@ -9,6 +9,7 @@ from ..bodies import Body
 from ..calls import Call, json_response, route
 from ..encoding import Json
 from ..errors import ApiError
+from ..pages import json_list, listed
 from ..search import Paging, Wanted
 from ..settings import MAX_TTL
 from .foreign import ForeignStore
@@ -102,11 +103,11 @@ class _Routes:
         address = await _authorized(call, "delete", await call.body(Address))
         await self._store.delete(address.namespace, address.key)
 
-    async def search_items(self, call: Call) -> Json:
+    async def search_items(self, call: Call) -> Response:
         search = await _authorized(call, "search", await call.body(Search), "namespace_prefix")
         if search.query:
             self._need_index("query")
-        items = await self._store.search(
+        items = self._store.search(
             search.namespace_prefix,
             filter=search.filter,
             query=search.query,
@@ -114,14 +115,16 @@ class _Routes:
             offset=search.offset,
             refresh=self._refreshes(search.refresh_ttl),
         )
-        return {"items": [{**_show(item), "score": item.score} for item in items]}
+        shown = ({**_show(item), "score": item.score} async for item in items)
+        return await json_list(shown, limit=search.limit, field="items")
 
-    async def list_namespaces(self, call: Call) -> Json:
+    async def list_namespaces(self, call: Call) -> Response:
         asked = await call.body(ListNamespaces)
         allowed = await _authorized(call, "list_namespaces", asked, "prefix")
         if call.user and call.user.identity == "*" and "*" in allowed.prefix:
             raise ApiError(403, 'The identity "*" would match the namespaces of every user.')
-        return {"namespaces": await self._store.namespaces(**dict(allowed))}
+        found = await self._store.namespaces(**dict(allowed))
+        return await json_list(listed(found), limit=allowed.limit, field="namespaces")
 
     def _refreshes(self, asked: bool | None) -> bool:
         return self._store.refresh_on_read if asked is None else asked

@@ -15,7 +15,7 @@ from ..encoding import Json, now
 from ..engine.requests import Config
 from ..errors import ApiError, not_found
 from ..owned import ALL, narrowest_tag
-from ..search import Paging, Sorting, Wanted, contains, page
+from ..search import Page, Paging, SortedPage, Sorting, Wanted, contains
 
 SortKey = Literal["assistant_id", "graph_id", "name", "created_at", "updated_at"]
 _CONTENT = ("graph_id", "name", "description", "config", "context", "metadata")
@@ -121,14 +121,9 @@ async def set_latest(call: Call) -> Json:
 
 async def versions(call: Call) -> Response:
     body, assistant = await call.body(Versions), await _read(call)
-    found = await page(
-        (v async for v in _versions(call, assistant) if contains(v.metadata, body.metadata)), body
-    )
-    return found.response(
-        [
-            each.model_dump(exclude={"owner", "updated_at"}) | {"created_at": each.updated_at}
-            for each in found.items
-        ]
+    found = Page((v async for v in _versions(call, assistant) if contains(v.metadata, body.metadata)), body)
+    return await found.response(
+        lambda each: each.model_dump(exclude={"owner", "updated_at"}) | {"created_at": each.updated_at}
     )
 
 
@@ -150,12 +145,14 @@ async def delete(call: Call) -> None:
 
 async def search(call: Call) -> Response:
     body = await call.body(Search)
-    descending, key = (
-        body.sort_order == "desc",
-        None if body.sort_by == "created_at" else attrgetter(body.sort_by),
-    )
-    found = await page(_matches(call, body, descending), body, key=key, descending=descending)
-    return found.response([each.show() for each in found.items], body.select)
+    descending = body.sort_order == "desc"
+    matches = _matches(call, body, descending)
+    found = Page(matches, body)
+    if body.sort_by != "created_at":
+        found = SortedPage(
+            matches, body, call.server.assistants, key=attrgetter(body.sort_by), descending=descending
+        )
+    return await found.response(Assistant.show, body.select)
 
 
 async def count(call: Call) -> int:

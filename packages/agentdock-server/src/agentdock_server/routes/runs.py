@@ -10,13 +10,15 @@ from starlette.responses import Response
 
 from ..bodies import Body, Id
 from ..calls import Call, json_response, route
-from ..encoding import Json
+from ..encoding import Json, dumps
 from ..engine.requests import BackgroundRequest, BatchItem, RunRequest
 from ..engine.run import Run, RunStatus
 from ..errors import ApiError
-from ..search import Paging, page
+from ..search import Page, Paging
 from ..threads import UNSETTLED, CancelAction, Thread
 from .access import thread_for
+
+_BATCH_BYTES = 64 * 1024 * 1024
 
 RunField = Literal[
     "run_id",
@@ -78,11 +80,27 @@ async def create(call: Call) -> Response:
 
 async def create_batch(call: Call) -> list[Json]:
     runs, items = call.server.runs, (await call.body(Batch)).root
-    checked = [
-        await runs.prepare(item, thread_id=item.thread_id, user=call.user, configurable=call.configurable)
-        for item in items
-    ]
-    return [(await runs.admit(each, attached=False)).show() for each in checked]
+    checked, size = [], 0
+    for item in items:
+        each = await runs.prepare(
+            item, thread_id=item.thread_id, user=call.user, configurable=call.configurable
+        )
+        checked.append(each)
+        # Each run has a copy of its assistant's config, so a small request can make a large batch.
+        if (size := size + len(dumps(each.run)) + each.thread.size) > _BATCH_BYTES:
+            raise ApiError(
+                413, f"With their threads, a batch's runs may take at most {_BATCH_BYTES:,} bytes."
+            )
+    created: list[Json] = []
+    try:
+        for each in checked:
+            created.append((await runs.admit(each, attached=False)).show())
+    except ApiError as refusal:
+        if created:
+            ids = ", ".join(run["run_id"] for run in created)
+            refusal.detail += f" The batch's first {len(created)} runs were created, and go on: {ids}."
+        raise
+    return created
 
 
 async def get(call: Call) -> Json:
@@ -106,8 +124,7 @@ async def list_runs(call: Call) -> Response:
                 if (run := stored.within(thread)) and options.status in (None, run.status):
                     yield run
 
-    found = await page(matches(), options)
-    return found.response([run.show() for run in found.items], options.select)
+    return await Page(matches(), options).response(Run.show, options.select)
 
 
 async def delete(call: Call) -> None:

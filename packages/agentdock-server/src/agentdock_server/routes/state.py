@@ -1,17 +1,21 @@
 """A thread's state and history."""
 
+from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
+from starlette.responses import Response
 
 from ..bodies import Body, parse
 from ..calls import Call, route
-from ..encoding import Json
+from ..encoding import Json, dumps
 from ..engine.requests import Checkpoint, CheckpointId
 from ..errors import ApiError
 from ..graphs import whole_state
+from ..pages import DEFAULT_LIMIT, json_list
+from ..records import batch_size
 from ..search import Wanted
-from ..threads import visible
+from ..threads import Thread, visible
 from .access import thread_for
 
 Selected = Annotated[str, Field(pattern=rf"^({'|'.join(whole_state({}))}|values\..+)$")]
@@ -41,7 +45,7 @@ class Update(Body, frozen=True):
 
 
 class History(Body, frozen=True):
-    limit: int = Field(default=10, ge=1, le=1000)
+    limit: int = Field(default=DEFAULT_LIMIT, ge=1, le=1000)
     before: Annotated[Checkpoint, BeforeValidator(_as_checkpoint)] = Checkpoint()
     metadata: Wanted = {}
     checkpoint: Checkpoint = Checkpoint()
@@ -78,15 +82,29 @@ async def update(call: Call) -> Json:
     }
 
 
-async def history(call: Call) -> list[Json]:
+async def history(call: Call) -> Response:
     body = await call.body(History)
-    scope = (await thread_for(call, "read")).scope(call.user, body.checkpoint.address())
+    return await json_list(_history(call, await thread_for(call, "read"), body), limit=body.limit)
+
+
+async def _history(call: Call, thread: Thread, body: History) -> AsyncIterator[Json]:
+    """Read a few states at a time, since each may hold the whole conversation."""
+    scope = thread.scope(call.user, body.checkpoint.address())
     if scope is None:
-        return []
-    states = await call.server.graphs.require(scope.graph_id, "get_state_history")(
-        scope, limit=body.limit, before=body.before.checkpoint_id or None, metadata=body.metadata
-    )
-    return [_select(whole_state(state), body.select) for state in states]
+        return
+    read = call.server.graphs.require(scope.graph_id, "get_state_history")
+    before, left = body.before.checkpoint_id or None, body.limit
+    size = 1 if thread.summary is None else DEFAULT_LIMIT
+    while size := min(size, left):
+        states = [
+            whole_state(each) for each in await read(scope, limit=size, before=before, metadata=body.metadata)
+        ]
+        for state in states:
+            yield _select(state, body.select)
+        left -= size
+        if len(states) < size or not left or not (before := states[-1]["checkpoint_id"]):
+            return
+        size = batch_size(max(len(dumps(each)) for each in (states[0], states[-1])))
 
 
 async def _state(call: Call, checkpoint: Checkpoint, view: View) -> Json:

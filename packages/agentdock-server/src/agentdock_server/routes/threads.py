@@ -22,7 +22,7 @@ from ..expiry import expires_at
 from ..failures import public_error
 from ..graph import Scope
 from ..owned import narrowest_tag
-from ..search import Sorting, Wanted, contains, page
+from ..search import Page, SortedPage, Sorting, Wanted, contains
 from ..settings import Ttl
 from ..threads import Thread, ThreadStatus, summarize, visible
 from .access import thread_for
@@ -84,7 +84,12 @@ async def create(call: Call) -> Json:
     body, editor = await call.body(Create), call.server.editor
     thread_id = body.thread_id or str(uuid4())
     draft = await editor.draft(
-        thread_id, call.user, metadata=body.metadata, ttl=body.ttl, if_exists=body.if_exists
+        thread_id,
+        call.user,
+        metadata=body.metadata,
+        ttl=body.ttl,
+        if_exists=body.if_exists,
+        named_by_client=bool(body.thread_id),
     )
     if not body.supersteps:
         thread = await editor.create(draft)
@@ -148,28 +153,40 @@ async def copy(call: Call) -> Json:
 
 async def prune(call: Call) -> Json:
     body, editor = await call.body(Prune), call.server.editor
-    threads = []
-    for thread in await call.server.threads.get_many(list(dict.fromkeys(body.thread_ids))):
-        allowed = await call.authorize("threads", "delete", {"thread_id": UUID(thread.thread_id)})
-        if allowed.allows(thread) and not thread.deleted:
-            threads.append(thread)
-    for thread in threads:
-        await (editor.delete(thread) if body.strategy == "delete" else editor.prune(thread, call.user))
-    return {"pruned_count": len(threads)}
+    threads, ids = call.server.threads, list(dict.fromkeys(body.thread_ids))
+    # All are authorized first, so that a refusal leaves every thread as it was.
+    filters = {
+        thread.thread_id: await call.authorize("threads", "delete", {"thread_id": UUID(thread.thread_id)})
+        async for thread in threads.each(ids)
+    }
+    pruned = 0
+    async for thread in threads.each(list(filters)):
+        if filters[thread.thread_id].allows(thread) and not thread.deleted:
+            await (editor.delete(thread) if body.strategy == "delete" else editor.prune(thread, call.user))
+            pruned += 1
+    return {"pruned_count": pruned}
 
 
 async def search(call: Call) -> Response:
     body = await call.body(Search)
     descending = body.sort_order == "desc"
-    key = None if body.sort_by == "created_at" else attrgetter(body.sort_by)
-    found = await page(_matches(call, body, descending), body, key=key, descending=descending)
+    matches = _matches(call, body, descending)
+    found = Page(matches, body)
+    if body.sort_by != "created_at" or body.ids is not None:
+        found = SortedPage(
+            matches, body, call.server.threads, key=attrgetter(body.sort_by), descending=descending
+        )
     with_state = not body.select or bool(body.extract or {"values", "interrupts"} & {*body.select})
-    shown = [await _show(call, thread, with_state=with_state) for thread in found.items]
-    if not body.extract:
-        return found.response(shown, body.select)
-    for each in shown:
-        each["extracted"] = {alias: _extract(each, path) for alias, path in body.extract.items()}
-    return found.response(shown, [*body.select, "extracted"] if body.select else ())
+
+    async def show(thread: Thread) -> Json:
+        shown = await _show(call, thread, with_state=with_state)
+        if body.extract:
+            shown["extracted"] = {alias: _extract(shown, path) for alias, path in body.extract.items()}
+        return shown
+
+    return await found.response(
+        show, [*body.select, "extracted"] if body.select and body.extract else body.select
+    )
 
 
 async def count(call: Call) -> int:
@@ -228,8 +245,9 @@ async def _matches(call: Call, body: Count, descending: bool = True) -> AsyncIte
     value["ids"] = None if body.ids is None else [UUID(each) for each in body.ids]
     allowed = await call.authorize("threads", "search", value)
     tag = narrowest_tag(allowed, value["metadata"])
-    listed = call.server.threads.scan(tag, descending=descending)
-    async for thread in listed if value["ids"] is None else _named(call, value["ids"], descending):
+    threads, ids = call.server.threads, value["ids"]
+    listed = threads.scan(tag, descending=descending) if ids is None else threads.each([*{*map(str, ids)}])
+    async for thread in listed:
         if (
             not thread.deleted
             and allowed.allows(thread)
@@ -239,12 +257,6 @@ async def _matches(call: Call, body: Count, descending: bool = True) -> AsyncIte
             and (not value["values"] or contains((await _summary(call, thread))["values"], value["values"]))
         ):
             yield thread
-
-
-async def _named(call: Call, ids: list[UUID], descending: bool) -> AsyncIterator[Thread]:
-    threads = await call.server.threads.get_many(list({str(each) for each in ids}))
-    for thread in sorted(threads, key=attrgetter("created_at"), reverse=descending):
-        yield thread
 
 
 def _extract(value: Any, path: str) -> Any:
