@@ -176,3 +176,14 @@ async def test_an_image_that_the_model_refuses_fails_one_turn_only(provider, new
     refused = await agent.run([ImagePart(data=b"picture", media_type="image/png")], session_id="s")
     assert (refused.error_code, "No images" in refused.error) == ("model_request_invalid", True)
     assert (await agent.run("Never mind", session_id="s")).text == "Fine"
+
+
+@every_wire
+@pytest.mark.parametrize("reason", ["refusal", "server_timeout"])
+async def test_a_blocked_or_failed_reply_asks_for_no_approval(provider, new_agent, wire, reason):
+    provider.queue(Reply("Paying.", Call("refund", {"amount": 25}), finish=reason), "Hello.")
+    agent = new_agent(wire)
+    result = await agent.run("Refund me.", session_id="s")
+    outcome = ("content_filter", None) if reason == "refusal" else (None, "model_stream_cut")
+    assert (result.finish_reason, result.error_code, result.approval_requests) == (*outcome, [])
+    assert (await agent.run("Hi", session_id="s")).text == "Hello."

@@ -2,6 +2,9 @@
 
 import pytest
 from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.language_models import GenericFakeChatModel
+from langchain_core.messages import AIMessageChunk
+from langchain_core.outputs import ChatGenerationChunk
 
 from agentdock_contracts import Usage
 from agentdock_models import AgentDockModel, ScriptedModel
@@ -116,3 +119,19 @@ def test_a_sum_of_usage_that_was_stored_without_the_mark_has_it():
     ]
     total = sum(map(Usage.model_validate_json, stored), Usage())
     assert (total.cost, total.unpriced_requests) == (0.75, 3)
+
+
+async def test_mistrals_cached_tokens_are_counted(provider):
+    provider.queue(Reply("Hi", usage={"prompt_tokens": 50, "completion_tokens": 1, "num_cached_tokens": 32}))
+    assert (await ask(provider.model())).usage.cached_input_tokens == 32
+
+
+async def test_a_prompt_count_that_gemini_lowers_does_not_become_output():
+    class Revising(GenericFakeChatModel):
+        def _stream(self, *args, **settings):
+            for tokens in ((100, 2, 102), (-78, 10, 0)):
+                usage = dict(zip(("input_tokens", "output_tokens", "total_tokens"), tokens, strict=True))
+                yield ChatGenerationChunk(message=AIMessageChunk("Hi", usage_metadata=usage))
+
+    usage = (await ask(AgentDockModel.from_langchain(Revising(messages=iter([]))), tools=())).usage
+    assert (usage.input_tokens, usage.output_tokens) == (22, 12)

@@ -202,13 +202,14 @@ class _Reader:
     def _tokens(self, usage: dict[str, Json], tier: str | None) -> Tokens:
         read = usage.get("prompt_tokens_details") or {}
         written = usage.get("completion_tokens_details") or {}
+        cached = usage.get("prompt_cache_hit_tokens", usage.get("num_cached_tokens"))  # DeepSeek, Mistral
         return Tokens(
             input=as_count(usage.get("prompt_tokens")),
             output=as_count(usage.get("completion_tokens")),
             total=as_count(usage.get("total_tokens")),
             audio=as_count(read.get("audio_tokens")),
             output_audio=as_count(written.get("audio_tokens")),
-            cached=as_count(read.get("cached_tokens", usage.get("prompt_cache_hit_tokens"))),
+            cached=as_count(read.get("cached_tokens", cached)),
             cache_write=as_count(read.get("cache_write_tokens")),
             reasoning=as_count(written.get("reasoning_tokens")),
             cost=_charged(usage) if self._priced else None,

@@ -9,7 +9,7 @@ from agentdock_contracts import AgentDockError, FinishReason, Json, Message, Par
 
 _T = TypeVar("_T")
 
-MAX_CONVERSIONS = 8
+_MAX_CONVERSIONS = 8
 _UNREPORTED = Usage(requests=1, unreported_requests=1)
 
 DeltaKind: TypeAlias = Literal["text", "reasoning"]
@@ -45,7 +45,7 @@ class Conversation:
         """
         key = convert if key is None else key
         done = self._converted[key] = self._converted.pop(key, [])
-        if len(self._converted) > MAX_CONVERSIONS:
+        if len(self._converted) > _MAX_CONVERSIONS:
             del self._converted[next(iter(self._converted))]
         done.extend([convert(message) for message in self.messages[len(done) :]])
         return done

@@ -39,7 +39,7 @@ _WRONG_KEY = re.compile(
 )
 _NO_ACCESS = re.compile(
     r"permission|access.?denied|(not|n't) have access|(not |un)auth(oriz|enticat)|credential|\bkey\b"
-    r"|country|region",
+    r"|country|region|signature",
     re.IGNORECASE,
 )
 _NO_CREDIT = re.compile(
@@ -52,7 +52,9 @@ _UNKNOWN_MODEL = re.compile(
     r"|\bmodel\b\S*( \S+)?( is| was| does)? not (found|exist)|model identifier is invalid",
     re.IGNORECASE,
 )
-_ABOUT_MEDIA = re.compile(r"\b(image|audio|video|file) (input|url)|\bfile\b.{1,80}not found\b", re.IGNORECASE)
+_ABOUT_MEDIA = re.compile(
+    r"\b(image|audio|video|file) (input|url)|\bfile\b.{1,80}not (found|exist)\b", re.IGNORECASE
+)
 _UNKNOWN_PATH = re.compile("not found|not allowed|invalid url|cannot post", re.IGNORECASE)
 PATH_ADVICE = "Check the path of base_url: most end in /v1, with nothing after it, and Ollama's has none."
 # An error inside a stream has no status of its own, only a type or a code.
@@ -132,15 +134,16 @@ def _meant(status: int | None, reason: str) -> int | None:
 
 def _is_refusal(status: int | None, reason: str) -> bool:
     match status:
-        case 401 | 402 | 405 | 407 | 408 | 409 | 410 | None:
+        case 401 | 402 | 405 | 407 | 408 | 409 | 410 | 424 | None:
             return False
         case 403:
-            return not (_NO_ACCESS.search(reason) or _UNKNOWN_MODEL.search(reason))
+            about_account = _NO_ACCESS.search(reason) or _UNKNOWN_MODEL.search(reason)
+            return not about_account or _ABOUT_MEDIA.search(reason) is not None
         case 404:  # OpenRouter's answer when none of a model's hosts takes the request's media.
             return _ABOUT_MEDIA.search(reason) is not None
         case 429:  # One request can be larger than all that the account may send in a minute.
             return "request too large" in reason.lower()
-    return 400 <= status < 500 and not _UNKNOWN_MODEL.search(reason)
+    return 400 <= status < 500 and not (_UNKNOWN_MODEL.search(reason) or "quota" in reason.lower())
 
 
 def _cause(status: int | None, text: str) -> tuple[str, str]:

@@ -6,14 +6,13 @@ import re
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import partial
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 from agentdock_contracts import FilePart, MediaPart, Message, Part, Role, TextPart, ToolCall, ToolResult
 
-from .exchange import MAX_CONVERSIONS, Conversation
+from .exchange import Conversation
 
 _Wire = TypeVar("_Wire")
 
@@ -28,14 +27,25 @@ _ILLEGAL_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
 class _Turn(Generic[_Wire]):
     role: Role
     parts: list[Part]
-    encoded: tuple[list[list[Part]], list[_Wire]] | None = None
-    """This turn together with the turns of the same role just before it: the parts that it depends on, which
-    differ from one conversation to another, and the result."""
+    wire: list[_Wire] | None = None
+    """This turn, where it doesn't depend on others."""
+    joined: tuple[list[list[Part]], list[_Wire]] | None = None
+    """Otherwise, the parts that it last depended on, and its form together with those of the same role."""
 
 
-# Middleware may build a new conversation from the same messages at each step, so the turns of a message are
-# kept for as long as it lives. A message can't be hashed, so its id is the key.
-_turns_by_message: dict[int, tuple[weakref.ref[Message], dict[Hashable, list[_Turn[Any]]]]] = {}
+class _KeptTurns(weakref.ref[Message]):
+    """A message's turns, for as long as it lives: middleware may rebuild a conversation at each step."""
+
+    __slots__ = ("address", "key", "turns")
+    address: int
+    key: Hashable
+    turns: list[_Turn[Any]]
+
+    def forget(self) -> None:
+        _kept.pop(self.address, None)
+
+
+_kept: dict[int, _KeptTurns] = {}  # By `id`, since a message can't be hashed.
 
 
 class History(Generic[_Wire]):
@@ -76,14 +86,18 @@ class History(Generic[_Wire]):
         wire: list[_Wire] = []
         before: list[Part] = []
         for role, group in groupby(turns, attrgetter("role")):
-            sources = [before]
-            for last in group:
-                sources.append(last.parts)
-            encoded = last.encoded
-            if encoded is None or encoded[0] != sources:
-                parts = [part for parts in sources[1:] for part in parts]
-                encoded = last.encoded = sources, self._encoded(role, parts, before)
-            wire += encoded[1]
+            run = list(group)
+            last = run[-1]
+            if len(run) == 1 and role != "tool" and not self._mistral:
+                if last.wire is None:
+                    last.wire = self._encode(role, last.parts)
+                wire += last.wire
+            else:
+                sources, joined = [before, *[turn.parts for turn in run]], last.joined
+                if joined is None or joined[0] != sources:
+                    parts = [part for turn in run for part in turn.parts]
+                    joined = last.joined = sources, self._encoded(role, parts, before)
+                wire += joined[1]
             before = last.parts
         return wire
 
@@ -94,15 +108,12 @@ class History(Generic[_Wire]):
         return wire
 
     def _kept_turns(self, message: Message) -> list[_Turn[_Wire]]:
-        if (entry := _turns_by_message.get(id(message))) is None:
-            forget = partial(_turns_by_message.pop, id(message))
-            entry = _turns_by_message[id(message)] = weakref.ref(message, forget), {}
-        kept = entry[1]
-        if (turns := kept.get(self._key)) is None:
-            if len(kept) >= MAX_CONVERSIONS:
-                kept.clear()
-            turns = kept[self._key] = self._turns(message)
-        return turns
+        kept = _kept.get(id(message))
+        if kept is None or kept.key != self._key:
+            kept = _KeptTurns(message, _KeptTurns.forget)
+            kept.address, kept.key, kept.turns = id(message), self._key, self._turns(message)
+            _kept[kept.address] = kept
+        return kept.turns
 
     def _turns(self, message: Message) -> list[_Turn[_Wire]]:
         if message.role == "tool":

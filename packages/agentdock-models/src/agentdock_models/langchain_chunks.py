@@ -92,7 +92,8 @@ class ChunkReader:
             tokens = Tokens(
                 input=as_count(self._usage["input_tokens"]),
                 output=as_count(self._usage["output_tokens"]),
-                total=as_count(self._usage.get("total_tokens")),
+                # Gemini lowers its count of the prompt at the end, which a sum of its totals misses.
+                total=as_count(self._usage.get("total_tokens")) if self._running_usage else None,
                 audio=_total(read, "audio"),
                 output_audio=_total(written, "audio"),
                 cached=_total(read, "cache_read"),
