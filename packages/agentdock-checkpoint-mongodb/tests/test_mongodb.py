@@ -109,3 +109,37 @@ async def test_a_server_whose_handshake_is_slow_is_reached(mongodb, delay, optio
 
     async with Distant(mongodb) as proxy, MongoDBCheckpoint(proxy.url + option) as adapter:
         assert await adapter.store.get("c", "k") is None
+
+
+async def test_a_database_of_schema_version_1_gets_the_index_that_pages_by_an_order(mongodb):
+    old = mongodb.open().store
+    await asyncio.gather(
+        *[old.put("c", f"{n}", Content(body=b"x", tags=("t",)), expected=None) for n in range(200)]
+    )
+    mongodb.set_schema_version(1)
+
+    async def index(document):
+        return Content(tags=("t",), orders={"o": document.key.zfill(3)})
+
+    with mongodb.client() as client:
+        database, store = client[mongodb.name], mongodb.open().store
+        database.agentdock_documents.drop_index("orders.$**_1")
+        await store.reindex("c", index, version=2, listed_under=["t"])
+        database.command("profile", 2)
+        page = await store.query("c", "t", order="o", limit=2, descending=True)
+        database.command("profile", 0)
+        assert [document.key for document in page] == ["199", "198"]
+        assert [entry["docsExamined"] for entry in database.system.profile.find({"op": "query"})] == [2]
+
+
+@pytest.mark.parametrize("database", ["mongodb_replica_set"], indirect=True)
+async def test_a_motor_client_hears_of_writes(database):
+    heard = asyncio.Event()
+    client = AsyncIOMotorClient(database.server_url)
+    async with MongoDBCheckpoint(client=client, database=database.name) as adapter, database.open() as writer:
+        with adapter.store.watch("c", "k", heard.set):
+            await heard.wait()
+            heard.clear()
+            await writer.store.put("c", "k", Content(), expected=None)
+            await heard.wait()
+    client.close()

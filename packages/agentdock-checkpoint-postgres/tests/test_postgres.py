@@ -2,6 +2,7 @@
 
 import asyncio
 from urllib.parse import urlsplit
+from zlib import crc32
 
 import asyncpg
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from agentdock_checkpoint import CheckpointError, Content, Cursor
 from agentdock_checkpoint.conformance import run_conformance
 from agentdock_checkpoint_postgres import PostgresCheckpoint
+from agentdock_checkpoint_postgres import schema as migrations
 from support.databases import Proxy
 
 
@@ -85,3 +87,65 @@ async def test_connections_that_go_silent_are_replaced(postgres):
         trap = proxy.trap("silence")
         found = await store.get_many("c", ["k", "silence"])
         assert (trap.sprung.done(), found["k"].body) == (True, b"kept")
+
+
+async def test_only_a_watched_write_sends_a_notification(postgres):
+    reader, writer = postgres.open().store, postgres.open().store
+    heard, listening = asyncio.Queue(), asyncio.Event()
+    connection = await asyncpg.connect(postgres.server_url)
+    channel = f"agentdock_{crc32(f'agentdock {postgres.name}'.encode()) >> 1}"
+    await connection.add_listener(channel, lambda *notification: heard.put_nowait(notification[-1]))
+    await writer.put("c", "early", Content(), expected=None)
+    with reader.watch("c", "watched", listening.set):
+        await listening.wait()
+        for key in ("unwatched", "watched"):
+            await writer.put("c", key, Content(), expected=None)
+        assert await heard.get() == "c watched"
+    await connection.close()
+
+
+async def test_writes_are_flushed_even_if_the_session_is_set_not_to(postgres):
+    await postgres.open().initialize()
+    postgres.execute(f"CREATE TABLE {postgres.name}.seen (setting text)")
+    postgres.execute(f"""CREATE FUNCTION {postgres.name}.note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+        INSERT INTO {postgres.name}.seen VALUES (current_setting('synchronous_commit'));
+        RETURN NULL; END $$""")
+    postgres.execute(f"""CREATE CONSTRAINT TRIGGER at_commit AFTER INSERT OR UPDATE OR DELETE
+        ON {postgres.name}.agentdock_documents INITIALLY DEFERRED
+        FOR EACH ROW EXECUTE FUNCTION {postgres.name}.note()""")
+    async with PostgresCheckpoint(f"{postgres.url}&synchronous_commit=off") as adapter:
+        version = await adapter.store.put("c", "k", Content(), expected=None)
+        await adapter.store.put("c", "k", Content(), expected=version)
+        lease, _ = await adapter.store.acquire("c", "k", 60)
+        await adapter.store.append(lease, 0, [b"0"])
+        await adapter.store.delete("c", "k")
+    assert postgres.execute(f"SELECT * FROM {postgres.name}.seen") == [("on",)] * 5
+
+
+async def test_a_server_that_never_flushes_is_refused_unless_that_is_accepted(postgres):
+    if postgres.server is None:
+        pytest.skip("A server named by the environment isn't reconfigured.")
+    postgres.execute("ALTER SYSTEM SET fsync = off")
+    try:
+        postgres.server.restart()
+        with pytest.raises(CheckpointError, match=r"`fsync = on`.*durable=False"):
+            await postgres.open().initialize()
+        async with PostgresCheckpoint(f"{postgres.url}&durable=false") as adapter:
+            assert await adapter.store.put("c", "k", Content(), expected=None)
+    finally:
+        postgres.execute("ALTER SYSTEM RESET fsync")
+        postgres.server.restart()
+
+
+async def test_data_of_schema_version_1_is_selected_after_the_upgrade(postgres, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(migrations, "_MIGRATIONS", migrations._MIGRATIONS[:1])
+        old = postgres.open().store
+        version = await old.put("c", "k", Content(body=b"old", tags=("t", "u")), expected=None)
+        await old.put("c", "other", Content(tags=("t",)), expected=None)
+    store = postgres.open().store
+    assert [each.body for each in await store.query("c", ["t", "u"], limit=5)] == [b"old"]
+    assert await store.put("c", "k", Content(tags=("t", "u"), orders={"o": "1"}), expected=version)
+    assert [await store.count("c", ["t", "u"], order=order) for order in (None, "o")] == [1, 1]
+    assert await store.delete("c", "k")
+    assert postgres.execute(f"SELECT key FROM {postgres.name}.agentdock_tags") == [("other",)]

@@ -1,6 +1,8 @@
 """What is particular to Redis: clients, native expiry, and indexes kept apart from their documents."""
 
 import asyncio
+from contextlib import contextmanager
+from urllib.parse import urlsplit
 
 import pytest
 import redis.asyncio as aioredis
@@ -118,8 +120,96 @@ async def test_a_plain_url_to_a_cluster_says_what_to_use(database):
         ({"client": BlockingRedis()}, "redis.asyncio"),
         ({"url": "redis://localhost", "prefix": "{a}"}, "prefix must be"),
         ({"url": "redis://localhost", "ttl": 0}, "ttl must be"),
+        ({"url": "redis://localhost?durable=maybe"}, "durable must be true or false"),
     ],
 )
 def test_bad_arguments_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         RedisCheckpoint(**options)
+
+
+@contextmanager
+def configured(database, name, value):
+    """Change a setting of the server, or of the last node of a cluster."""
+    server = database.server or pytest.skip("A server named by the environment isn't reconfigured.")
+    with getattr(server, "nodes", [server])[-1].client() as client:
+        before = client.config_get(name)[name]
+        client.config_set(name, value)
+        try:
+            yield client
+        finally:
+            client.config_set(name, before)
+
+
+@pytest.mark.parametrize("database", ["redis", "redis_cluster"], indirect=True)
+@pytest.mark.parametrize(
+    ("name", "value", "needed"),
+    [
+        ("appendonly", "no", "yes"),
+        ("appendfsync", "everysec", "always"),
+        ("maxmemory-policy", "allkeys-lru", "noeviction"),
+        ("maxmemory-policy", "volatile-lru", "noeviction"),
+    ],
+)
+async def test_a_server_that_can_lose_data_is_refused_unless_that_is_accepted(database, name, value, needed):
+    with configured(database, name, value):
+        with pytest.raises(CheckpointError, match=f"Set `{name} {needed}` on the server.*durable=False"):
+            await database.open().initialize()
+        assert database.dump() == b""
+        await database.open(durable=False).initialize()
+        async with RedisCheckpoint(f"{database.url}&durable=False") as adapter:
+            assert await adapter.store.put("c", "k", Content(), expected=None)
+
+
+async def test_a_supplied_client_of_a_server_that_evicts_is_refused(redis):
+    with configured(redis, "maxmemory-policy", "allkeys-lru"):
+        async with aioredis.Redis.from_url(redis.server_url, decode_responses=True) as client:
+            with pytest.raises(CheckpointError, match="noeviction"):
+                await RedisCheckpoint(client=client, prefix=redis.name).initialize()
+
+
+async def test_a_server_that_comes_back_with_unsafe_settings_is_refused(redis):
+    store = redis.open().store
+    await store.open()
+    with configured(redis, "appendfsync", "no") as client:
+        client.client_kill_filter(skipme=True)
+        with pytest.raises(CheckpointError, match="appendfsync always"):
+            await store.put("c", "k", Content(), expected=None)
+
+
+async def test_a_user_who_may_not_read_settings_or_publish_can_still_write(redis):
+    url = redis.url.replace("//:", f"//{redis.name}:")
+    rules = ["on", f">{urlsplit(url).password}", "~*", "+@all", "-config", "-@pubsub"]
+    with redis.client() as client:
+        client.execute_command("ACL", "SETUSER", redis.name, *rules)
+        try:
+            async with RedisCheckpoint(url) as adapter:
+                assert await adapter.store.put("c", "k", Content(), expected=None)
+            client.execute_command("ACL", "SETUSER", redis.name, "-info")
+            with pytest.raises(CheckpointError, match="refused INFO"):
+                await RedisCheckpoint(url).initialize()
+        finally:
+            client.acl_deluser(redis.name)
+
+
+async def test_a_write_that_nobody_watches_publishes_nothing(redis):
+    with redis.client() as client:
+        before = client.info("commandstats").get("cmdstat_publish")
+        assert await redis.open().store.put("c", "k", Content(), expected=None)
+        assert client.info("commandstats").get("cmdstat_publish") == before
+
+
+async def test_data_of_schema_version_1_is_selected_after_the_upgrade(redis):
+    fields = {"body": "old", "tags": "t u ", "sort": "s", "stamp": "x", "version": "v", "incarnation": "v"}
+    redis.set_schema_version(1)
+    with redis.client() as client:
+        client.hset(
+            f"{redis.name}:{{c k}}", mapping=fields | {"length": 0, "token": "", "until": 0, "expires": ""}
+        )
+        for tag in "tu":
+            client.zadd(f"{redis.name}:index c {tag}", {"s k x": 0})
+        store = redis.open().store
+        assert [each.body for each in await store.query("c", ["t", "u"], limit=5)] == [b"old"]
+        assert await store.put("c", "k", Content(tags=("t",), orders={"o": "1"}), expected="v")
+        assert (await store.count("c", "t", order="o"), await store.count("c", "u")) == (1, 0)
+        assert client.get(f"{redis.name}:schema") == b"2"

@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from agentdock_checkpoint import CheckpointError, CheckpointUnavailableError, Content, open_checkpoint
-from agentdock_checkpoint_sqlite import SqliteCheckpoint
+from agentdock_checkpoint_sqlite import SqliteCheckpoint, schema
 from agentdock_checkpoint_sqlite.connection import Connection, Mode
 
 
@@ -131,3 +131,29 @@ async def test_event_loops_that_start_together_open_one_connection(tmp_path):
     assert await asyncio.gather(*[asyncio.to_thread(use) for _ in range(4)]) == [None] * 4
     await adapter.close()
     assert len(opened) == 1
+
+
+async def test_a_flush_is_asked_to_pass_the_drives_cache(sqlite, monkeypatch):
+    opened, connect = [], sqlite3.connect
+
+    def remember(*arguments, **options):
+        opened.append(connect(*arguments, **options, check_same_thread=False))
+        return opened[-1]
+
+    monkeypatch.setattr(sqlite3, "connect", remember)
+    await sqlite.open().initialize()
+    assert [db.execute("PRAGMA fullfsync").fetchone() for db in opened] == [(1,)]
+
+
+async def test_data_of_schema_version_1_is_selected_after_the_upgrade(sqlite, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(schema, "_MIGRATIONS", schema._MIGRATIONS[:1])
+        await sqlite.open().initialize()
+    sqlite.execute("""INSERT INTO agentdock_documents (collection, key, incarnation, version, tags)
+        VALUES ('c', 'k', 'v', 'v', '["t", "u"]'), ('c', 'other', 'v', 'v', '["t"]')""")
+    store = sqlite.open().store
+    assert [each.key for each in await store.query("c", ["t", "u"], limit=5)] == ["k"]
+    assert await store.put("c", "k", Content(tags=("t", "u"), orders={"o": "1"}), expected="v")
+    assert [await store.count("c", ["t", "u"], order=order) for order in (None, "o")] == [1, 1]
+    assert await store.delete("c", "k")
+    assert sqlite.execute("SELECT key FROM agentdock_tags") == [("other",)]

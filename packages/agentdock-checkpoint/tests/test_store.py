@@ -145,3 +145,18 @@ async def test_a_purge_may_outlast_the_outage_timeout_and_starts_again_after_a_f
     store.outage_timeout = 1
     await store.purge()
     assert done == [*range(4), *range(8)]
+
+
+async def test_a_selection_outside_the_contract_is_refused():
+    store, many = MemoryCheckpoint().store, [str(n) for n in range(129)]
+    for operation, message in [
+        (store.count("c", []), "a tag or an order"),
+        (store.count("c", many), "limit is 128"),
+        (store.count("c", "t", order="a b"), "make_key"),
+        (store.query("c", "t", stop="a b", limit=1), "make_key"),
+        (store.query("c", "t", offset=-1, limit=1), "offset must be"),
+        (store.put("c", "k", Content(orders={"o": "a b"}), expected=None), "make_key"),
+        (store.put("c", "k", Content(orders=dict.fromkeys(many[:17], "")), expected=None), "limit is 16"),
+    ]:
+        with pytest.raises(CheckpointError, match=message):
+            await operation

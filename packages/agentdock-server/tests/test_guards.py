@@ -99,6 +99,19 @@ async def test_readiness_follows_the_database_and_draining_while_health_stays(po
     assert await statuses() == [200, 503]
 
 
+async def test_readiness_needs_a_database_that_takes_writes(redis, serve, http):
+    if redis.server is None:
+        pytest.skip("The server isn't ours to reconfigure.")
+    client = await serve(GRAPHS, checkpoint=redis.open())
+    with redis.client() as raw:
+        raw.config_set("min-replicas-to-write", 1)
+        try:
+            assert (await http.get(f"{client.url}/ready")).status_code == 503
+        finally:
+            raw.config_set("min-replicas-to-write", 0)
+    assert (await http.get(f"{client.url}/ready")).status_code == 200
+
+
 @pytest.mark.parametrize("kind", [{"content-type": "text/plain; application/json"}, {}], ids=["form", "none"])
 async def test_a_page_cant_post_a_body_that_needs_no_preflight(serve, http, kind):
     client = await serve(GRAPHS, guards=Guards(allowed_hosts=["*"]))

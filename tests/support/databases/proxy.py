@@ -59,6 +59,10 @@ class Proxy:
         self._adapters.append(open_checkpoint(self.url, **options))
         return self._adapters[-1]
 
+    def point_at(self, url):
+        """Send new connections to another server and leave the open ones, as a change of DNS does."""
+        self._target = urlsplit(url)
+
     def trap(self, marker, skip=0):
         """Catch the request that contains `marker`, after letting `skip` such requests through."""
         self._trap = Trap(marker.encode(), skip)

@@ -186,6 +186,24 @@ class PostgresServer(Server):
         return "ready" in (self.folder / "data" / "postmaster.pid").read_text().split()
 
 
+class PostgresStandby(PostgresServer):
+    """A copy of a `PostgresServer` that follows it until it is promoted."""
+
+    def __init__(self, primary):
+        super().__init__()
+        self.primary, self.binary = primary, primary.binary
+
+    def _prepare(self):
+        backup = [find_program("postgres").with_name("pg_basebackup"), "-d", self.primary.url]
+        subprocess.run([*backup, "-D", self.folder / "data", "-R", "-c", "fast", "--no-sync"], check=True)
+        if self._user:
+            for path in self.folder.rglob("*"):
+                os.chown(path, self._user["user"], self._user["group"])
+
+    def _is_ready(self):
+        return bool({"ready", "standby"} & {*(self.folder / "data" / "postmaster.pid").read_text().split()})
+
+
 class PgBouncer(Server):
     """A pooler in transaction mode, in front of a `PostgresServer`."""
 
@@ -258,6 +276,13 @@ class MongoDBReplicaSet(MongoDBServer):
                 members = [{"_id": 0, "host": f"{HOST}:{self.port}"}]
                 client.admin.command("replSetInitiate", {"_id": "agentdock", "members": members})
             return client.admin.command("hello")["isWritablePrimary"]
+
+
+class MongoDBMember(MongoDBServer):
+    """A member of a replica set that the test initiates."""
+
+    def _arguments(self):
+        return [*super()._arguments(), "--replSet", "agentdock"]
 
 
 class RedisServer(Server):

@@ -21,10 +21,12 @@ from agentdock_checkpoint import (
     Cursor,
     Document,
     Lease,
+    Selection,
+    Watched,
     take_url_option,
 )
 
-from . import schema
+from . import change_streams, schema
 from .schema import LEASED, LIVE, NEXT_EPOCH, NOW, RELEASED, VIEW, Fields, held, literal, log_of, named
 
 # A shutdown, an election or an unreachable member, when they are reported by a server and not by the socket.
@@ -47,6 +49,8 @@ class MongoDBCheckpoint(CheckpointAdapter):
     Give either a `url` or a `client`, which stays open: PyMongo's `AsyncMongoClient` or Motor's client.
     Without `database`, it is the URL's option of that name, or the URL's path, or "agentdock".
     """
+
+    keeps_orders = True
 
     def __init__(
         self,
@@ -87,6 +91,7 @@ class MongoDBCheckpoint(CheckpointAdapter):
                 read_concern=ReadConcern("majority" if replicated else "local"),
                 write_concern=WriteConcern("majority" if replicated else 1, j=True),
             )
+            self._replicated = replicated
             self._heads = self._database.agentdock_documents
             self._records = self._database.agentdock_records
             await schema.migrate(self._database)
@@ -121,22 +126,33 @@ class MongoDBCheckpoint(CheckpointAdapter):
     async def query(
         self, collection: str, tag: str, *, after: Cursor | None, limit: int, descending: bool
     ) -> list[Document]:
-        past, order = ("$lt", -1) if descending else ("$gt", 1)
-        found: dict[str, Fields] = {}
-        place = after and " ".join(after)
+        selection = Selection(collection=collection, tags=(tag,))
+        return await self.select_page(selection, after=after, offset=0, limit=limit, descending=descending)
+
+    async def select_page(
+        self, selection: Selection, *, after: Cursor | None, offset: int, limit: int, descending: bool
+    ) -> list[Document]:
+        field, found = schema.place_field(selection), dict[str, Document]()
+        view = {**VIEW, "place": f"${field}"}
+        # Among several indexes, the server tries each and keeps the quickest.
+        hint = schema.TAG_INDEX if len(selection.tags) == 1 and selection.order is None else None
         # A scan is no snapshot, so it can meet a document again whose sort key has changed meanwhile.
         while wanted := limit - len(found):
-            match = {"tags": f"{collection} {tag}", "$expr": LIVE} | (
-                {"place": {past: place}} if place else {}
+            match = schema.selected(selection, after, descending)
+            cursor = self._heads.find(
+                match, view, skip=offset, limit=wanted, batch_size=wanted + 1, hint=hint
             )
-            cursor = self._heads.find(match, VIEW, limit=wanted, batch_size=wanted + 1, hint=schema.TAG_INDEX)
-            heads = await cursor.sort("place", order).to_list(None)
+            heads = await cursor.sort(field, -1 if descending else 1).to_list(None)
             for head in heads:
-                found.setdefault(head["_id"], head)
-                place = head["place"]
+                document = schema.to_document(selection.collection, head)
+                found.setdefault(document.key, document)
+                after, offset = document.cursor, 0
             if len(heads) < wanted:
                 break
-        return [schema.to_document(collection, head) for head in found.values()]
+        return list(found.values())
+
+    async def count_selected(self, selection: Selection) -> int:
+        return await self._heads.count_documents(schema.selected(selection, None, False))
 
     async def put(
         self, collection: str, key: str, content: Content, *, version: str, expected: str | None
@@ -246,6 +262,29 @@ class MongoDBCheckpoint(CheckpointAdapter):
             if orphans := logs - set(map(log_of, heads)):
                 await self._records.delete_many({"log": {"$in": list(orphans)}})
             yield
+
+    async def replace_index(self, document: Document, content: Content) -> bool:
+        match = {**named(document.collection, document.key), "version": document.version}
+        stage = {"$set": schema.index_fields(document.collection, document.key, content)}
+        return (await self._heads.update_one(match, [stage])).matched_count == 1
+
+    async def list_keys(
+        self, collection: str, *, after: str | None, listed_under: Sequence[str]
+    ) -> AsyncIterator[list[str]]:
+        while True:
+            first = "" if after is None else f"{after}!"
+            names = {"$gte": f"{collection} {first}", "$lt": f"{collection}!"}
+            cursor = self._heads.find({"_id": names}, {"_id": 1}, limit=_BATCH, batch_size=_BATCH + 1)
+            keys = [head["_id"].split(" ")[1] for head in await cursor.sort("_id").to_list(None)]
+            if not keys:
+                return
+            yield keys
+            after = keys[-1]
+
+    async def listen_for_changes(self, watched: Watched) -> None:
+        """A standalone server has no change streams."""
+        if self._replicated:
+            await change_streams.listen(self._heads, watched)
 
     async def _attempt(
         self, lease: Lease, reservation: _Reservation, records: Sequence[bytes], changes: Fields

@@ -1,15 +1,15 @@
 """The collections' indexes, and the expressions that read and write a document's head.
 
 A head's `_id` is its collection and key, joined by a space. Its tags and its lease's token have such a prefix
-too, and `place` joins its sort key and key. A space is in no name, and sorts before every character that is.
-Times are milliseconds by the server's clock.
+too, and `place` joins its sort key and key, as each of its `orders` does. A space is in no name, and sorts
+before every character that is. Times are milliseconds by the server's clock.
 """
 
 from typing import Any
 
 from pymongo.asynchronous.database import AsyncDatabase
 
-from agentdock_checkpoint import Content, Document, Lease, check_schema_version
+from agentdock_checkpoint import Content, Cursor, Document, Lease, Selection, check_schema_version
 
 Fields = dict[str, Any]
 
@@ -24,7 +24,7 @@ VIEW = {"body": 1, "place": 1, "version": 1, "incarnation": 1, "length": 1, "lea
 TAG_INDEX = [("tags", 1), ("place", 1)]
 LOG_INDEX = [("log", 1), ("position", 1), ("epoch", 1)]
 
-_VERSION = 1
+_VERSION = 2
 
 
 async def migrate(database: AsyncDatabase[Fields]) -> None:
@@ -38,6 +38,9 @@ async def migrate(database: AsyncDatabase[Fields]) -> None:
         await database.agentdock_documents.create_index("expires_at", partialFilterExpression=expiring)
         await database.agentdock_records.create_index(LOG_INDEX)
         await database.agentdock_schema.update_one({"_id": "schema"}, {"$max": {"version": 1}}, upsert=True)
+    if found < 2:
+        await database.agentdock_documents.create_index("orders.$**")
+        await database.agentdock_schema.update_one({"_id": "schema"}, {"$max": {"version": 2}})
 
 
 def literal(value: object) -> Fields:
@@ -70,10 +73,39 @@ def content_fields(collection: str, key: str, content: Content, version: str) ->
     return {
         "version": literal(version),
         "body": literal(content.body),
+        "expires_at": NEVER if content.ttl is None else from_now(content.ttl),
+        **index_fields(collection, key, content),
+    }
+
+
+def index_fields(collection: str, key: str, content: Content) -> Fields:
+    orders = {order_field(collection, order): f"{sort} {key}" for order, sort in content.orders.items()}
+    return {
         "tags": literal([f"{collection} {tag}" for tag in content.tags]),
         "place": literal(f"{content.sort} {key}"),
-        "expires_at": NEVER if content.ttl is None else from_now(content.ttl),
+        "orders": literal(orders) if orders else "$$REMOVE",
     }
+
+
+def order_field(collection: str, order: str) -> str:
+    """The field of `orders` that has a place in this order. Its name can't have a dot or a dollar sign."""
+    return f"{collection} {order}".encode().hex()
+
+
+def place_field(selection: Selection) -> str:
+    return (
+        "place" if selection.order is None else f"orders.{order_field(selection.collection, selection.order)}"
+    )
+
+
+def selected(selection: Selection, after: Cursor | None, descending: bool) -> Fields:
+    """A filter for the selection's heads past `after`."""
+    signs = {">=": "$gte", ">": "$gt", "<": "$lt"}
+    bounds = {signs[sign]: " ".join(place) for sign, place in selection.bounds(after, descending)}
+    match: Fields = {place_field(selection): bounds or {"$gte": ""}, "$expr": LIVE}
+    if selection.tags:
+        match["tags"] = {"$all": [f"{selection.collection} {tag}" for tag in selection.tags]}
+    return match
 
 
 def create_if_absent(collection: str, key: str, content: Content, version: str) -> Fields:

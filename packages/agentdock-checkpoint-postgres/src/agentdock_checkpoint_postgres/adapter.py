@@ -6,6 +6,7 @@ import ssl
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
+from typing import Any
 
 import asyncpg
 
@@ -16,9 +17,15 @@ from agentdock_checkpoint import (
     Cursor,
     Document,
     Lease,
+    Selection,
+    Watched,
+    check_durability,
+    take_url_flag,
     take_url_option,
 )
 
+from .notifications import Notifications
+from .queries import Query, sparsest_tag
 from .schema import LIVE, NOW, migrate
 
 # In every statement on one document, $1 is the collection and $2 the key.
@@ -30,15 +37,21 @@ _RELEASED = "token = NULL, leased_until = '-infinity'"
 
 # Lost connections, conflicts between transactions, too many clients, shutdowns, and a demoted primary.
 _TRANSIENT_STATES = ("08", "40001", "40P01", "53300", "55P03", "57P01", "57P02", "57P03", "57P05", "25006")
+_SCHEMES = ("postgresql", "postgres")
 _POOL_SIZE = 10
-_PURGE_BATCH = 500
+_BATCH = 500
+_CONNECTING: dict[str, Any] = {"timeout": 10, "target_session_attrs": "read-write"}
+"""A standby is passed over even for reads, which it would answer from the past."""
 
 
 class PostgresCheckpoint(CheckpointAdapter):
     """Storage in one schema of a PostgreSQL database, reached directly or through PgBouncer.
 
-    Give either a `url` or an asyncpg `pool`, which stays open. `schema` may also be an option of the URL.
+    Give either a `url` or an asyncpg `pool`, which stays open. A server with `fsync = off` is refused
+    unless `durable` is false. `schema` and `durable` may also be options of the URL.
     """
+
+    keeps_orders = True
 
     def __init__(
         self,
@@ -46,14 +59,17 @@ class PostgresCheckpoint(CheckpointAdapter):
         *,
         schema: str | None = None,
         pool: "asyncpg.Pool[asyncpg.Record] | None" = None,
+        durable: bool | None = None,
         outage_timeout: float | timedelta = 30,
     ) -> None:
         super().__init__(outage_timeout=outage_timeout)
         if (url is None) == (pool is None):
             raise ValueError("PostgresCheckpoint takes either a url or a pool.")
-        in_url = None
+        in_url, durable_in_url = None, None
         if url is not None:
-            url, in_url = take_url_option(url, "schema", schemes=("postgresql", "postgres"))
+            url, in_url = take_url_option(url, "schema", schemes=_SCHEMES)
+            url, durable_in_url = take_url_flag(url, "durable", schemes=_SCHEMES)
+        self._durable = next(flag for flag in (durable, durable_in_url, True) if flag is not None)
         self.schema = next(name for name in (schema, in_url, "agentdock") if name is not None)
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,63}", self.schema):
             raise ValueError(f"schema must be 1 to 63 letters, digits, _ or -, not {self.schema!r}.")
@@ -62,12 +78,25 @@ class PostgresCheckpoint(CheckpointAdapter):
         if pool is not None:
             self._pool = pool
         self._tables = f'"{self.schema}".agentdock'
+        self._notifications = Notifications(self.schema)
+        self._direct = False
+        self._flush = ""
+        self._effects = self._notifications.sending
+        """What a write also does, as columns of its result."""
 
     async def connect(self) -> None:
         if self._url is not None:
-            self._pool = await _create_pool(self._url)
+            self._direct = await _is_direct(self._url)
+            self._pool = await _create_pool(self._url, direct=self._direct)
         try:
             async with self._pool.acquire() as connection:
+                sql = "SELECT current_setting('fsync'), current_setting('synchronous_commit')"
+                ((fsync, synchronous_commit),) = await connection.fetch(sql)
+                check_durability(["fsync = on"] if self._durable and fsync == "off" else [])
+                if self._durable and synchronous_commit == "off":
+                    # The default of the server, database or role is overridden for each write's transaction.
+                    self._flush = ", set_config('synchronous_commit', 'on', true)"
+                    self._effects = self._notifications.sending + self._flush
                 await migrate(connection, self.schema)
         except BaseException:
             await self.disconnect()
@@ -110,23 +139,37 @@ class PostgresCheckpoint(CheckpointAdapter):
         rows = await self._fetch(sql, collection, tag, limit, *(after or ()))
         return [_document(collection, row) for row in rows]
 
+    async def select_page(
+        self, selection: Selection, *, after: Cursor | None, offset: int, limit: int, descending: bool
+    ) -> list[Document]:
+        query = await self._plan(selection)
+        rows = await self._fetch(query.page(after, offset, limit, descending), *query.values)
+        return [_document(selection.collection, row) for row in rows]
+
+    async def count_selected(self, selection: Selection) -> int:
+        query = await self._plan(selection)
+        ((count,),) = await self._fetch(query.count(), *query.values)
+        return int(count)
+
     async def put(
         self, collection: str, key: str, content: Content, *, version: str, expected: str | None
     ) -> bool:
         if expected is None:
-            sql = f"SELECT WHERE {self._tables}_create($1, $2, $3, $4, $5, $6, $7)"
+            sql = f"SELECT {self._effects} WHERE {self._tables}_create($1, $2, $3, $4, $5, $6, $7)"
             return bool(await self._fetch(sql, collection, key, *_content(content, version)))
         sql = f"""UPDATE {self._tables}_documents SET {_set_content(4)}
-            WHERE {_NAMED} AND version = $3 RETURNING 1"""
+            WHERE {_NAMED} AND version = $3 RETURNING {self._effects}"""
         return bool(await self._fetch(sql, collection, key, expected, *_content(content, version)))
 
     async def delete(self, collection: str, key: str, *, expected: str | None, token: str | None) -> bool:
         sql = f"""DELETE FROM {self._tables}_documents WHERE {_NAMED}
-            AND ($3::text IS NULL OR version = $3) AND ($4::text IS NULL OR token = $4) RETURNING 1"""
+            AND ($3::text IS NULL OR version = $3) AND ($4::text IS NULL OR token = $4)
+            RETURNING {self._effects}"""
         return bool(await self._fetch(sql, collection, key, expected, token))
 
     async def acquire(self, lease: Lease, ttl: float) -> Acquisition:
-        sql = f"SELECT {_COLUMNS}, token, {_CLOCK} AS now FROM {self._tables}_acquire($1, $2, $3, $4)"
+        sql = f"""SELECT {_COLUMNS}, token, {_CLOCK} AS now {self._flush}
+            FROM {self._tables}_acquire($1, $2, $3, $4)"""
         (row,) = await self._fetch(sql, *_lease(lease), ttl)
         return Acquisition(row["token"] == lease.token, _document(lease.collection, row), row["now"])
 
@@ -138,7 +181,8 @@ class PostgresCheckpoint(CheckpointAdapter):
         return [leases[number - 1] for (number,) in rows]
 
     async def release(self, lease: Lease) -> None:
-        await self._fetch(f"UPDATE {self._tables}_documents SET {_RELEASED} WHERE {_HELD}", *_lease(lease))
+        sql = f"UPDATE {self._tables}_documents SET {_RELEASED} WHERE {_HELD} RETURNING {self._effects}"
+        await self._fetch(sql, *_lease(lease))
 
     async def append(
         self,
@@ -157,7 +201,7 @@ class PostgresCheckpoint(CheckpointAdapter):
             ), log AS (
                 INSERT INTO {self._tables}_records
                 SELECT id, $4 + n - 1, body FROM head, unnest($5) WITH ORDINALITY AS r (body, n)
-            ) SELECT FROM head"""
+            ) SELECT {self._effects} FROM head"""
         values = _content(content, version) if content else ()
         return bool(await self._fetch(sql, *_lease(lease), position, records, *values))
 
@@ -171,15 +215,51 @@ class PostgresCheckpoint(CheckpointAdapter):
     async def purge(self) -> AsyncIterator[None]:
         sql = f"""DELETE FROM {self._tables}_documents WHERE (collection, key) IN (
             SELECT collection, key FROM {self._tables}_documents
-            WHERE expires_at <= {NOW} AND leased_until <= {NOW} LIMIT {_PURGE_BATCH} FOR UPDATE SKIP LOCKED
+            WHERE expires_at <= {NOW} AND leased_until <= {NOW} LIMIT {_BATCH} FOR UPDATE SKIP LOCKED
         ) RETURNING 1"""
-        while len(await self._fetch(sql)) == _PURGE_BATCH:
+        while len(await self._fetch(sql)) == _BATCH:
             yield
+
+    async def replace_index(self, document: Document, content: Content) -> bool:
+        sql = f"""UPDATE {self._tables}_documents SET tags = $4, sort = $5
+            WHERE {_NAMED} AND version = $3 RETURNING 1"""
+        values = (document.collection, document.key, document.version, content.labels, content.sort)
+        return bool(await self._fetch(sql, *values))
+
+    async def list_keys(
+        self, collection: str, *, after: str | None, listed_under: Sequence[str]
+    ) -> AsyncIterator[list[str]]:
+        sql = f"""SELECT key FROM {self._tables}_documents
+            WHERE collection = $1 AND key >= $2 ORDER BY key LIMIT {_BATCH}"""
+        while rows := await self._fetch(sql, collection, "" if after is None else f"{after}!"):
+            yield [key for (key,) in rows]
+            (after,) = rows[-1]
+
+    async def listen_for_changes(self, watched: Watched) -> None:
+        """It needs a connection of its own, which neither a pooler nor the application's pool can spare."""
+        if self._url is not None and self._direct:
+            connection = await asyncpg.connect(self._url, **_CONNECTING)
+            try:
+                await self._notifications.listen(connection, watched)
+            finally:
+                connection.terminate()
+
+    async def _plan(self, selection: Selection) -> Query:
+        tag, is_rare = next(iter(selection.tags), None), False
+        if len(selection.tags) + (selection.order is not None) > 1:
+            ((tag, is_rare),) = await self._fetch(
+                sparsest_tag(self._tables), selection.collection, selection.tags
+            )
+        return Query(self._tables, selection, tag, is_rare)
 
     async def _fetch(self, sql: str, *values: object) -> list[asyncpg.Record]:
         async with self._pool.acquire() as connection:
             try:
                 return await connection.fetch(sql, *values, timeout=self._patience)
+            except asyncpg.ReadOnlySQLTransactionError:
+                # The primary has moved. New connections look up its name again, or try the URL's other hosts.
+                await self._pool.expire_connections()
+                raise
             except (asyncio.CancelledError, TimeoutError) as error:
                 # The pool would wait for the server to confirm the cancel, which a frozen one never does.
                 with suppress(asyncpg.InterfaceError):
@@ -190,21 +270,25 @@ class PostgresCheckpoint(CheckpointAdapter):
                 raise
 
 
-async def _create_pool(url: str) -> "asyncpg.Pool[asyncpg.Record]":
-    # A prepared statement saves a round trip and a plan, but a pooler may run the next transaction on
-    # another server connection. A pooler shows itself by announcing a process id of its own.
-    probe = await asyncpg.connect(url, statement_cache_size=0, timeout=10)
+async def _is_direct(url: str) -> bool:
+    """A pooler shows itself by announcing a process id of its own."""
+    probe = await asyncpg.connect(url, statement_cache_size=0, **_CONNECTING)
     try:
-        direct = await probe.fetchval("SELECT pg_backend_pid()") == probe.get_server_pid()
+        return bool(await probe.fetchval("SELECT pg_backend_pid()") == probe.get_server_pid())
     finally:
         probe.terminate()
+
+
+async def _create_pool(url: str, *, direct: bool) -> "asyncpg.Pool[asyncpg.Record]":
+    # A prepared statement saves a round trip and a plan, but a pooler may run the next transaction on
+    # another server connection.
     return await asyncpg.create_pool(
         url,
         min_size=0,
         max_size=_POOL_SIZE,
         statement_cache_size=100 if direct else 0,
         reset=_leave_as_is,
-        timeout=10,
+        **_CONNECTING,
     )
 
 
@@ -217,7 +301,7 @@ def _lease(lease: Lease) -> tuple[str, str, str]:
 
 
 def _content(content: Content, version: str) -> tuple[object, ...]:
-    return version, content.body, content.tags, content.sort, content.ttl
+    return version, content.body, content.labels, content.sort, content.ttl
 
 
 def _set_content(first: int) -> str:

@@ -7,6 +7,12 @@ from agentdock_checkpoint import check_schema_version
 NOW = "statement_timestamp()"
 LIVE = f"(expires_at IS NULL OR greatest(expires_at, leased_until) > {NOW})"
 
+# A row's tags between tabs. Its orders come after them, and start with the item that has the first space.
+_TAGS = "regexp_replace(chr(9) || array_to_string({}.tags, chr(9)) || chr(9), '[!-~]* .*', '')"
+# A label's index and its sort key there.
+_ENTRY = """CASE strpos(label, ' ') WHEN 0 THEN label ELSE split_part(label, ' ', 1) || ' ' END,
+    CASE strpos(label, ' ') WHEN 0 THEN {}.sort ELSE split_part(label, ' ', 2) END"""
+
 # In each, {schema} stands for the quoted name of the schema. Nothing relies on a session's search_path.
 _MIGRATIONS = [
     f"""
@@ -84,6 +90,45 @@ _MIGRATIONS = [
         WHERE d.leased_until <= {NOW} OR d.token = $3;
         -- The insert has locked the row, whether or not it changed it.
         RETURN QUERY SELECT * FROM {{schema}}.agentdock_documents WHERE collection = $1 AND key = $2;
+    END $$;
+    """,
+    # From here on, the column `tags` has `Content.labels`, where only an order has a space.
+    f"""
+    -- An entry repeats its document's tags if they are short, so a query filters without lookups.
+    ALTER TABLE {{schema}}.agentdock_tags ADD COLUMN siblings text COLLATE "C";
+
+    -- An order's entries are under its name and a space, which no tag has.
+    CREATE OR REPLACE FUNCTION {{schema}}.agentdock_follow() RETURNS trigger LANGUAGE plpgsql AS $$
+    DECLARE
+        label text;
+        new_tags text := {_TAGS.format("NEW")};
+        -- While the tags and the sort key stay, only the orders that move need new entries.
+        steady boolean := TG_OP = 'UPDATE' AND NEW.sort = OLD.sort AND new_tags = {_TAGS.format("OLD")};
+    BEGIN
+        IF TG_OP <> 'INSERT' THEN
+            FOREACH label IN ARRAY OLD.tags LOOP
+                CONTINUE WHEN steady AND label = ANY (NEW.tags);
+                DELETE FROM {{schema}}.agentdock_tags
+                WHERE (collection, tag, sort, key) = (OLD.collection, {_ENTRY.format("OLD")}, OLD.key);
+            END LOOP;
+        END IF;
+        IF TG_OP = 'DELETE' THEN
+            DELETE FROM {{schema}}.agentdock_records WHERE document = OLD.id;
+        ELSIF cardinality(NEW.tags) > 0 THEN
+            INSERT INTO {{schema}}.agentdock_tags
+            SELECT NEW.collection, {_ENTRY.format("NEW").replace("label", "item")}, NEW.key,
+                CASE WHEN length(new_tags) <= 800 THEN new_tags END
+            FROM unnest(NEW.tags) item WHERE NOT (steady AND item = ANY (OLD.tags)) ON CONFLICT DO NOTHING;
+        END IF;
+        RETURN NULL;
+    END $$;
+
+    -- It is seldom called. At a subquery's cost, the server would compile each query to machine code first.
+    CREATE FUNCTION {{schema}}.agentdock_has(text, text, text[]) RETURNS boolean
+    LANGUAGE plpgsql STABLE COST 1 AS $$
+    BEGIN
+        RETURN EXISTS (SELECT FROM {{schema}}.agentdock_documents
+            WHERE collection = $1 AND key = $2 AND tags @> $3 AND {LIVE});
     END $$;
     """,
 ]

@@ -5,6 +5,8 @@ A script adds data before it removes any, since a full server refuses only a scr
 """
 
 WRITTEN, REFUSED, NEEDS_ENTRIES = 1, 0, 2
+INDEX_ONLY = "index"
+"""In place of a ttl, it keeps the body and the expiry as they are."""
 
 _PRELUDE = """
 local doc, log, intent = KEYS[1], KEYS[2], KEYS[3]
@@ -44,9 +46,19 @@ local function set_expiry()
 end
 """
 
+# Counting subscribers first spares a cluster a broadcast. A user who may not publish can still write.
+_ANNOUNCE = """
+local function announce()
+  local heard = redis.pcall('PUBSUB', 'NUMSUB', KEYS[1], KEYS[1]:match('%S+'))
+  for index = 2, #heard, 2 do
+    if heard[index] > 0 then redis.pcall('PUBLISH', heard[index - 1], KEYS[1]) end
+  end
+end
+"""
+
 # A write that moves the document in the indexes runs twice: first to leave an intent, then to commit.
 # Its stamp is kept as `written`, so that a client which sends it again by itself gets the same answer.
-_WRITE = f"""
+_WRITE = f"""{_ANNOUNCE}
 local step, stamp, version, body, tags, sort, ttl = unpack(ARGV, 1, 7)
 if field('written') == stamp then return {{{WRITTEN}}} end
 local old = redis.call('HMGET', doc, 'tags', 'sort', 'stamp')
@@ -62,8 +74,11 @@ local function write(change)
   set('written', stamp)
   if intended then redis.call('DEL', intent) end
   if moves then set('tags', tags, 'sort', sort, 'stamp', stamp) end
-  if version ~= '' then set('version', version, 'body', body, 'expires', ttl ~= '' and now + ttl or '') end
+  if version ~= '' and ttl ~= '{INDEX_ONLY}' then
+    set('version', version, 'body', body, 'expires', ttl ~= '' and now + ttl or '')
+  end
   set_expiry()
+  announce()
   return moves and old[1] and {{{WRITTEN}, unpack(old)}} or {{{WRITTEN}}}
 end
 """
@@ -87,13 +102,14 @@ return write(function()
 end)
 """
 
-DELETE = """
+DELETE = f"""{_ANNOUNCE}
 local old = redis.call('HMGET', KEYS[1], 'tags', 'sort', 'stamp')
-if not old[1] then return {} end
+if not old[1] then return {{}} end
 for index = 1, #ARGV, 2 do
-  if redis.call('HGET', KEYS[1], ARGV[index]) ~= ARGV[index + 1] then return {} end
+  if redis.call('HGET', KEYS[1], ARGV[index]) ~= ARGV[index + 1] then return {{}} end
 end
 redis.call('UNLINK', KEYS[1], KEYS[2])
+announce()
 return old
 """
 
@@ -114,10 +130,11 @@ set_expiry()
 return 1
 """
 
-RELEASE = f"""{_PRELUDE}{_SET_EXPIRY}
+RELEASE = f"""{_PRELUDE}{_SET_EXPIRY}{_ANNOUNCE}
 if field('token') ~= ARGV[1] then return 0 end
 set('token', '', 'until', 0)
 set_expiry()
+announce()
 return 1
 """
 
@@ -137,6 +154,6 @@ return redis.call('LRANGE', KEYS[2], ARGV[2], ARGV[3])
 NOW = f"{_PRELUDE}return now"
 
 MIGRATE = """
-if redis.call('EXISTS', KEYS[1]) == 0 then redis.call('SET', KEYS[1], ARGV[1]) end
+if tonumber(redis.call('GET', KEYS[1]) or 0) < tonumber(ARGV[1]) then redis.call('SET', KEYS[1], ARGV[1]) end
 return tonumber(redis.call('GET', KEYS[1]))
 """

@@ -1,5 +1,6 @@
 """The storage contract in SQLite's SQL."""
 
+import asyncio
 import json
 import os
 import sqlite3
@@ -10,29 +11,41 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 from urllib.parse import unquote
 
-from agentdock_checkpoint import Acquisition, CheckpointAdapter, Content, Cursor, Document, Lease
+from agentdock_checkpoint import (
+    Acquisition,
+    CheckpointAdapter,
+    Content,
+    Cursor,
+    Document,
+    Lease,
+    Selection,
+    Watched,
+)
 
 from .connection import Connection, Mode
-from .schema import LOG_SPAN, migrate
+from .queries import Query
+from .schema import LIVE, LOG_SPAN, migrate
 
 _T = TypeVar("_T")
 
 # In every statement ?1 is the time, ?2 the collection, and ?3 the key or tag.
-_LIVE = "(expires_at IS NULL OR max(expires_at, leased_until) > ?1)"
-_NAMED = f"collection = ?2 AND key = ?3 AND {_LIVE}"
+_NAMED = f"collection = ?2 AND key = ?3 AND {LIVE}"
 _HELD = f"{_NAMED} AND token = ?4"
 _COLUMNS = "key, body, sort, version, incarnation, length, leased_until > ?1"
-_CONTENT = "version = ?5, body = ?6, tags = ?7, sort = ?8, expires_at = ?1 + ?9"
+_CONTENT = "version = ?5, body = ?6, tags = ?7, sort = ?8, orders = ?9, expires_at = ?1 + ?10"
 _RELEASED = "token = NULL, leased_until = 0"
-_CLEAR = f"DELETE FROM agentdock_documents WHERE collection = ?2 AND key = ?3 AND NOT {_LIVE}"
+_CLEAR = f"DELETE FROM agentdock_documents WHERE collection = ?2 AND key = ?3 AND NOT {LIVE}"
 
-_PURGE_BATCH = 500
+_BATCH = 500
+_LOOK_INTERVAL = 0.025
+"""Seconds between looks at whether another connection has committed, which read only shared memory."""
 
 
 class SqliteCheckpoint(CheckpointAdapter):
     """Storage in one file, which any number of processes on one machine may share."""
 
     bound_to_loop = False
+    keeps_orders = True
 
     def __init__(self, path: str | os.PathLike[str], *, outage_timeout: float | timedelta = 30) -> None:
         super().__init__(outage_timeout=outage_timeout)
@@ -74,7 +87,7 @@ class SqliteCheckpoint(CheckpointAdapter):
 
     async def get(self, collection: str, keys: Sequence[str]) -> list[Document]:
         sql = f"""SELECT {_COLUMNS} FROM agentdock_documents
-            WHERE collection = ?2 AND key IN (SELECT value FROM json_each(?3)) AND {_LIVE}"""
+            WHERE collection = ?2 AND key IN (SELECT value FROM json_each(?3)) AND {LIVE}"""
         return [_document(collection, row) for row in await self._select(sql, collection, json.dumps(keys))]
 
     async def query(
@@ -83,11 +96,22 @@ class SqliteCheckpoint(CheckpointAdapter):
         past, order = ("<", "DESC") if descending else (">", "ASC")
         sql = f"""SELECT {_COLUMNS}
             FROM agentdock_tags t CROSS JOIN agentdock_documents USING (collection, sort, key)
-            WHERE t.collection = ?2 AND tag = ?3 AND {_LIVE}
+            WHERE t.collection = ?2 AND tag = ?3 AND {LIVE}
             {f"AND (t.sort, t.key) {past} (?5, ?6)" if after else ""}
             ORDER BY t.sort {order}, t.key {order} LIMIT ?4"""
         rows = await self._select(sql, collection, tag, limit, *(after or ()))
         return [_document(collection, row) for row in rows]
+
+    async def select_page(
+        self, selection: Selection, *, after: Cursor | None, offset: int, limit: int, descending: bool
+    ) -> list[Document]:
+        rows = await self._run(
+            Mode.BARE, lambda db, now: Query(db, now, selection).page(after, offset, limit, descending)
+        )
+        return [_document(selection.collection, row) for row in rows]
+
+    async def count_selected(self, selection: Selection) -> int:
+        return await self._run(Mode.BARE, lambda db, now: Query(db, now, selection).count())
 
     async def put(
         self, collection: str, key: str, content: Content, *, version: str, expected: str | None
@@ -100,8 +124,8 @@ class SqliteCheckpoint(CheckpointAdapter):
         def create(db: sqlite3.Connection, now: float) -> bool:
             db.execute(_CLEAR, (now, collection, key))
             sql = """INSERT INTO agentdock_documents
-                (collection, key, incarnation, version, body, tags, sort, expires_at)
-                VALUES (?2, ?3, ?5, ?5, ?6, ?7, ?8, ?1 + ?9) ON CONFLICT DO NOTHING"""
+                (collection, key, incarnation, version, body, tags, sort, orders, expires_at)
+                VALUES (?2, ?3, ?5, ?5, ?6, ?7, ?8, ?9, ?1 + ?10) ON CONFLICT DO NOTHING"""
             return db.execute(sql, (now, *values)).rowcount == 1
 
         return await self._run(Mode.FLUSHED, create)
@@ -151,9 +175,9 @@ class SqliteCheckpoint(CheckpointAdapter):
         release: bool,
     ) -> bool:
         sql = f"""UPDATE agentdock_documents
-            SET length = ?11 {f", {_CONTENT}" if content else ""} {f", {_RELEASED}" if release else ""}
-            WHERE {_HELD} AND length = ?10 RETURNING id * {LOG_SPAN}"""
-        values = (*_lease(lease), *(_content(content, version) if content else [None] * 5))
+            SET length = ?12 {f", {_CONTENT}" if content else ""} {f", {_RELEASED}" if release else ""}
+            WHERE {_HELD} AND length = ?11 RETURNING id * {LOG_SPAN}"""
+        values = (*_lease(lease), *(_content(content, version) if content else [None] * 6))
 
         def extend(db: sqlite3.Connection, now: float) -> bool:
             logs = db.execute(sql, (now, *values, position, position + len(records))).fetchall()
@@ -175,8 +199,43 @@ class SqliteCheckpoint(CheckpointAdapter):
     async def purge(self) -> AsyncIterator[None]:
         sql = """DELETE FROM agentdock_documents WHERE id IN
             (SELECT id FROM agentdock_documents WHERE expires_at <= ?1 AND leased_until <= ?1 LIMIT ?2)"""
-        while await self._change(Mode.FLUSHED, sql, _PURGE_BATCH) == _PURGE_BATCH:
+        while await self._change(Mode.FLUSHED, sql, _BATCH) == _BATCH:
             yield
+
+    async def replace_index(self, document: Document, content: Content) -> bool:
+        sql = f"""UPDATE agentdock_documents SET tags = ?5, sort = ?6, orders = ?7
+            WHERE {_NAMED} AND version = ?4"""
+        values = (document.collection, document.key, document.version, *_index(content))
+        return await self._change(Mode.FLUSHED, sql, *values) == 1
+
+    async def list_keys(
+        self, collection: str, *, after: str | None, listed_under: Sequence[str]
+    ) -> AsyncIterator[list[str]]:
+        sql = "SELECT key FROM agentdock_documents WHERE collection = ?2 AND key >= ?3 ORDER BY key LIMIT ?4"
+        while rows := await self._select(sql, collection, "" if after is None else f"{after}!", _BATCH):
+            yield [key for (key,) in rows]
+            (after,) = rows[-1]
+
+    async def listen_for_changes(self, watched: Watched) -> None:
+        """SQLite has no signal between processes, but it tells cheaply whether another one has committed."""
+        sql = """SELECT collection, key, version, length, token IS NULL FROM agentdock_documents
+            WHERE (collection, key) IN
+            (SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]') FROM json_each(?2))"""
+        commits, states = None, dict[tuple[str, str | None], object]()
+        while True:
+            latest = await self._run(Mode.BARE, lambda db, _: db.execute("PRAGMA data_version").fetchall())
+            if (names := watched.names) != states.keys() or latest != commits:
+                rows = {row[:2]: row for row in await self._select(sql, json.dumps(list(names)))}
+                # A whole collection may have changed with any commit.
+                known, states = (
+                    states,
+                    {name: latest if name[1] is None else rows.get(name) for name in names},
+                )
+                for name in names:
+                    if name not in known or known[name] != states[name]:
+                        watched.wake(*name)
+                commits = latest
+            await asyncio.sleep(_LOOK_INTERVAL)
 
     def _open(self) -> sqlite3.Connection:
         self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -198,7 +257,15 @@ def _lease(lease: Lease) -> tuple[str, str, str]:
 
 
 def _content(content: Content, version: str) -> tuple[object, ...]:
-    return version, content.body, json.dumps(content.tags), content.sort, content.ttl
+    return version, content.body, *_index(content), content.ttl
+
+
+def _index(content: Content) -> tuple[str, str, str | None]:
+    return (
+        json.dumps(content.tags),
+        content.sort,
+        json.dumps(dict(content.orders)) if content.orders else None,
+    )
 
 
 def _document(collection: str, row: Sequence[Any]) -> Document:

@@ -16,6 +16,28 @@ _UNINDEX = """
     AND tag IN (SELECT value FROM json_each(old.tags))
 """
 
+LIVE = "(expires_at IS NULL OR max(expires_at, leased_until) > ?1)"
+"""Whether a document exists at the time ?1."""
+
+SIBLINGS = "' ' || substr({}.tags, 2)"
+"""A document's tags as JSON text in which each follows a space, so that searching the text finds one."""
+
+# An entry repeats its document's tags if they are short, so that a query filters entries without lookups.
+_SIBLINGS = f"CASE WHEN length(new.tags) <= 800 THEN {SIBLINGS.format('new')} END"
+_INDEX_TAGS = f"""
+    INSERT INTO agentdock_tags
+    SELECT DISTINCT new.collection, value, new.sort, new.key, {_SIBLINGS} FROM json_each(new.tags)
+"""
+# An order's entries are under its name and a space, which no tag has.
+_INDEX_ORDERS = f"""
+    INSERT INTO agentdock_tags
+    SELECT new.collection, o.key || ' ', value, new.key, {_SIBLINGS} FROM json_each(new.orders) o
+"""
+_UNINDEX_ORDERS = """
+    DELETE FROM agentdock_tags WHERE (collection, tag, sort, key) IN
+    (SELECT old.collection, o.key || ' ', value, old.key FROM json_each(old.orders) o)
+"""
+
 _MIGRATIONS = [
     [
         f"""CREATE TABLE agentdock_documents (
@@ -46,11 +68,30 @@ _MIGRATIONS = [
             DELETE FROM agentdock_records WHERE id >= old.id * {LOG_SPAN} AND id < (old.id + 1) * {LOG_SPAN};
         END""",
     ],
+    [
+        "ALTER TABLE agentdock_documents ADD COLUMN orders TEXT",
+        "ALTER TABLE agentdock_tags ADD COLUMN siblings TEXT",
+        "DROP TRIGGER agentdock_inserted",
+        "DROP TRIGGER agentdock_updated",
+        f"""CREATE TRIGGER agentdock_inserted AFTER INSERT ON agentdock_documents
+            WHEN new.tags != '[]' BEGIN {_INDEX_TAGS}; END""",
+        f"""CREATE TRIGGER agentdock_updated AFTER UPDATE OF tags, sort ON agentdock_documents
+            WHEN new.tags != old.tags OR new.sort != old.sort BEGIN {_UNINDEX}; {_INDEX_TAGS}; END""",
+        f"""CREATE TRIGGER agentdock_orders_inserted AFTER INSERT ON agentdock_documents
+            WHEN new.orders NOTNULL BEGIN {_INDEX_ORDERS}; END""",
+        f"""CREATE TRIGGER agentdock_orders_updated AFTER UPDATE OF tags, orders ON agentdock_documents
+            WHEN new.orders IS NOT old.orders OR (new.orders NOTNULL AND new.tags != old.tags)
+            BEGIN {_UNINDEX_ORDERS}; {_INDEX_ORDERS}; END""",
+        f"""CREATE TRIGGER agentdock_orders_deleted AFTER DELETE ON agentdock_documents
+            WHEN old.orders NOTNULL BEGIN {_UNINDEX_ORDERS}; END""",
+    ],
 ]
 
 
 def migrate(db: sqlite3.Connection) -> None:
     """Create or update the tables. The write lock is taken only if there is something to do."""
+    # Without this, a flush on macOS stops at the drive's cache. It covers checkpoints too.
+    db.execute("PRAGMA fullfsync = ON")
     db.execute("PRAGMA journal_mode = WAL")
     db.execute("CREATE TABLE IF NOT EXISTS agentdock_schema (version INTEGER PRIMARY KEY)")
     if _version(db) == len(_MIGRATIONS):

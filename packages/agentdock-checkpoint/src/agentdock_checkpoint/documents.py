@@ -48,6 +48,13 @@ class Content:
     ttl: float | None = None
     """Seconds until the document and its log expire. It never expires while its lease is live."""
 
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """Its tags and orders as one list to store. An order is its name, a space and its sort key."""
+        if not self.orders:
+            return self.tags
+        return (*self.tags, *[f"{order} {sort}" for order, sort in self.orders.items()])
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Document:
@@ -107,6 +114,16 @@ class Selection:
     def covers(self, sort: str) -> bool:
         """Whether a sort key is in the range."""
         return (self.start is None or sort >= self.start) and (self.stop is None or sort < self.stop)
+
+    def bounds(self, after: Cursor | None, descending: bool) -> list[tuple[str, Cursor]]:
+        """The range and `after` together, as at most one lower bound (`>=` or `>`) and one upper (`<`)."""
+        lows = [(">=", Cursor(self.start, ""))] if self.start else []
+        highs = [] if self.stop is None else [("<", Cursor(self.stop, ""))]
+        if after and descending:
+            highs = [min([*highs, ("<", after)])]
+        elif after and after >= Cursor(self.start or "", ""):
+            lows = [(">", after)]
+        return lows + highs
 
     def arrange(
         self, documents: Iterable[Document], after: Cursor | None, descending: bool

@@ -9,6 +9,16 @@ class CheckpointUnavailableError(CheckpointError):
     """The database stayed out of reach. A write that raises this may or may not have taken effect."""
 
 
+def check_durability(needed: list[str]) -> None:
+    """Refuse a server that lacks the `needed` settings. An adapter calls this as it connects."""
+    if needed:
+        raise CheckpointError(
+            "The database can lose writes that it has acknowledged, and then a tool could run twice. Set "
+            f"{', '.join(f'`{setting}`' for setting in needed)} on the server. To accept such losses, pass "
+            "durable=False, or add durable=false to the URL's options."
+        )
+
+
 def check_schema_version(found: int, *, supported: int) -> None:
     """Refuse a database that a later release has migrated. An adapter calls this as it connects."""
     if found > supported:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import filterfalse
 
 from .documents import MAX_BYTES, MAX_NAME, MAX_ORDERS, MAX_SELECTED_TAGS, Content, Selection
 from .errors import CheckpointError
@@ -10,12 +11,11 @@ _NAME = re.compile(rf"[!-z|~]{{0,{MAX_NAME}}}")
 
 
 def check_names(*names: str) -> None:
-    for name in names:
-        if not _NAME.fullmatch(name):
-            raise CheckpointError(
-                f"{name[:80]!r} can't be a collection, key, tag or sort key. Each is at most {MAX_NAME} "
-                "printable ASCII characters, with no space and no brace; make_key() makes one of any text."
-            )
+    for name in filterfalse(_NAME.fullmatch, names):
+        raise CheckpointError(
+            f"{name[:80]!r} can't be a collection, key, tag or sort key. Each is at most {MAX_NAME} "
+            "printable ASCII characters, with no space and no brace; make_key() makes one of any text."
+        )
 
 
 def check_content(content: Content) -> None:

@@ -3,16 +3,19 @@
 import threading
 import time
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import wraps
 from itertools import islice
 from typing import Any, TypeVar, cast
 
 from .adapter import CheckpointAdapter
-from .documents import Acquisition, Content, Cursor, Document, Lease
+from .documents import Acquisition, Content, Cursor, Document, Lease, Selection
 
 _Method = TypeVar("_Method", bound=Callable[..., Awaitable[Any]])
+
+_ORDER = " "
+"""Starts the name of an order's index. No tag has a space."""
 
 
 def _atomic(method: _Method) -> _Method:
@@ -44,11 +47,12 @@ class MemoryCheckpoint(CheckpointAdapter):
     """Storage for development and tests. It is lost when the process ends."""
 
     bound_to_loop = False
+    keeps_orders = True
 
     def __init__(self) -> None:
         super().__init__()
         self._rows: dict[tuple[str, str], _Row] = {}
-        self._indexes: dict[tuple[str, str], list[Cursor]] = {}
+        self._indexes: dict[tuple[str, str], list[tuple[str, str]]] = {}
         self._lock = threading.RLock()
         self._clock_offset = time.time() - time.monotonic()
 
@@ -68,18 +72,22 @@ class MemoryCheckpoint(CheckpointAdapter):
     async def get(self, collection: str, keys: Sequence[str]) -> list[Document]:
         return [self._view(collection, key, row) for key in keys if (row := self._find(collection, key))]
 
-    @_atomic
     async def query(
         self, collection: str, tag: str, *, after: Cursor | None, limit: int, descending: bool
     ) -> list[Document]:
-        index = self._indexes.get((collection, tag), [])
-        if descending:
-            places = range((bisect_left(index, after) if after else len(index)) - 1, -1, -1)
-        else:
-            places = range(bisect_right(index, after) if after else 0, len(index))
-        keys = (index[place].key for place in places)
-        found = (self._view(collection, key, row) for key in keys if (row := self._find(collection, key)))
-        return list(islice(found, limit))
+        selection = Selection(collection=collection, tags=(tag,))
+        return await self.select_page(selection, after=after, offset=0, limit=limit, descending=descending)
+
+    @_atomic
+    async def select_page(
+        self, selection: Selection, *, after: Cursor | None, offset: int, limit: int, descending: bool
+    ) -> list[Document]:
+        page = islice(self._select(selection, after, descending), offset, offset + limit)
+        return [self._view(selection.collection, key, row, sort) for (sort, key), row in page]
+
+    @_atomic
+    async def count_selected(self, selection: Selection) -> int:
+        return sum(1 for _ in self._select(selection, None, False))
 
     @_atomic
     async def put(
@@ -156,6 +164,40 @@ class MemoryCheckpoint(CheckpointAdapter):
                 self._remove(collection, key)
         yield
 
+    @_atomic
+    async def replace_index(self, document: Document, content: Content) -> bool:
+        row = self._find(document.collection, document.key)
+        if row is None or row.version != document.version:
+            return False
+        self._unindex(document.collection, document.key, row.content)
+        row.content = replace(content, body=row.content.body, orders=dict(content.orders))
+        self._index(document.collection, document.key, content)
+        return True
+
+    async def list_keys(
+        self, collection: str, *, after: str | None, listed_under: Sequence[str]
+    ) -> AsyncIterator[list[str]]:
+        with self._lock:
+            keys = [key for name, key in self._rows if name == collection and (after is None or key > after)]
+        yield sorted(keys)
+
+    def _select(
+        self, selection: Selection, after: Cursor | None, descending: bool
+    ) -> Iterator[tuple[tuple[str, str], _Row]]:
+        names = selection.tags if selection.order is None else [_ORDER + selection.order]
+        index = min((self._indexes.get((selection.collection, name), []) for name in names), key=len)
+        low = bisect_left(index, Cursor(selection.start or "", ""))
+        high = len(index) if selection.stop is None else bisect_left(index, Cursor(selection.stop, ""))
+        if after and descending:
+            high = min(high, bisect_left(index, after))
+        elif after:
+            low = max(low, bisect_right(index, after))
+        tags = set(selection.tags).difference(names if len(names) == 1 else ())
+        for position in range(low, high)[:: -1 if descending else 1]:
+            row = self._find(selection.collection, index[position][1])
+            if row and (not tags or tags.issubset(row.content.tags)):
+                yield index[position], row
+
     def _now(self) -> float:
         return time.monotonic() + self._clock_offset
 
@@ -167,12 +209,12 @@ class MemoryCheckpoint(CheckpointAdapter):
         row = self._find(lease.collection, lease.key)
         return row if row and row.token == lease.token else None
 
-    def _view(self, collection: str, key: str, row: _Row) -> Document:
+    def _view(self, collection: str, key: str, row: _Row, sort: str | None = None) -> Document:
         return Document(
             collection=collection,
             key=key,
             body=row.content.body,
-            sort=row.content.sort,
+            sort=row.content.sort if sort is None else sort,
             version=row.version,
             incarnation=row.incarnation,
             length=len(row.records),
@@ -186,18 +228,31 @@ class MemoryCheckpoint(CheckpointAdapter):
 
     def _write(self, collection: str, key: str, row: _Row, content: Content, version: str) -> None:
         self._unindex(collection, key, row.content)
-        row.content, row.version = content, version
+        # The caller may go on changing its mapping of orders.
+        row.content = replace(content, orders=dict(content.orders)) if content.orders else content
+        row.version = version
         row.expires_at = None if content.ttl is None else self._now() + content.ttl
-        for tag in set(content.tags):
-            insort(self._indexes.setdefault((collection, tag), []), Cursor(content.sort, key))
+        self._index(collection, key, content)
 
     def _remove(self, collection: str, key: str) -> None:
         if row := self._rows.pop((collection, key), None):
             self._unindex(collection, key, row.content)
 
+    def _index(self, collection: str, key: str, content: Content) -> None:
+        for name, sort in _entries(content).items():
+            insort(self._indexes.setdefault((collection, name), []), (sort, key))
+
     def _unindex(self, collection: str, key: str, content: Content) -> None:
-        for tag in set(content.tags):
-            index = self._indexes[collection, tag]
-            del index[bisect_left(index, Cursor(content.sort, key))]
+        for name, sort in _entries(content).items():
+            index = self._indexes[collection, name]
+            del index[bisect_left(index, (sort, key))]
             if not index:
-                del self._indexes[collection, tag]
+                del self._indexes[collection, name]
+
+
+def _entries(content: Content) -> dict[str, str]:
+    """The sort key in each index that lists the document."""
+    entries = dict.fromkeys(content.tags, content.sort)
+    if content.orders:
+        entries.update({_ORDER + order: sort for order, sort in content.orders.items()})
+    return entries

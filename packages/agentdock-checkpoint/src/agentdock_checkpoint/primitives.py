@@ -160,6 +160,6 @@ class Primitives(ABC):
     async def listen_for_changes(self, watched: Watched) -> None:  # noqa: B027
         """Until cancelled, call `watched.wake` for other processes' puts, appends, deletions and releases.
 
-        Wake a name also when listening for it has begun. A wake is a hint, so one may be missed or needless.
+        `watched.updates` says what to listen for. A wake is a hint, so one may be missed or needless.
         Return if the database can't tell, as the default does: watchers then find changes by polling.
         """

@@ -69,3 +69,11 @@ def take_url_option(url: str, name: str, *, schemes: tuple[str, ...]) -> tuple[s
         else:
             kept.append(option)
     return match["place"] + (f"?{'&'.join(kept)}" if kept else ""), value
+
+
+def take_url_flag(url: str, name: str, *, schemes: tuple[str, ...]) -> tuple[str, bool | None]:
+    """Like `take_url_option`, for an option that is `true` or `false`."""
+    url, value = take_url_option(url, name, schemes=schemes)
+    if value is not None and value.lower() not in ("true", "false"):
+        raise ValueError(f"The URL's option {name} must be true or false.")
+    return url, None if value is None else value.lower() == "true"

@@ -12,6 +12,7 @@ _Watcher = tuple[asyncio.AbstractEventLoop, Callable[[], object]]
 
 _SETTLE = 0.05
 """Seconds between two updates of an adapter's subscriptions, so that brief watches cost it nothing."""
+_REPEAT = 5
 
 
 class Watched:
@@ -30,14 +31,22 @@ class Watched:
             return set(self._watchers)
 
     async def updates(self) -> AsyncIterator[set[Name]]:
-        """`names` now, and again whenever they have changed."""
-        updated, known = asyncio.Event(), None
+        """`names` now, whenever they have changed, and every few seconds, so a lost connection is noticed.
+
+        Subscribe to them before asking for the next. New names are then woken, for what was missed meanwhile.
+        """
+        updated, known = asyncio.Event(), set[Name]()
         self._on_update = asyncio.get_running_loop(), updated.set
         while True:
             updated.clear()
-            if (names := self.names) != known:
-                yield (known := names)
-            await updated.wait()
+            names = self.names
+            yield names
+            for name in names - known:
+                self.wake(*name)
+            known = names
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_REPEAT):
+                    await updated.wait()
             await asyncio.sleep(_SETTLE)
 
     def wake(self, collection: str, key: str | None) -> None:

@@ -20,9 +20,9 @@ async def ready(call: Call) -> Json:
     if call.server.engine.draining:
         raise ApiError(503, "The server is shutting down.")
     try:
-        await asyncio.wait_for(call.server.checkpoint.store.now(), _DATABASE_SECONDS)
+        await asyncio.wait_for(call.server.checkpoint.store.check_writable(), _DATABASE_SECONDS)
     except (CheckpointError, TimeoutError):
-        raise ApiError(503, "The database is out of reach.") from None
+        raise ApiError(503, "The database is out of reach or takes no writes.") from None
     return {"ok": True}
 
 

@@ -20,6 +20,8 @@ async def selections_agree_with_filtering_and_sorting_by_hand(trial: Trial) -> N
     for key in [*_SORTS, *map(str, range(30))] * 2:
         orders = {order: random.choice(_SORTS) for order in random.sample(_ORDERS, random.randrange(5))}
         tags, sort = tuple(random.sample(_TAGS, random.randrange(7))), random.choice(_SORTS)
+        if key in contents and random.random() < 0.5:
+            tags, sort = contents[key].tags, contents[key].sort
         ttl = random.choice([None, None, None, LONG, 0])
         contents[key] = Content(body=key.encode(), tags=tags, sort=sort, orders=orders, ttl=ttl)
         old = await trial.find(key)
@@ -61,6 +63,28 @@ async def _compare_a_selection(trial: Trial, contents: dict[str, Content], rando
         [(place, place.key.encode()) for place in wanted[offset : offset + 3]],
         f"the page of {what}, {offset} after {after}, with descending={descending}",
     )
+
+
+async def long_indexes_are_selected_like_short_ones(trial: Trial) -> None:
+    """An adapter may choose its way by the lengths of the indexes, or of a document's tags."""
+
+    def content(n: int, expired: int | None = None) -> Content:
+        tags = ["all", *["most"] * (n % 50 > 0), *["few"] * (n % 50 < 2)]
+        tags += [letter * 250 for letter in "abcd" if n % 7 == 0]
+        ttl = 0 if n == expired else None
+        return Content(tags=tuple(tags), sort=f"{n:04}", orders={"back": f"{9999 - n}"}, ttl=ttl)
+
+    await asyncio.gather(*[trial.create(str(n), content(n)) for n in range(1100)])
+    for expired in (None, 2):
+        await trial.store.put(
+            trial.collection, "2", content(2, expired), expected=(await trial.get("2")).version
+        )
+        live = [n for n in range(1100) if n != expired]
+        for tags, order in [(["all", "most"], None), (["all", "most"], "back"), (["most", "few"], "back")]:
+            keys = [str(n) for n in live if {*tags} <= {*content(n).tags}][:: -1 if order else 1]
+            expect(await trial.peer.count(trial.collection, tags, order=order), len(keys), "the count")
+            page = await trial.peer.query(trial.collection, tags, order=order, offset=5, limit=10)
+            expect([each.key for each in page], keys[5:15], f"the page of {tags} in order {order!r}")
 
 
 async def orders_follow_appends_and_deletions_and_leave_the_body_alone(trial: Trial) -> None:
