@@ -2,7 +2,8 @@
 
 import asyncio
 import json
-from contextlib import asynccontextmanager
+import tracemalloc
+from contextlib import AsyncExitStack, asynccontextmanager
 from secrets import token_hex
 
 import pytest
@@ -97,7 +98,7 @@ async def test_a_store_that_matches_prefixes_as_text_still_gives_full_pages(serv
 
 
 @asynccontextmanager
-async def stalled_rejoin(app, path):
+async def stalled_rejoin(app, path, after=-1):
     """Gives the pieces that are sent. The reader stalls at the first until the block ends."""
     pieces, go_on = [], asyncio.Event()
 
@@ -111,7 +112,7 @@ async def stalled_rejoin(app, path):
         "method": "GET",
         "path": path,
         "query_string": b"",
-        "headers": [(b"last-event-id", b"-1")],
+        "headers": [(b"last-event-id", b"%d" % after)],
     }
     reading = asyncio.create_task(app(scope, asyncio.Event().wait, send))
     await until(lambda: pieces)
@@ -170,3 +171,22 @@ async def test_a_reader_that_stalls_until_the_events_expire_is_told_of_the_gap()
             await until(lambda: has_ended(server, run))
             await server.checkpoint.store.delete("server_events", run.run_id)
     assert b'event: gap\ndata: {"reason":"expired"}' in b"".join(pieces)
+
+
+async def test_stalled_readers_share_a_large_event():
+    async def talk(state):
+        get_stream_writer()("x" * 4 * MIB)
+
+    app = create_app(graphs=langgraph_resolver({"talk": graphs.chain(talk=talk)}))
+    async with app.state.server as server, AsyncExitStack() as readers:
+        run = await started(app)
+        await until(lambda: has_ended(server, run))
+        tracemalloc.start()
+        try:
+            path = f"/runs/{run.run_id}/stream"
+            for _ in range(10):
+                await readers.enter_async_context(stalled_rejoin(app, path, after=10**9 + 1))
+            held, _ = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert held < 12 * MIB

@@ -16,21 +16,31 @@ _SLICE_BYTES = 256 * 1024
 
 def sse(event: str, data: bytes, id: int | str | None = None) -> bytes:
     """One server-sent event. `data` is one line, as `dumps` gives."""
+    return b"".join(sse_parts(event, data, id))
+
+
+def sse_parts(event: str, data: bytes, id: int | str | None = None) -> tuple[bytes, ...]:
+    """The same without copying `data`."""
     tail = "" if id is None else f"\nid: {id}"
-    return b"event: %b\ndata: %b%b\n\n" % (event.encode(), data, tail.encode())
+    return b"event: %b\ndata: " % event.encode(), data, b"%b\n\n" % tail.encode()
 
 
-def slices(piece: bytes) -> Iterator[bytes]:
+def slices(*parts: bytes) -> Iterator[bytes]:
     """The HTTP server copies all that it is given, and waits for a slow reader only between two sends."""
-    return (piece[start : start + _SLICE_BYTES] for start in range(0, len(piece), _SLICE_BYTES))
+    if sum(map(len, parts)) <= _SLICE_BYTES:
+        return iter([b"".join(parts)])
+    return (part[at : at + _SLICE_BYTES] for part in parts for at in range(0, len(part), _SLICE_BYTES))
 
 
 class StreamResponse(Response):
-    """Sends each piece as it comes, with a heartbeat. It is an event stream unless told otherwise."""
+    """Sends each piece as it comes, with a heartbeat. It is an event stream unless told otherwise.
+
+    A piece may be a list of parts. No heartbeat comes in the middle of a piece.
+    """
 
     def __init__(
         self,
-        pieces: AsyncGenerator[bytes, None],
+        pieces: AsyncGenerator[bytes | list[bytes], None],
         *,
         headers: Mapping[str, str] | None = None,
         media_type: str = "text/event-stream",
@@ -68,7 +78,7 @@ class StreamResponse(Response):
         async with aclosing(self._pieces):
             async for piece in self._pieces:
                 self._mid_piece = True
-                for part in slices(piece):
+                for part in slices(piece) if isinstance(piece, bytes) else slices(*piece):
                     await send({"type": "http.response.body", "body": part, "more_body": True})
                 self._mid_piece = False
         self._complete = True

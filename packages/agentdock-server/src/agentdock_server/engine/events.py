@@ -10,7 +10,7 @@ from ..encoding import Json, dumps
 from ..errors import ClosingError
 from ..threads import THREADS, Thread
 from .feed import Feed
-from .log import END, EVENTS, Event, batches, first_id, gap, header_of, last_id, unpack
+from .log import END, EVENTS, Event, Unpacker, batches, first_id, gap, header_of, last_id
 
 if TYPE_CHECKING:
     from ..server import Server
@@ -45,6 +45,7 @@ class Events:
         self.feeds: dict[str, Feed] = {}
         self.closing = False
         self._server = server
+        self._unpacker = Unpacker(server.checkpoint.store)
 
     def close(self) -> None:
         self.closing = True
@@ -131,8 +132,7 @@ class Events:
                 await feed.wait()
 
     async def _from_store(self, run_id: str, place: _Place) -> AsyncIterator[list[Event]]:
-        store = self._server.checkpoint.store
-        log = await store.get(EVENTS, run_id)
+        log = await self._server.checkpoint.store.get(EVENTS, run_id)
         if log and log.incarnation != place.incarnation:
             place.incarnation, place.position = log.incarnation, 0
         live_only, place.after = place.after is None, place.after or 0
@@ -141,10 +141,10 @@ class Events:
         if live_only:
             header = header_of(log)
             place.position = log.length if header is None or header.last_batch is None else header.last_batch
-        async for batch in unpack(store, log, place.position):
+        async for batch in self._unpacker.read(log, place.position):
             # An end counts only once the run is committed: after a crash, more may follow it.
-            place.end = batch.pop() if batch[-1].name == END else None
-            if fresh := [event for event in batch if event.id > place.after]:
+            place.end = batch[-1] if batch[-1].name == END else None
+            if fresh := [event for event in batch if event.id > place.after and event is not place.end]:
                 place.after = fresh[-1].id
                 if not live_only:
                     yield fresh

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from pydantic import BaseModel
 
@@ -84,17 +85,35 @@ def _records(events: Sequence[Event]) -> list[bytes]:
     return [(_LAST if at == starts[-1] else _MORE) + packed[at : at + _BATCH_BYTES] for at in starts]
 
 
-async def unpack(store: Store, log: Document, start: int) -> AsyncIterator[list[Event]]:
-    """The batches from the record `start` on."""
-    pieces: list[bytes] = []
-    for at in range(start, log.length, _PAGE):
-        for record in await store.read(log, at, min(at + _PAGE, log.length)):
-            pieces.append(record[1:])
-            if record[:1] == _LAST:
-                lines = zlib.decompress(b"".join(pieces)).split(b"\n")
-                rows = zip(lines[::3], lines[1::3], lines[2::3], strict=True)
-                pieces = []
-                yield [Event(int(id), name.decode(), data) for id, name, data in rows]
+class _Batch(list[Event]):
+    """Unlike a plain list, it can be held weakly."""
+
+
+class Unpacker:
+    """Reads logs. Readers that are at the same place share a batch, since one event can be very large."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._in_use: WeakValueDictionary[tuple[str, int], _Batch] = WeakValueDictionary()
+
+    async def read(self, log: Document, start: int) -> AsyncIterator[Sequence[Event]]:
+        """The batches from the record `start` on."""
+        pieces: list[bytes] = []
+        for at in range(start, log.length, _PAGE):
+            records = await self._store.read(log, at, min(at + _PAGE, log.length))
+            for position, record in enumerate(records, at):
+                pieces.append(record[1:])
+                if record[:1] == _LAST:
+                    place = (log.incarnation, position)
+                    batch = self._in_use[place] = self._in_use.get(place) or _unpack(pieces)
+                    pieces = []
+                    yield batch
+
+
+def _unpack(pieces: Sequence[bytes]) -> _Batch:
+    lines = zlib.decompress(b"".join(pieces)).split(b"\n")
+    rows = zip(lines[::3], lines[1::3], lines[2::3], strict=True)
+    return _Batch(Event(int(id), name.decode(), data) for id, name, data in rows)
 
 
 def header_of(log: Document | None) -> Header | None:

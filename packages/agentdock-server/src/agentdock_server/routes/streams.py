@@ -11,11 +11,11 @@ from starlette.responses import Response
 
 from ..bodies import Body
 from ..calls import Call, route
-from ..encoding import dumps
+from ..encoding import Json, dumps
 from ..engine.log import END, EVENTS, Event, Header, gap, header_of, last_id
 from ..engine.requests import RunRequest, StreamMode
 from ..errors import ApiError, not_found
-from ..streaming import StreamResponse, sse
+from ..streaming import StreamResponse, sse, sse_parts
 from ..threads import Thread
 from .access import thread_for
 from .runs import path_of, start
@@ -148,30 +148,34 @@ async def _result(batches: Batches) -> AsyncGenerator[bytes, None]:
     async with aclosing(batches):
         async for batch in batches:
             last = batch[-1]
-    end = loads(last.data)
+    yield _outcome(loads(last.data))
+
+
+def _outcome(end: Json) -> bytes:
     if end["error"]:
-        yield dumps({"__error__": end["error"]})
-    elif end["status"] != "success":
-        yield b"{}"
-    elif end["interrupts"]:
+        return dumps({"__error__": end["error"]})
+    if end["status"] != "success":
+        return b"{}"
+    if end["interrupts"]:
         values = end["output"] if isinstance(end["output"], dict) else {}
-        yield dumps({**values, "__interrupt__": end["interrupts"]})
-    else:
-        yield dumps(end["output"])
+        return dumps({**values, "__interrupt__": end["interrupts"]})
+    return dumps(end["output"])
 
 
 async def _frames(
     batches: Batches, wanted: Callable[[str], bool], ending: Callable[[Event], bytes], notice: bytes = b""
-) -> AsyncGenerator[bytes, None]:
+) -> AsyncGenerator[bytes | list[bytes], None]:
     if notice:
         yield notice
     async with aclosing(batches):
         async for batch in batches:
             if batch[0].name == END:
-                frames = ending(batch[0])
+                frames = [ending(batch[0])]
             else:
-                frames = b"".join([sse(name, data, id) for id, name, data in batch if wanted(name)])
-            if frames:
+                frames = [
+                    part for id, name, data in batch if wanted(name) for part in sse_parts(name, data, id)
+                ]
+            if any(frames):
                 yield frames
 
 
