@@ -127,7 +127,7 @@ async def _fill(setup, sessions):
         await agent.run(Script(tools=0, deltas=1).prompt, session_id="model", run_id="model")
         key = catalog.Address(session_id="model").key
         document = await store.get(catalog.SESSIONS, key)
-        head, listing = catalog.head_of(document), catalog.listing_of(await store.get(catalog.RUNS, key))
+        head, listing = catalog.head_of(document), catalog.record_of(await store.get(catalog.RUNS, key))
         records = await store.read(document, 0, document.length)
 
         async def copy(number):

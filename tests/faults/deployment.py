@@ -20,7 +20,7 @@ class Site:
         provider.script = script
         self._replicas, self._agents = [], []
         adapter = open_checkpoint(database.url)
-        self.store, self.saver = adapter.store, adapter.saver
+        self.store = adapter.store
         self.agent = self.local(adapter)
 
     def local(self, checkpoint, **options):

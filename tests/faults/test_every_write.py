@@ -8,8 +8,6 @@ from itertools import count
 import pytest
 
 from agentdock import AgentDockError
-from agentdock_checkpoint import Content
-from agentdock_checkpoint.saver import layout
 from agentdock_contracts import reduce_agent_events
 from support.agents import codes, collect
 
@@ -33,15 +31,8 @@ class Trial:
         self.told = None
         """The last result that the victim gave."""
 
-    async def prepare(self):
-        pass
-
-    async def meddle(self):
-        pass
-
     async def strike(self):
         """Returns whether the trap sprang."""
-        await self.prepare()
         self.victim = await self.site.replica(lease_ttl=LEASE, trap=self.trap)
         self.serving = asyncio.create_task(self._serve())
         struck = asyncio.create_task(self.victim.struck.wait())
@@ -72,13 +63,11 @@ class Trial:
         """What a client does that wants its answer."""
         where = {"session_id": self.id, "on_busy": "wait"}
         status = await self.settle()
-        await self.meddle()
         if status:
             result = await self.agent.recover(self.id, **where)
         else:
             result = await self.agent.run(self.prompt, run_id=self.id, **where)
         while result.status == "waiting_for_approval":
-            await self.meddle()
             result = await self.agent.resume(self.id, self.site.ledger.review(result), **where)
 
         assert (result.status, result.text) == ("completed", answer(self.id))
@@ -118,42 +107,7 @@ def _results(body):
     return {names[each["tool_call_id"]]: each["content"] for each in messages if each["role"] == "tool"}
 
 
-class WithGraphDeleted(Trial):
-    async def thread(self):
-        session = await self.site.store.get("sessions", f"/{self.id}")
-        return session and f"agentdock:{session.incarnation}"
-
-    async def meddle(self):
-        if thread := await self.thread():
-            await self.change(thread)
-
-    async def change(self, thread):
-        await self.site.saver.adelete_thread(thread)
-
-
-class WithGraphDamaged(WithGraphDeleted):
-    async def change(self, thread):
-        tags = (layout.tag_of(), layout.tag_of(thread), layout.tag_of(thread, ""))
-        async for entry in self.site.store.scan(layout.COLLECTION, layout.tag_of(thread)):
-            content = Content(body=entry.body[:-9] + b"scribbled", tags=tags, sort=entry.sort)
-            assert await self.site.store.put(layout.COLLECTION, entry.key, content, expected=entry.version)
-
-
-class WithGraphRewound(WithGraphDeleted):
-    """To the pause of the session's previous run."""
-
-    async def prepare(self):
-        earlier = await self.agent.run(f"earlier-{self.id} refund", session_id=self.id)
-        await self.site.saver.acopy_thread(await self.thread(), f"backup-{self.id}")
-        await self.agent.stop(earlier.run_id)
-
-    async def change(self, thread):
-        await super().change(thread)
-        await self.site.saver.acopy_thread(f"backup-{self.id}", thread)
-        assert await self.site.saver.aget_tuple({"configurable": {"thread_id": thread}})
-
-
-async def sweep(site, sequel, *, plan=PLAN, kind=Trial, number=signal.SIGKILL):
+async def sweep(site, sequel, *, plan=PLAN, number=signal.SIGKILL):
     """Move the trap on until a run gets past it."""
 
     async def follow_up(trial):
@@ -166,7 +120,7 @@ async def sweep(site, sequel, *, plan=PLAN, kind=Trial, number=signal.SIGKILL):
     async with asyncio.TaskGroup() as group:
         for write in count(1):
             traps = [Trap(write=write, when=when, number=number) for when in ("before", "after")]
-            trials = [kind(site, plan, trap) for trap in traps]
+            trials = [Trial(site, plan, trap) for trap in traps]
             sprang = await asyncio.gather(*(trial.strike() for trial in trials))
             for trial, struck in zip(trials, sprang, strict=True):
                 if struck:
@@ -187,11 +141,6 @@ async def test_a_run_killed_at_any_write_can_be_finished(site, plan):
 
 async def test_a_run_killed_at_any_write_can_be_left_behind(site):
     await sweep(site, Trial.move_on)
-
-
-@pytest.mark.parametrize("kind", [WithGraphDeleted, WithGraphDamaged, WithGraphRewound])
-async def test_a_run_killed_at_any_write_needs_no_graph_checkpoint(site, kind):
-    await sweep(site, Trial.carry_on, kind=kind)
 
 
 async def test_a_process_frozen_at_any_write_changes_nothing_once_it_is_replaced(site):

@@ -1,4 +1,4 @@
-"""Sessions go whole, with their runs, children and graph checkpoints, and only when they may."""
+"""Sessions go whole, with their runs and children, and only when they may."""
 
 import asyncio
 from itertools import count
@@ -21,7 +21,7 @@ async def fill(site, name):
     await site.agent.run(f"{name} notify", session_id=name, run_id=f"{name}-1")
     await site.agent.run(f"{name} delegate refund", session_id=name, run_id=f"{name}-2")
     incarnation = (await site.store.get("sessions", f"/{name}")).incarnation
-    return [name.encode(), incarnation.encode(), b"agentdock%3A"]
+    return [name.encode(), incarnation.encode()]
 
 
 def remains(site, marks):
@@ -137,7 +137,7 @@ async def test_a_session_expires_whole_but_not_while_it_runs_or_waits(site):
         return await agent.get_session(name) is None
 
     waiting = await agent.run("doomed delegate refund ship", session_id="doomed", run_id="doomed-1")
-    marks = [b"doomed", (await site.store.get("sessions", "/doomed")).incarnation.encode(), b"agentdock%3A"]
+    marks = [b"doomed", (await site.store.get("sessions", "/doomed")).incarnation.encode()]
     await outlast_the_ttl()
     handle = await agent.resume_stream("doomed-1", site.ledger.review(waiting), session_id="doomed")
     await site.effect("doomed", "ship")

@@ -1,25 +1,17 @@
 """The likeliest first mistakes each give a message that says what to do."""
 
 import asyncio
-import gc
 import importlib
 import importlib.metadata
-import inspect
 import socket
 import sys
-from functools import partial
-from unittest.mock import create_autospec
 
-import anyio
 import pytest
-from starlette.background import BackgroundTask
 
 from agentdock import AgentDock, AgentDockError, InvalidArgumentError, StorageError, open_checkpoint, tool
 from agentdock_checkpoint_sqlite import SqliteCheckpoint
 from agentdock_models import AgentDockModel, ScriptedModel
 from support.provider import HANG, WIRES, HttpError
-
-forgets_await = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 
 
 @pytest.fixture
@@ -168,50 +160,9 @@ def test_a_missing_adapter_package(monkeypatch):
         open_checkpoint("redis://127.0.0.1")
 
 
-@forgets_await
-async def test_a_forgotten_await(agent):
-    with pytest.raises(AttributeError, match=r"Write `result = await agent\.run\(\.\.\.\)`"):
-        print(agent.run("Hi.", session_id="s").text)
-    with pytest.raises(AttributeError, match=r"Write `handle = await agent\.stream\(\.\.\.\)`"):
-        await agent.stream("Hi.", session_id="s").result()
-    assert "An `await` is missing" in str(agent.resume("r", [], session_id="s"))
-    handle = await agent.stream("Hi.", session_id="s")
-    with pytest.raises(AttributeError, match=r"Write `result = await handle\.result\(\)`"):
-        print(handle.result().text)
-
-
-@forgets_await
-async def test_reading_a_stream_in_the_wrong_way(agent):
-    with pytest.raises(TypeError, match=r"Write `handle = await agent\.stream\(\.\.\.\)`"):
-        [event async for event in agent.stream("Hi.", session_id="s")]
-    with pytest.raises(TypeError, match=r"Write `handle = await agent\.stream\(\.\.\.\)`"):
-        async with agent.stream("Hi.", session_id="s"):
-            pass
+async def test_reading_a_stream_with_a_plain_for(agent):
     with pytest.raises(TypeError, match="Write `async for event in handle`"):
         list(await agent.stream("Hi.", session_id="s"))
-
-
-def test_a_run_that_is_dropped_with_no_await_warns():
-    with pytest.warns(RuntimeWarning, match=r"'AgentDock\.run' was never awaited"):  # noqa: PT031
-        AgentDock(ScriptedModel([])).run("Hi.", session_id="s")
-        gc.collect(0)
-
-
-async def test_frameworks_still_take_a_run_for_a_coroutine(agent):
-    assert inspect.iscoroutinefunction(agent.run)
-    assert list(inspect.signature(agent.run).parameters) == ["prompt", "context", "session_id", "options"]
-    await asyncio.create_task(agent.run("Hi.", session_id="asyncio"))
-    await BackgroundTask(agent.run, "Hi.", session_id="starlette")()
-    async with anyio.create_task_group() as group:
-        group.start_soon(partial(agent.run, "Hi.", session_id="anyio"))
-    assert {each.session_id for each in (await agent.list_sessions()).items} == {
-        "asyncio",
-        "starlette",
-        "anyio",
-    }
-    double = create_autospec(AgentDock, instance=True)
-    await double.run("Hi.", session_id="s")
-    double.run.assert_awaited_once_with("Hi.", session_id="s")
 
 
 def test_with_in_place_of_async_with():

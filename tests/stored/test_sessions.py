@@ -50,7 +50,7 @@ async def test_users_find_their_sessions_over_http(stored, facts):
     async with desk(stored.open()) as agent, hosted(agent) as http:
         for user, own in {"ann": {"delegated", "basket", "payment"}, "bob": {"refund"}}.items():
             listed = (await http.get("/sessions", headers=as_user(user))).json()["items"]
-            assert {each["sessionId"] for each in listed} >= own
+            assert {each["sessionId"] for each in listed} == own
             for session_id in own:
                 assert (await http.get(f"/sessions/{session_id}", headers=as_user(user))).json()["messages"]
 

@@ -14,14 +14,16 @@ from agentdock_server.native import Caller, agent_api
 from .serving import serving
 
 
-def as_user(name, tenant="acme", approves=None):
+def as_user(name, tenant="acme", approves=None, sees="own"):
     """A user whose name starts with "boss" reviews everyone's runs."""
-    return {"user": name, "tenant": tenant, "approves": approves or ("any" if "boss" in name else "none")}
+    approves = approves or ("any" if "boss" in name else "none")
+    return {"user": name, "tenant": tenant, "approves": approves, "sees": sees}
 
 
 def identify(request):
     user, tenant, approves = (request.headers[name] for name in ("user", "tenant", "approves"))
-    return Caller(principal=user, namespace=tenant, context={"user": user}, approves=approves)
+    sees = {"sees": "any"} if request.headers.get("sees") == "any" else {}
+    return Caller(principal=user, namespace=tenant, context={"user": user}, approves=approves, **sees)
 
 
 async def context_for(principal, namespace):

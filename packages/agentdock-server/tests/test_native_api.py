@@ -146,10 +146,10 @@ async def test_only_those_who_may_decide_see_and_answer_a_request(dock, desk, ho
     http = await host(dock([REFUND, "Refunded."], *desk.tools))
     own = as_user("ann", approves="own")
     waiting = (await http.post("/runs", json=ASK)).json()
-    for user in (as_user("ann"), as_user("bob", approves="own")):
+    for user, status in ((as_user("ann"), 403), (as_user("bob", approves="own"), 404)):
         assert (await http.get("/approvals", headers=user)).json()["items"] == []
         answer = await http.post("/runs/r1/resume", json=decide(waiting), headers=user)
-        assert refused(answer) == (403, "forbidden")
+        assert answer.status_code == status
     for user in (own, BOSS):
         (listed,) = (await http.get("/approvals", headers=user)).json()["items"]
         assert listed["approvalRequests"] == waiting["approvalRequests"]
@@ -211,7 +211,10 @@ async def test_a_busy_session_and_a_used_run_id_are_conflicts_and_stop_frees_it(
     assert refused(await http.post("/runs", json={**ASK, "runId": "r2"})) == (409, "session_busy")
     assert refused(await http.delete("/sessions/s1")) == (409, "session_busy")
     assert refused(await http.post("/runs", json={**ASK, "prompt": "Other"})) == (409, "run_conflict")
-    assert refused(await http.post("/runs", json=ASK, headers=BOSS)) == (409, "run_conflict")
+    assert refused(await http.post("/runs", json={**ASK, "sessionId": "s2"}, headers=BOSS)) == (
+        409,
+        "run_conflict",
+    )
     queued = asyncio.create_task(http.post("/runs", json={**ASK, "runId": "r2", "onBusy": "wait"}))
     assert (await http.post("/runs/r1/stop")).json() == {"stopped": True}
     assert (await first).json()["status"] == "cancelled"
@@ -240,8 +243,11 @@ async def test_an_orphaned_run_ends_its_stream_with_an_error_and_is_recovered(do
         kill()
         last = frames((await response.aread()).decode())[-1]
     assert (last["type"], last["code"]) == ("error", "run_orphaned")
-    assert refused(await http.post("/runs/r1/recover", headers=as_user("bob"))) == (403, "forbidden")
-    assert refused(await http.post("/runs", json=ASK, headers=as_user("bob"))) == (409, "run_conflict")
+    assert refused(await http.post("/runs/r1/recover", headers=as_user("bob"))) == (404, "run_not_found")
+    assert refused(await http.post("/runs", json=ASK, headers=as_user("bob", sees="any"))) == (
+        409,
+        "run_conflict",
+    )
     assert (await http.post("/runs/r1/recover")).json()["text"] == "Recovered."
 
 

@@ -54,7 +54,8 @@ def test_the_exports_are_these():
         ),
         *("AgentEvent", "AgentEventType", "ApprovalDecision", "ApprovalRequest", "Usage", "UsageLimits"),
         *("Message", "AudioPart", "FilePart", "ImagePart", "TextPart", "VideoPart"),
-        *("ContextManagement", "MemoryCheckpoint", "open_checkpoint"),
+        *("CallModel", "CallRun", "CallTool", "Middleware", "ModelCall", "ModelReply", "RunContext"),
+        *("SessionNotFoundError", "ContextManagement", "MemoryCheckpoint", "open_checkpoint"),
         *(
             "AgentClosedError",
             "AgentDockError",

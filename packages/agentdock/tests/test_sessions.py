@@ -1,4 +1,6 @@
 import asyncio
+import sqlite3
+from contextlib import closing
 from datetime import timedelta
 
 import pytest
@@ -11,6 +13,7 @@ from agentdock import (
     RunNotFoundError,
     TextPart,
 )
+from agentdock_checkpoint_sqlite import SqliteCheckpoint
 from agentdock_models import ModelError, ScriptedModel
 from support.agents import approve, call, collect
 from support.provider import Call, HttpError
@@ -202,11 +205,12 @@ async def test_the_context_and_the_key_are_never_stored_or_sent(dock, desk, prov
     assert provider.api_key not in everything
 
 
-async def test_a_system_prompt_is_stored_once_while_it_stays_the_same(dock, sqlite):
-    for _ in range(3):
+async def test_a_system_prompt_isnt_stored_again_while_it_stays_the_same(dock, sqlite):
+    for _ in range(4):
         agent = dock(by_prompt, checkpoint=sqlite.open(), defaults={"system_prompt": "A long briefing."})
         await agent.run("Hi.", session_id="s")
-    assert sqlite.dump().count(b"A long briefing.") == 1
+    # As the first run's option, and as what its first step sent.
+    assert sqlite.dump().count(b"A long briefing.") == 2
 
 
 async def test_a_prompt_may_be_a_list_of_parts(dock):
@@ -274,3 +278,23 @@ async def test_bad_list_arguments_are_named(dock, arguments):
 def test_a_wrong_constructor_argument_says_what_to_do(arguments, message):
     with pytest.raises(InvalidArgumentError, match=message):
         AgentDock(**{"model": ScriptedModel([]), **arguments})
+
+
+@pytest.mark.parametrize("later_turns", [1, 3])
+async def test_a_database_that_lost_writes_isnt_joined_with_what_a_process_remembers(
+    dock, tmp_path, later_turns
+):
+    path, backup = tmp_path / "live.sqlite", sqlite3.connect(":memory:")
+    model = ScriptedModel(lambda request: "Noted.")
+    remembering, other = (dock(model, checkpoint=SqliteCheckpoint(path)) for _ in range(2))
+    await remembering.run("Kept.", session_id="s")
+    with closing(sqlite3.connect(path)) as live, closing(backup):
+        live.backup(backup)
+        await remembering.run("Lost.", session_id="s")
+        backup.backup(live)
+    for _ in range(later_turns):
+        await other.run("Later.", session_id="s")
+
+    await remembering.run("Last.", session_id="s")
+    prompts = [message.text for message in model.requests[-1].messages if message.role == "user"]
+    assert prompts == ["Kept.", *["Later."] * later_turns, "Last."]

@@ -14,6 +14,7 @@ from .errors import (
     RunNotFoundError,
     RunOrphanedError,
     SessionBusyError,
+    SessionNotFoundError,
     StorageError,
 )
 from .events import (
@@ -65,6 +66,7 @@ from .results import (
     SessionCheckpoint,
     SessionHistory,
     SessionInfo,
+    StepInfo,
     ToolFailure,
 )
 from .schema import export_json_schema
@@ -128,6 +130,8 @@ __all__ = [
     "SessionCheckpoint",
     "SessionHistory",
     "SessionInfo",
+    "SessionNotFoundError",
+    "StepInfo",
     "StorageError",
     "TextPart",
     "ToolCall",

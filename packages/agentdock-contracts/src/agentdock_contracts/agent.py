@@ -67,19 +67,23 @@ class Agent(Protocol):
         self,
         *,
         status: RunStatus | None = None,
+        principal: str | None = None,
         limit: int = 50,
         cursor: str | None = None,
         session_namespace: str | None = None,
     ) -> Page[RunInfo]:
         """Runs, newest first."""
 
-    async def get_session(self, session_id: str, *, session_namespace: str | None = None) -> Session | None:
+    async def get_session(
+        self, session_id: str, *, principal: str | None = None, session_namespace: str | None = None
+    ) -> Session | None:
         """A session's whole transcript, and the approvals that it waits for."""
 
     async def get_session_history(
         self,
         session_id: str,
         *,
+        principal: str | None = None,
         limit: int = 50,
         cursor: str | None = None,
         session_namespace: str | None = None,
@@ -87,9 +91,16 @@ class Agent(Protocol):
         """The session as it stood at each pause and at each end of a run, newest first."""
 
     async def list_sessions(
-        self, *, limit: int = 50, cursor: str | None = None, session_namespace: str | None = None
+        self,
+        *,
+        principal: str | None = None,
+        limit: int = 50,
+        cursor: str | None = None,
+        session_namespace: str | None = None,
     ) -> Page[SessionInfo]:
         """Sessions, most recently active first."""
 
-    async def delete_session(self, session_id: str, *, session_namespace: str | None = None) -> bool:
+    async def delete_session(
+        self, session_id: str, *, principal: str | None = None, session_namespace: str | None = None
+    ) -> bool:
         """Delete a session with its runs, and return whether it existed."""

@@ -59,6 +59,12 @@ class RunNotFoundError(AgentDockError):
     code = "run_not_found"
 
 
+class SessionNotFoundError(AgentDockError):
+    """There is no such session, or it is another principal's."""
+
+    code = "session_not_found"
+
+
 class RunOrphanedError(AgentDockError):
     """The run's process died or lost its lease. `recover` continues the run."""
 

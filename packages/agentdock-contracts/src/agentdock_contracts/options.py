@@ -1,7 +1,7 @@
 """The options of a run, declared once for every method that takes them and for `defaults`."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from datetime import timedelta
 from typing import Any, Literal, TypeAlias, TypedDict
 
@@ -15,13 +15,16 @@ class ResumeOptions(TypedDict, total=False):
     """Options of `resume` and `recover`. Each overrides what the run stored at its start."""
 
     session_namespace: str | None
-    system_prompt: str | None
+    system_prompt: str | Callable[[Any], str | Awaitable[str | None] | None] | None
+    """Text, or a function of the `RunContext`, sync or async."""
     max_steps: int
     """Model calls for the whole run, across resumes. 25 by default."""
     tool_timeout: Duration | None
     """600 seconds by default; `None` for no limit."""
     authorization_timeout: Duration
     """30 seconds by default."""
+    middleware_timeout: Duration
+    """For a middleware's own code, and for a function of the run. 120 seconds by default."""
     approval_timeout: Duration | None
     """A request that is older when it is answered counts as rejected. No limit by default."""
     max_concurrent_tools: int | None
@@ -42,4 +45,8 @@ class RunOptions(ResumeOptions, total=False):
     """Unique in its namespace. Repeating it with the same session and prompt joins that run."""
     principal: str | None
     """A non-secret id of whom the run acts for. It is stored; the context never is."""
+    metadata: Mapping[str, Any] | None
+    """A JSON object of up to 16 KiB, which is stored with the run."""
     on_pending_approval: Literal["refuse", "supersede"]
+    on_other_owner: Literal["allow", "refuse"]
+    """`"refuse"` raises `SessionNotFoundError` if the session's first run had another principal."""

@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field
 from pydantic.json_schema import SkipJsonSchema
 
 from .approvals import ApprovalRequest, RecordedDecision
-from .base import Contract
+from .base import Contract, Json
 from .messages import Message
 from .parts import Part, ToolCall, ToolErrorCode, ToolResult, text_of
 from .usage import Usage
@@ -73,6 +73,8 @@ class Session(Contract):
     pending_approvals: list[ApprovalRequest]
     open_run_id: str | None = None
     """The run that has not ended, if there is one."""
+    owner: str | None = None
+    """The principal of its first run."""
 
 
 class SessionCheckpoint(Contract):
@@ -99,6 +101,8 @@ class SessionInfo(Contract):
     session_id: str
     session_namespace: str | None
     status: Literal["idle", "running", "waiting_for_approval", "orphaned"]
+    owner: str | None = None
+    """The principal of its first run."""
     created_at: datetime
     updated_at: datetime
 
@@ -111,6 +115,7 @@ class RunInfo(Contract):
     session_namespace: str | None
     status: RunStatus
     principal: str | None = None
+    session_owner: str | None = None
     model: str | None = None
     """The name of the agent's model when the run began."""
     created_at: datetime
@@ -119,6 +124,22 @@ class RunInfo(Contract):
     """As of the run's last pause or its end."""
     error_code: str | None = None
     approval_requests: list[ApprovalRequest] = Field(default_factory=list)
+    has_paused: bool = False
+    """Whether it waits for approval, or has done so."""
+    metadata: dict[str, Json] = Field(default_factory=dict)
+
+
+class StepInfo(Contract):
+    """What one step of a run sent to its model, besides the messages."""
+
+    message_id: str
+    """Of the reply."""
+    model: str | None
+    """The model that answered, or `None` if a middleware did."""
+    system_prompt: str | None
+    tools: list[str]
+    """The names of the tools that were offered."""
+    usage: Usage
 
 
 class Page(Contract, Generic[_Item]):

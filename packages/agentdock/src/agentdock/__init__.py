@@ -21,6 +21,7 @@ from agentdock_contracts import (
     RunOrphanedError,
     RunResult,
     SessionBusyError,
+    SessionNotFoundError,
     StorageError,
     TextPart,
     ToolCall,
@@ -28,11 +29,13 @@ from agentdock_contracts import (
     UsageLimits,
     VideoPart,
 )
+from agentdock_models import ModelReply
 
 from .agent import AgentDock
 from .blocking import BlockingAgentDock, BlockingRunHandle
+from .middleware import CallModel, CallRun, CallTool, Middleware, ModelCall, RefusedError, RunContext
 from .runs.handle import RunHandle
-from .screening import RefusedError, Screen
+from .screening import Screen
 from .summarization import ContextManagement
 from .tools.context import ToolContext, ToolError
 from .tools.definition import Authorization, Tool, define_tool, tool
@@ -51,6 +54,9 @@ __all__ = [
     "Authorization",
     "BlockingAgentDock",
     "BlockingRunHandle",
+    "CallModel",
+    "CallRun",
+    "CallTool",
     "ContextManagement",
     "FilePart",
     "ImagePart",
@@ -58,8 +64,12 @@ __all__ = [
     "InvalidResumeError",
     "MemoryCheckpoint",
     "Message",
+    "Middleware",
+    "ModelCall",
+    "ModelReply",
     "RefusedError",
     "RunConflictError",
+    "RunContext",
     "RunHandle",
     "RunNotFoundError",
     "RunOptions",
@@ -67,6 +77,7 @@ __all__ = [
     "RunResult",
     "Screen",
     "SessionBusyError",
+    "SessionNotFoundError",
     "StorageError",
     "TextPart",
     "Tool",

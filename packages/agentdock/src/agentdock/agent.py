@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from secrets import token_hex
-from typing import TYPE_CHECKING, Annotated, Any, Self, Unpack
+from typing import TYPE_CHECKING, Annotated, Any, Self, Unpack, cast
 
 from pydantic import Field, TypeAdapter
 
@@ -28,18 +28,17 @@ from agentdock_contracts import (
     Session,
     SessionHistory,
     SessionInfo,
+    StepInfo,
+    to_seconds,
 )
-from agentdock_models import AgentDockModel, ToolSchema
+from agentdock_models import Model, ToolSchema
 
-from .awaiting import awaited_as
-from .blueprint import Blueprint
 from .children import agent_tool
+from .definition import AgentDefinition, ForRun, hooks_of, is_function_of_run
 from .errors import storage_errors
-from .observer import Observer
+from .middleware import Middleware
 from .options import (
     ID,
-    SECONDS,
-    SECONDS_OR_ZERO,
     check_names,
     checked,
     checked_decisions,
@@ -50,12 +49,12 @@ from .runs import admission
 from .runs.following import follow, one_by_one
 from .runs.handle import RunHandle
 from .runs.lifecycle import Admit, complete, launch
+from .runs.run import ActiveRuns, Run
 from .runs.stopping import stop
-from .runs.ticket import Order
-from .runtime import Runtime
 from .screening import Screen
-from .sessions import deletion, reading
+from .sessions import deletion, lists, transcripts
 from .sessions.catalog import Address, look_up
+from .sessions.storage import SessionStorage
 from .summarization import ContextManagement, summarizer_for
 from .tools.definition import Tool, ToolOptions
 from .tools.registry import ToolRegistry
@@ -73,51 +72,58 @@ _MODEL_EXAMPLE = 'AgentDockModel.openai("gpt-5.4-mini"), .openrouter(...), .olla
 class AgentDock:
     """An agent: a model, its tools and its sessions. One instance serves any number of tenants and runs.
 
-    It owns `checkpoint` and closes it. `lease_ttl` is how long a dead process keeps its sessions.
+    `model`, `tools` and the system prompt may each be a function of the run. The first of `middleware` is the
+    outermost. It owns `checkpoint` and closes it. `lease_ttl` is how long a dead process keeps its sessions.
     """
 
     def __init__(
         self,
-        model: AgentDockModel,
+        model: Model | ForRun[Model],
         *,
-        tools: Iterable[Tool] = (),
+        tools: Iterable[Tool] | ForRun[Iterable[Tool]] = (),
+        middleware: Iterable[Middleware] = (),
         registry: ToolRegistry | None = None,
         checkpoint: CheckpointAdapter | None = None,
         defaults: RunOptions | None = None,
         context_management: ContextManagement | None = None,
         lease_ttl: Duration = 15,
-        tracing: Observer | None = None,
+        tracing: Middleware | None = None,
         screen: Screen | None = None,
     ) -> None:
-        _expect("model", model, AgentDockModel, _MODEL_EXAMPLE)
+        if not is_function_of_run(model):
+            _expect("model", model, Model, _MODEL_EXAMPLE)
         _expect(
             "checkpoint", checkpoint, CheckpointAdapter | None, "an adapter, such as open_checkpoint(url)"
         )
         _expect("defaults", defaults, Mapping | None, 'a dict, such as {"system_prompt": "..."}')
         _expect("registry", registry, ToolRegistry | None, "ToolRegistry(tools)")
-        _expect("tracing", tracing, Observer | None, "agentdock.tracing.Tracing()")
+        _expect("tracing", tracing, Middleware | None, "agentdock.tracing.Tracing()")
         _expect("screen", screen, Screen | None, "Screen(prompt=..., reply=...), or a Guardrails' .screen")
         check_names(defaults or {}, _RUN_OPTIONS - {"run_id"})
         settings = settle(defaults or {}, {})
         self._namespace = settings.session_namespace
-        self._blueprint = Blueprint(
+        summarizer = summarizer_for(model, context_management)
+        tools_for = tools if is_function_of_run(tools) else None
+        self._definition = AgentDefinition(
             model=model,
             registry=ToolRegistry() if registry is None else registry,
+            tools_for=tools_for,
             defaults=dict(defaults or {}),
-            summarizer=summarizer_for(model, context_management),
-            observer=tracing or Observer(),
-            screen=screen or Screen(),
+            hooks=hooks_of(middleware, summarizer=summarizer, screen=screen or Screen(), tracing=tracing),
         )
+        for each in (model, summarizer and summarizer.model):
+            if isinstance(each, Model):
+                self._definition.models[id(each)] = each
         if settings.output_type is not None:
-            self._blueprint.outputs.of(settings.output_type)
+            self._definition.outputs.of(settings.output_type)
         self._checkpoint = checkpoint or MemoryCheckpoint()
         self._checkpoint_is_fixed = checkpoint is not None
         self._owns_checkpoint = True
-        self._runtime = Runtime(self._checkpoint, checked("lease_ttl", SECONDS, lease_ttl))
+        self._runs = ActiveRuns(SessionStorage(self._checkpoint, to_seconds("lease_ttl", lease_ttl)))
         self._closing: asyncio.Task[None] | None = None
-        self.register_tools(tools)
+        if not tools_for:
+            self.register_tools(cast(Iterable[Tool], tools))
 
-    @awaited_as("result = await agent.run(...)")
     async def run(
         self, prompt: Prompt, context: Any = None, *, session_id: str, **options: Unpack[RunOptions]
     ) -> RunResult:
@@ -127,14 +133,12 @@ class AgentDock:
         """
         return await complete(*self._to_start(prompt, context, session_id, options))
 
-    @awaited_as("handle = await agent.stream(...)")
     async def stream(
         self, prompt: Prompt, context: Any = None, *, session_id: str, **options: Unpack[RunOptions]
     ) -> RunHandle:
         """Start a run, and return a handle to its events and result."""
         return await launch(*self._to_start(prompt, context, session_id, options))
 
-    @awaited_as("result = await agent.resume(...)")
     async def resume(
         self,
         run_id: str,
@@ -147,7 +151,6 @@ class AgentDock:
         """Continue a waiting run, with one decision for each request. Of several resumes, one proceeds."""
         return await complete(*self._to_resume(run_id, approvals, context, session_id, options))
 
-    @awaited_as("handle = await agent.resume_stream(...)")
     async def resume_stream(
         self,
         run_id: str,
@@ -160,14 +163,13 @@ class AgentDock:
         """Like `resume`, with a handle."""
         return await launch(*self._to_resume(run_id, approvals, context, session_id, options))
 
-    @awaited_as("result = await agent.recover(...)")
     async def recover(
         self, run_id: str, context: Any = None, *, session_id: str, **options: Unpack[ResumeOptions]
     ) -> RunResult:
         """Continue a run whose process died. For a run that has ended or waits, return its result."""
         check_names(options, _RESUME_OPTIONS)
-        order = self._order(checked("run_id", ID, run_id), context, session_id, options)
-        return await complete(order, admission.recover)
+        run = self._new_run(checked("run_id", ID, run_id), context, session_id, options)
+        return await complete(run, admission.recover)
 
     def events(
         self, run_id: str, *, session_id: str, after: int = 0, session_namespace: str | None = None
@@ -182,18 +184,27 @@ class AgentDock:
         """Cancel a run that is running in any process, waiting or orphaned. Returns whether it did."""
         with self._in_use():
             run_key = self._run_key(run_id, session_namespace)
-            return await self._runtime.see_through(stop(self._runtime, run_key))
+            return await self._runs.storage.shielded(stop(self._runs, run_key))
 
     async def get_run(self, run_id: str, *, session_namespace: str | None = None) -> RunInfo | None:
         """A run's status, principal, usage and pending requests."""
         with self._in_use():
-            _, found = await look_up(self._runtime.store, self._run_key(run_id, session_namespace))
-            return found and await reading.run_info(self._runtime.store, found)
+            _, found = await look_up(self._checkpoint.store, self._run_key(run_id, session_namespace))
+            return found and await lists.run_info(self._checkpoint.store, found)
+
+    async def get_run_steps(self, run_id: str, *, session_namespace: str | None = None) -> list[StepInfo]:
+        """The model, the system prompt and the tools' names that each step of a run used."""
+        with self._in_use():
+            _, found = await look_up(self._checkpoint.store, self._run_key(run_id, session_namespace))
+            if found is None:
+                raise RunNotFoundError(f"There is no run {run_id!r}.")
+            return await transcripts.read_steps(self._checkpoint.store, found)
 
     async def list_runs(
         self,
         *,
         status: RunStatus | None = None,
+        principal: str | None = None,
         limit: int = 50,
         cursor: str | None = None,
         session_namespace: str | None = None,
@@ -201,19 +212,28 @@ class AgentDock:
         """Runs, newest first. `status="waiting_for_approval"` is the approvals inbox."""
         with self._in_use():
             namespace, status = self._namespace_or(session_namespace), checked("status", _STATUS, status)
-            return await reading.list_runs(self._runtime.store, namespace, status, _limit(limit), cursor)
+            return await lists.list_runs(
+                self._runs.storage, namespace, _principal(principal), status, _limit(limit), cursor
+            )
 
-    async def get_session(self, session_id: str, *, session_namespace: str | None = None) -> Session | None:
-        """A session's whole transcript, and the approvals that it waits for."""
+    async def get_session(
+        self, session_id: str, *, principal: str | None = None, session_namespace: str | None = None
+    ) -> Session | None:
+        """A session's whole transcript, and the approvals that it waits for.
+
+        With `principal`, a session that has another owner raises `SessionNotFoundError`. So it does for
+        `get_session_history` and `delete_session`.
+        """
         with self._in_use():
-            return await reading.read_session(
-                self._runtime.store, self._address(session_id, session_namespace)
+            return await transcripts.read_session(
+                self._checkpoint.store, self._address(session_id, session_namespace), _principal(principal)
             )
 
     async def get_session_history(
         self,
         session_id: str,
         *,
+        principal: str | None = None,
         limit: int = 50,
         cursor: str | None = None,
         session_namespace: str | None = None,
@@ -221,21 +241,34 @@ class AgentDock:
         """The session as it stood at each pause and at each end of a run, newest first."""
         with self._in_use():
             address = self._address(session_id, session_namespace)
-            return await reading.read_history(self._runtime.store, address, _limit(limit), cursor)
+            return await transcripts.read_history(
+                self._checkpoint.store, address, _principal(principal), _limit(limit), cursor
+            )
 
     async def list_sessions(
-        self, *, limit: int = 50, cursor: str | None = None, session_namespace: str | None = None
+        self,
+        *,
+        principal: str | None = None,
+        limit: int = 50,
+        cursor: str | None = None,
+        session_namespace: str | None = None,
     ) -> Page[SessionInfo]:
-        """Sessions, most recently active first."""
+        """Sessions, most recently active first. With `principal`, those that it owns."""
         with self._in_use():
             namespace = self._namespace_or(session_namespace)
-            return await reading.list_sessions(self._runtime.store, namespace, _limit(limit), cursor)
+            return await lists.list_sessions(
+                self._runs.storage, namespace, _principal(principal), _limit(limit), cursor
+            )
 
-    async def delete_session(self, session_id: str, *, session_namespace: str | None = None) -> bool:
+    async def delete_session(
+        self, session_id: str, *, principal: str | None = None, session_namespace: str | None = None
+    ) -> bool:
         """Delete a session with its runs, and return whether it existed. One that is running is refused."""
         with self._in_use():
-            work = deletion.delete_session(self._runtime, self._address(session_id, session_namespace))
-            return await self._runtime.see_through(work)
+            work = deletion.delete_session(
+                self._runs.storage, self._address(session_id, session_namespace), _principal(principal)
+            )
+            return await self._runs.storage.shielded(work)
 
     async def delete_idle_sessions(
         self, idle_for: Duration, *, session_namespace: str | None = None, all_namespaces: bool = False
@@ -244,38 +277,38 @@ class AgentDock:
         if all_namespaces and session_namespace is not None:
             raise InvalidArgumentError("Give session_namespace or all_namespaces, not both.")
         with self._in_use():
-            seconds = checked("idle_for", SECONDS_OR_ZERO, idle_for)
+            seconds = to_seconds("idle_for", idle_for, zero=True, most=1e12)
             namespace = self._namespace_or(session_namespace)
             return await deletion.delete_idle_sessions(
-                self._runtime, seconds, namespace, everywhere=all_namespaces
+                self._runs.storage, seconds, namespace, everywhere=all_namespaces
             )
 
     def register_tool(self, tool: Tool) -> None:
         """Add a tool. A name that is taken is an error."""
-        self._blueprint.registry.register(tool)
+        self._definition.registry.register(tool)
 
     def register_tools(self, tools: Iterable[Tool]) -> None:
         """Add all of the tools, or none if one is refused."""
-        self._blueprint.registry.register_tools(tools)
+        self._definition.registry.register_tools(tools)
 
     def get_tool(self, name: str) -> Tool | None:
         """The tool with that name, if there is one."""
-        return self._blueprint.registry.get_tool(name)
+        return self._definition.registry.get_tool(name)
 
     def get_tools(self) -> list[Tool]:
         """The tools, in the order of their registration."""
-        return self._blueprint.registry.get_tools()
+        return self._definition.registry.get_tools()
 
     def get_tool_schemas(self) -> tuple[ToolSchema, ...]:
         """The name, description and parameters that the model sees of each tool."""
-        return self._blueprint.registry.get_tool_schemas()
+        return self._definition.registry.get_tool_schemas()
 
     def as_tool(self, *, name: str, description: str, **options: Unpack[ToolOptions]) -> Tool:
         """This agent as a tool of another. It shares that one's storage, context, stop and usage limits.
 
         With `share_limits` it also has that run's other limits, and draws on its `max_steps`.
         """
-        return agent_tool(self._blueprint, name, description, **options)
+        return agent_tool(self._definition, name, description, **options)
 
     def use_default_checkpoint(self, checkpoint: CheckpointAdapter) -> bool:
         """For a server: store in `checkpoint`, unless this agent was given one or has been used.
@@ -284,7 +317,7 @@ class AgentDock:
         """
         if not self._checkpoint_is_fixed:
             self._checkpoint, self._checkpoint_is_fixed, self._owns_checkpoint = checkpoint, True, False
-            self._runtime = Runtime(checkpoint, self._runtime.leases.ttl)
+            self._runs = ActiveRuns(SessionStorage(checkpoint, self._runs.storage.leases.ttl))
         return self._checkpoint is checkpoint
 
     async def initialize(self) -> None:
@@ -294,16 +327,18 @@ class AgentDock:
 
     async def close(self, grace_period: Duration = 5) -> None:
         """Admit nothing new, let runs finish within `grace_period`, cancel the rest, and disconnect."""
-        seconds = checked("grace_period", SECONDS_OR_ZERO, grace_period)
-        self._runtime.closing = True
+        seconds = to_seconds("grace_period", grace_period, zero=True, most=1e12)
+        self._runs.closing = True
         self._closing = self._closing or asyncio.create_task(self._close(seconds))
         if not self._closing.done():
             await asyncio.shield(self._closing)
 
     def get_unfinished_run_ids(self) -> list[str]:
         """Runs that this instance is executing, and after `close`, those whose end it couldn't store."""
-        orders = [ticket.order for ticket in self._runtime.unfinished() if not ticket.order.parent]
-        return list({order.run_key: order.run_id for order in orders}.values()) + self._runtime.cut_off
+        return (
+            list({run.key: run.run_id for run in self._runs.all() if not run.parent}.values())
+            + self._runs.cut_off
+        )
 
     async def __aenter__(self) -> Self:
         await self.initialize()
@@ -320,56 +355,44 @@ class AgentDock:
         __exit__ = __enter__
 
     async def _close(self, grace_period: float) -> None:
-        await self._runtime.shut_down(grace_period)
-        model, summarizer = self._blueprint.model, self._blueprint.summarizer
-        resources: list[AgentDockModel | CheckpointAdapter] = [summarizer.model] if summarizer else []
-        for resource in (model, *resources, *([self._checkpoint] if self._owns_checkpoint else [])):
-            try:
-                await asyncio.wait_for(resource.close(), 2)
-            except Exception as error:
-                logger.warning("%s didn't close: %s", type(resource).__name__, type(error).__name__)
+        await self._runs.close(grace_period)
+        await asyncio.gather(*map(_release, list(self._definition.models.values())))
+        if self._owns_checkpoint:
+            await _release(self._checkpoint)
 
     def _to_start(
         self, prompt: Prompt, context: Any, session_id: str, options: RunOptions
-    ) -> tuple[Order, Admit]:
+    ) -> tuple[Run, Admit]:
         check_names(options, _RUN_OPTIONS)
-        order = self._order(options.get("run_id") or f"run_{token_hex(12)}", context, session_id, options)
-        return order, partial(admission.start, prompt=prompt_parts(prompt))
+        run = self._new_run(options.get("run_id") or f"run_{token_hex(12)}", context, session_id, options)
+        return run, partial(admission.start, prompt=prompt_parts(prompt))
 
     def _to_resume(
         self, run_id: str, approvals: Decisions, context: Any, session_id: str, options: ResumeOptions
-    ) -> tuple[Order, Admit]:
+    ) -> tuple[Run, Admit]:
         check_names(options, _RESUME_OPTIONS)
-        order = self._order(checked("run_id", ID, run_id), context, session_id, options)
-        return order, partial(admission.resume, decisions=checked_decisions(approvals))
+        run = self._new_run(checked("run_id", ID, run_id), context, session_id, options)
+        return run, partial(admission.resume, decisions=checked_decisions(approvals))
 
-    def _order(self, run_id: str, context: Any, session_id: str, options: Mapping[str, object]) -> Order:
+    def _new_run(self, run_id: str, context: Any, session_id: str, options: Mapping[str, Any]) -> Run:
         self._in_use()
         self._checkpoint_is_fixed = True
-        settings = settle(self._blueprint.defaults, options)
-        return Order(
-            runtime=self._runtime,
-            blueprint=self._blueprint,
-            address=self._address(session_id, settings.session_namespace),
-            run_id=run_id,
-            context=context,
-            options=options,
-            settings=settings,
-        )
+        address = self._address(session_id, options.get("session_namespace"))
+        return Run(self._runs, self._definition, address, run_id, context, options)
 
     async def _event_batches(
         self, run_id: str, session_id: str, after: int, namespace: str | None
     ) -> AsyncGenerator[list[AgentEvent], None]:
         with self._in_use():
             address, after = self._address(session_id, namespace), checked("after", _AFTER, after)
-            _, found = await look_up(self._runtime.store, self._run_key(run_id, namespace))
-        if found is None or found.listing.address != address:
+            _, found = await look_up(self._checkpoint.store, self._run_key(run_id, namespace))
+        if found is None or found.record.address != address:
             raise RunNotFoundError(f"Session {session_id!r} has no run {run_id!r}.")
-        async for events in follow(self._runtime, found.listing, after):
+        async for events in follow(self._runs, found.record, after):
             yield events
 
     def _in_use(self) -> AbstractContextManager[None]:
-        if self._runtime.closing:
+        if self._runs.closing:
             raise AgentClosedError("The agent is closed.")
         return storage_errors()
 
@@ -384,6 +407,17 @@ class AgentDock:
     def _run_key(self, run_id: str, namespace: str | None) -> str:
         address = Address(namespace=self._namespace_or(namespace), session_id="")
         return address.key_of(checked("run_id", ID, run_id))
+
+
+async def _release(resource: Model | CheckpointAdapter) -> None:
+    try:
+        await asyncio.wait_for(resource.close(), 2)
+    except Exception as error:
+        logger.warning("%s didn't close: %s", type(resource).__name__, type(error).__name__)
+
+
+def _principal(principal: str | None) -> str | None:
+    return None if principal is None else checked("principal", ID, principal)
 
 
 def _limit(limit: int) -> int:

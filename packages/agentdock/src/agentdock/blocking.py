@@ -153,6 +153,7 @@ class BlockingAgentDock:
     recover = _blocking(AgentDock.recover)
     stop = _blocking(AgentDock.stop)
     get_run = _blocking(AgentDock.get_run)
+    get_run_steps = _blocking(AgentDock.get_run_steps)
     list_runs = _blocking(AgentDock.list_runs)
     get_session = _blocking(AgentDock.get_session)
     get_session_history = _blocking(AgentDock.get_session_history)

@@ -10,14 +10,12 @@ from pydantic import Field
 
 from agentdock_contracts import AgentDockError, AgentEvent, ApprovalDecision, Json, RunResult, text_of
 
-from .blueprint import Blueprint
-from .options import prompt_parts, settle
+from .definition import AgentDefinition
+from .options import prompt_parts
 from .runs import admission
 from .runs.following import follow, one_by_one
-from .runs.gate import Gate
 from .runs.lifecycle import Admit, complete
-from .runs.phase import Phase
-from .runs.ticket import Admission, Order, Ticket
+from .runs.run import Run
 from .sessions.catalog import Address
 from .tools.context import ToolContext, ToolError
 from .tools.definition import Tool, ToolOptions, tool
@@ -38,73 +36,72 @@ _Task = Annotated[
 ]
 
 
-def agent_tool(blueprint: Blueprint, name: str, description: str, **options: Unpack[ToolOptions]) -> Tool:
+def agent_tool(agent: AgentDefinition, name: str, description: str, **options: Unpack[ToolOptions]) -> Tool:
     async def run(task: _Task, ctx: ToolContext) -> Json:
-        parent = ctx._phase
-        if parent is None or len(parent.lineage()) > MAX_DEPTH:
+        parent = ctx._run
+        if not isinstance(parent, Run) or len(parent.ancestors) >= MAX_DEPTH:
             raise ToolError(f"An agent runs as a tool only inside a run, at most {MAX_DEPTH} levels deep.")
-        return _answer(await _run_child(parent, blueprint, task, ctx), ctx)
+        return _answer(await _run_child(parent, agent, task, ctx), ctx)
 
     # Entering it again is safe: it joins the child's run, whose own journal guards the child's tools.
     options.setdefault("idempotent", True)
     return tool(run, name=name, description=description, **options)
 
 
-async def _run_child(parent: Phase, blueprint: Blueprint, task: str, ctx: ToolContext) -> RunResult:
-    call = parent.writer.run.turn[ctx.tool_call_id]
-    called = parent.order.blueprint.registry.get_tool(call.call.name)
+async def _run_child(parent: Run, agent: AgentDefinition, task: str, ctx: ToolContext) -> RunResult:
+    call = parent.state.turn[ctx.tool_call_id]
+    called = parent.tools.get_tool(call.call.name)
     if shares_limits := called is not None and called.share_limits:
         shared = parent.settings.model_dump(include=_SHARED_LIMITS)
-        blueprint = replace(blueprint, defaults={**blueprint.defaults, **shared})
-    child_id = call.message_id
-    above = parent.order.address
-    options = {"run_id": child_id, "principal": parent.settings.principal}
-    order = Order(
-        runtime=parent.order.runtime,
-        blueprint=blueprint,
-        address=Address(
-            namespace=above.namespace,
-            session_id=child_id,
-            owner=above.owner or parent.writer.state.incarnation,
-        ),
-        run_id=child_id,
-        context=ctx.context,
-        options=options,
-        settings=settle(blueprint.defaults, options),
+        agent = replace(agent, defaults={**agent.defaults, **shared})
+    child_id, above = call.message_id, parent.address
+    owner = above.owner or parent.writer.session.incarnation
+    address = Address(namespace=above.namespace, session_id=child_id, owner=owner)
+    options = {
+        "run_id": child_id,
+        "principal": parent.settings.principal,
+        "metadata": parent.settings.metadata,
+    }
+    child = Run(
+        parent.active,
+        agent,
+        address,
+        child_id,
+        ctx.context,
+        options,
         parent=(parent, call),
         shares_limits=shares_limits,
     )
-    result = await _work(order, partial(admission.start, prompt=prompt_parts(task)), ctx)
+    result = await _work(child, partial(admission.start, prompt=prompt_parts(task)), ctx)
     pending = [request.approval_id for request in result.approval_requests]
     # After a crash the child may have used these decisions already, and wait for others.
     if pending and pending == [decision.approval_id for decision in ctx.decisions]:
         decisions = [
             ApprovalDecision(**each.model_dump(exclude={"decided_at", "outcome"})) for each in ctx.decisions
         ]
-        return await _work(order, partial(admission.resume, decisions=decisions), ctx)
+        return await _work(child.again(), partial(admission.resume, decisions=decisions), ctx)
     return result
 
 
-async def _work(order: Order, admit: Admit, ctx: ToolContext) -> RunResult:
-    """Complete the order, and report what the child does now. What it did before a pause isn't told again."""
+async def _work(child: Run, admit: Admit, ctx: ToolContext) -> RunResult:
+    """Complete the child's run, and report what it does. What it did before a pause isn't told again."""
     relays: list[asyncio.Task[None]] = []
 
-    async def admit_and_relay(ticket: Ticket, gate: Gate) -> "Admission | None":
-        admitted = await admit(ticket, gate)
-        if isinstance(admitted, Phase):
-            relays.append(order.runtime.tasks.spawn(_relay(admitted, ctx)))
-        return admitted
+    async def admit_and_relay(run: Run) -> None:
+        await admit(run)
+        if run.begun:
+            relays.append(run.storage.tasks.spawn(_relay(run, ctx)))
 
-    result = await complete(order, admit_and_relay)
+    result = await complete(child, admit_and_relay)
     await asyncio.gather(*relays)
     return result
 
 
-async def _relay(phase: Phase, ctx: ToolContext) -> None:
-    writer = phase.writer
+async def _relay(child: Run, ctx: ToolContext) -> None:
+    writer = child.writer
     # If the child's events can't be stored, its result says so.
     with suppress(AgentDockError):
-        batches = follow(phase.order.runtime, writer.listing, writer.first_sequence - 1, writer.feed)
+        batches = follow(child.active, writer.record, writer.first_sequence - 1, writer.feed)
         async for event in one_by_one(batches):
             if text := _as_progress(event):
                 ctx.progress(text)

@@ -33,9 +33,9 @@ from agentdock_contracts import (
     InvalidArgumentError,
     Json,
     MediaPart,
+    to_seconds,
 )
 
-from .options import SECONDS, checked
 from .tools.context import ToolContext, ToolError
 from .tools.definition import Tool, ToolOptions, define_tool
 from .values import MAX_VALUE_BYTES, as_text
@@ -60,7 +60,7 @@ class McpServer:
     def __init__(self, name: str, transport: Callable[[], Transport], connect_timeout: Duration) -> None:
         self._name = name
         self._transport = transport
-        self._timeout = checked("connect_timeout", SECONDS, connect_timeout)
+        self._timeout = to_seconds("connect_timeout", connect_timeout)
         self._links: list[_Link] = []
         self._closed = False
 

@@ -1,15 +1,13 @@
 """Checks the arguments of a run, and gives each option its default."""
 
 import asyncio
-from collections.abc import Mapping
-from datetime import timedelta
+from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from pydantic import (
     AfterValidator,
     BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
     TypeAdapter,
@@ -26,29 +24,32 @@ from agentdock_contracts import (
     MediaPart,
     Part,
     Prompt,
+    Seconds,
     TextPart,
     UsageLimits,
+    clean_json,
     clean_text,
 )
 
-from .values import describe, normalize
+from .values import as_text, describe, normalize
 
 _T = TypeVar("_T")
 
+_MAX_METADATA_BYTES = 16 * 1024
+_MIDDLEWARE_TIMEOUT = 120
 
-def _to_seconds(duration: object) -> object:
-    return duration.total_seconds() if isinstance(duration, timedelta) else duration
+
+def _small_json(metadata: dict[str, Json]) -> Json:
+    plain = clean_json(metadata, strict=True)
+    if (size := len(as_text(plain).encode())) > _MAX_METADATA_BYTES:
+        raise ValueError(f"it has {size:,} bytes as JSON, and the limit is {_MAX_METADATA_BYTES:,}")
+    return plain
 
 
-Seconds: TypeAlias = Annotated[float, Field(gt=0, le=1e9, strict=True), BeforeValidator(_to_seconds)]
 Count: TypeAlias = Annotated[int, Field(ge=1, strict=True)]
 Id: TypeAlias = Annotated[str, Field(min_length=1, max_length=1000, strict=True)]
 """The length limit also makes pydantic refuse a lone surrogate; replacing it would merge two ids."""
 
-SECONDS: TypeAdapter[float] = TypeAdapter(Seconds)
-SECONDS_OR_ZERO: TypeAdapter[float] = TypeAdapter(
-    Annotated[float, Field(ge=0, le=1e12, strict=True), BeforeValidator(_to_seconds)]
-)
 ID: TypeAdapter[str] = TypeAdapter(Id)
 _DECISIONS = TypeAdapter(list[ApprovalDecision])
 _PROMPT: TypeAdapter[list[Any]] = TypeAdapter(
@@ -61,10 +62,11 @@ class StoredSettings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
 
-    system_prompt: Annotated[str, AfterValidator(clean_text)] | None = None
+    system_prompt: Annotated[str, AfterValidator(clean_text)] | Callable[..., object] | None = None
     max_steps: Count = 25
     tool_timeout: Seconds | None = 600
     authorization_timeout: Seconds = 30
+    middleware_timeout: Seconds = _MIDDLEWARE_TIMEOUT
     approval_timeout: Seconds | None = None
     max_concurrent_tools: Count | None = None
     max_tool_result_chars: Count | None = 100_000
@@ -77,16 +79,23 @@ class Settings(StoredSettings):
     run_id: Id | None = None
     session_namespace: Id | None = None
     principal: Id | None = None
+    metadata: Annotated[dict[str, Json], AfterValidator(_small_json)] | None = None
     abort_signal: asyncio.Event | None = None
     output_type: Any = None
     on_busy: Literal["reject", "wait"] = "reject"
     on_pending_approval: Literal["refuse", "supersede"] = "refuse"
+    on_other_owner: Literal["allow", "refuse"] = "allow"
 
     def stored(self) -> dict[str, Json]:
-        return self.model_dump(include=_STORED)
+        """All that is stored but the system prompt, which may be a function."""
+        stored = self.model_dump(include=_STORED)
+        # During a deploy, a process of 0.5.0 may resume the run, and it refuses options that it doesn't know.
+        if self.middleware_timeout == _MIDDLEWARE_TIMEOUT:
+            del stored["middleware_timeout"]
+        return stored
 
 
-_STORED = set(StoredSettings.model_fields)
+_STORED = set(StoredSettings.model_fields) - {"system_prompt"}
 
 
 def check_names(options: Mapping[str, object], known: frozenset[str]) -> None:

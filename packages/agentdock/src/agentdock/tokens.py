@@ -3,8 +3,9 @@
 from functools import lru_cache
 
 from agentdock_contracts import Message, Part
-from agentdock_models import ModelRequest, ToolSchema
+from agentdock_models import ToolSchema
 
+from .middleware import ModelCall
 from .values import as_text
 
 _PER_MESSAGE = 5
@@ -21,9 +22,11 @@ def message_tokens(message: Message) -> int:
     return _PER_MESSAGE + sum(map(_part_tokens, message.content))
 
 
-def overhead_of(request: ModelRequest) -> int:
+def overhead_of(request: ModelCall) -> int:
     """The tokens of the system prompt and the tools."""
-    return text_tokens(request.system_prompt or "") + _tool_tokens(request.tools)
+    return text_tokens(request.system_prompt or "") + _tool_tokens(
+        tuple(tool.schema for tool in request.tools)
+    )
 
 
 @lru_cache(maxsize=64)

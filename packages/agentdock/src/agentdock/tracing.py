@@ -3,7 +3,9 @@
 from asyncio import CancelledError
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from pydantic_core import to_json
 
 try:
     from opentelemetry import trace
@@ -13,20 +15,17 @@ except ImportError as error:
         "folder or git URL as before."
     ) from error
 
-from agentdock_contracts import Json, Message, Part, Usage
-from agentdock_models import AgentDockModel, ModelReply, ModelRequest, OnDelta
+from agentdock_contracts import Json, Message, Part, ToolCall, Usage
+from agentdock_models import Model, ModelReply
 
-from .journal.run_state import CallState
-from .observer import Observer
-from .values import as_text
-
-if TYPE_CHECKING:
-    from .runs.phase import Phase
+from .middleware import CallModel, CallRun, CallTool, Middleware, ModelCall, RunContext
+from .tools.context import ToolError
+from .values import MEDIA, as_text
 
 __all__ = ["Tracing"]
 
 
-class Tracing(Observer):
+class Tracing(Middleware):
     """Pass it as `AgentDock(tracing=...)`. With no `tracer_provider`, it uses the global one.
 
     Spans hold prompts, answers, arguments and results only with `capture_content=True`.
@@ -43,52 +42,49 @@ class Tracing(Observer):
         self._agent_name = agent_name
         self._capture = capture_content
 
-    @contextmanager
-    def around_phase(self, phase: "Phase") -> Iterator[None]:
-        order = phase.order
+    async def wrap_run(self, run: RunContext, call_next: CallRun) -> None:
         attributes = {
-            **_about_model(phase, order.blueprint.model),
+            **_about_model(run, run.model),
             "gen_ai.agent.name": self._agent_name,
-            "agentdock.run.id": order.run_id,
-            "agentdock.session.namespace": order.address.namespace,
+            "agentdock.run.id": run.run_id,
+            "agentdock.session.namespace": run.session_namespace,
         }
-        earlier = _about_usage(phase.writer.run.usage)
+        earlier = _about_usage(run.usage)
         with self._span("invoke_agent", self._agent_name, attributes) as span:
-            yield
-            if result := phase.result:
-                # A run's usage goes on across pauses, and a sum over its spans must count each token once.
-                total = _known(_about_usage(result.usage))
-                _set(span, {name: figure - (earlier[name] or 0) for name, figure in total.items()})
-                span.set_attribute("agentdock.run.status", result.status)
-                _fail(span, result.error_code)
+            result = await call_next()
+            # A run's usage goes on across pauses, and a sum over its spans must count each token once.
+            total = _known(_about_usage(result.usage))
+            _set(span, {name: figure - (earlier[name] or 0) for name, figure in total.items()})
+            span.set_attribute("agentdock.run.status", result.status)
+            _fail(span, result.error_code)
 
-    @contextmanager
-    def around_call(self, phase: "Phase", state: CallState) -> Iterator[None]:
-        call = state.call
+    async def wrap_tool(self, call: ToolCall, run: RunContext, call_next: CallTool) -> Any:
         attributes = {
             "gen_ai.tool.name": call.name,
             "gen_ai.tool.call.id": call.tool_call_id,
             "gen_ai.tool.type": "function",
         }
         with self._span("execute_tool", call.name, attributes) as span:
-            if self._capture:
-                span.set_attribute("gen_ai.tool.call.arguments", as_text(call.input))
-            yield
-            if state.answer:
-                _fail(span, state.answer.result.error_code)
-                if self._capture:
-                    span.set_attribute("gen_ai.tool.call.result", as_text(state.answer.result.output))
+            if not (self._capture and span.is_recording()):
+                return await call_next()
+            span.set_attribute("gen_ai.tool.call.arguments", as_text(call.input))
+            try:
+                result = await call_next()
+            except ToolError as error:
+                span.set_attribute("gen_ai.tool.call.result", str(error))
+                raise
+            span.set_attribute("gen_ai.tool.call.result", _about_result(result))
+            return result
 
-    async def generate(
-        self, phase: "Phase", model: AgentDockModel, request: ModelRequest, on_delta: OnDelta
-    ) -> ModelReply:
-        with self._span("chat", model.name, _about_model(phase, model), trace.SpanKind.CLIENT) as span:
+    async def wrap_model(self, request: ModelCall, run: RunContext, call_next: CallModel) -> ModelReply:
+        model = request.model
+        with self._span("chat", model.name, _about_model(run, model), trace.SpanKind.CLIENT) as span:
             capture = self._capture and span.is_recording()
             if capture:
                 _set(span, _about_input(request))
-            reply = await model.generate(request, on_delta)
+            reply = await call_next(request)
             response = {
-                "gen_ai.response.model": reply.model,
+                "gen_ai.response.model": reply.model or model.name,
                 "gen_ai.response.finish_reasons": [reply.finish_reason],
             }
             _set(span, response | _about_usage(reply.usage))
@@ -120,7 +116,10 @@ class Tracing(Observer):
             except CancelledError:
                 span.set_attribute("agentdock.cancelled", True)
                 raise
-            except BaseException as error:
+            except ToolError as error:
+                _fail(span, error.error_code)
+                raise
+            except Exception as error:
                 _fail(span, getattr(error, "code", type(error).__name__))
                 raise
 
@@ -139,11 +138,11 @@ def _fail(span: trace.Span, code: str | None) -> None:
         span.set_status(trace.StatusCode.ERROR)
 
 
-def _about_model(phase: "Phase", model: AgentDockModel) -> dict[str, Any]:
+def _about_model(run: RunContext, model: Model | None) -> dict[str, Any]:
     return {
-        "gen_ai.provider.name": model.provider,
-        "gen_ai.request.model": model.name,
-        "gen_ai.conversation.id": phase.order.address.session_id,
+        "gen_ai.provider.name": model and model.provider,
+        "gen_ai.request.model": model and model.name,
+        "gen_ai.conversation.id": run.session_id,
     }
 
 
@@ -158,12 +157,21 @@ def _about_usage(usage: Usage) -> dict[str, Any]:
     }
 
 
-def _about_input(request: ModelRequest) -> dict[str, Any]:
+def _about_input(request: ModelCall) -> dict[str, Any]:
     prompt = request.system_prompt
     return {
         "gen_ai.system_instructions": prompt and as_text([{"type": "text", "content": prompt}]),
-        "gen_ai.input.messages": as_text([_message(message) for message in request.conversation.messages]),
+        "gen_ai.input.messages": as_text([_message(message) for message in request.messages]),
     }
+
+
+def _about_result(result: object) -> str:
+    if (
+        isinstance(result, list)
+        and (plain := [each for each in result if not isinstance(each, MEDIA)]) != result
+    ):
+        result = plain[0] if len(plain) == 1 else plain
+    return result if isinstance(result, str) else to_json(result, serialize_unknown=True).decode()
 
 
 def _message(message: Message) -> dict[str, Json]:

@@ -3,9 +3,19 @@
 from pydantic import ValidationError
 from pydantic_core import to_json
 
-from agentdock_contracts import InvalidValueError, Json, clean_json, clean_text
+from agentdock_contracts import (
+    AudioPart,
+    FilePart,
+    ImagePart,
+    InvalidValueError,
+    Json,
+    VideoPart,
+    clean_json,
+    clean_text,
+)
 
 MAX_VALUE_BYTES = 64 * 1024 * 1024
+MEDIA = (ImagePart, AudioPart, VideoPart, FilePart)
 
 
 def normalize(value: object) -> Json:

@@ -1,12 +1,19 @@
 """Reads an AG-UI request as a run or a resume."""
 
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Any
 
 from ag_ui import core as ui
 from pydantic import StrictBool, ValidationError, field_validator
 
-from agentdock_contracts import InvalidArgumentError, InvalidResumeError, RunStream
+from agentdock_contracts import (
+    InvalidArgumentError,
+    InvalidResumeError,
+    RunNotFoundError,
+    RunStream,
+    SessionNotFoundError,
+)
 
 from .agui_events import Translator, snapshot
 from .bodies import Body, Decision, Id, RunRequest
@@ -71,9 +78,10 @@ async def _translated(
                 yield translation
             if ending := translator.ending(event):
                 if translator.misled:
-                    namespace = caller.namespace
-                    session = await service.agent.get_session(request.thread_id, session_namespace=namespace)
-                    yield snapshot(session.messages if session else [])
+                    # A reviewer who resumes the run may not read the rest of its session.
+                    with suppress(SessionNotFoundError):
+                        session = await service.agent.get_session(request.thread_id, **caller.scope)
+                        yield snapshot(session.messages if session else [])
                 yield ending
                 return
     except Exception as error:
@@ -84,9 +92,12 @@ async def _translated(
 async def _last_run(service: Service, caller: Caller, session_id: str) -> str:
     """The run that paused last. After a repeated request it may have gone on since."""
     history = await service.agent.get_session_history(session_id, limit=1, session_namespace=caller.namespace)
-    if not history.checkpoints:
-        raise InvalidResumeError(f"Thread {session_id!r} has no interrupt to resume.")
-    return history.checkpoints[0].run_id
+    with suppress(RunNotFoundError):
+        if history.checkpoints:
+            return (await service.find(caller, history.checkpoints[0].run_id)).run_id
+    # For someone else's thread this raises that there is none.
+    await service.agent.get_session_history(session_id, limit=1, **caller.scope)
+    raise InvalidResumeError(f"Thread {session_id!r} has no interrupt to resume.")
 
 
 def _decision(entry: ui.ResumeEntry) -> Decision:

@@ -16,11 +16,13 @@ class Caller:
     principal: str
     """A non-secret id. It is stored with the caller's runs and decisions."""
     namespace: str | None
-    """The tenant. Its callers share its sessions and runs, and see no others. `None` is the agent's own."""
+    """The tenant. Nothing outside it can be reached. `None` is the agent's own."""
     context: Any = field(default=None, repr=False)
     """What the tools of the caller's runs receive."""
     approves: Literal["none", "own", "any"] = "none"
     """Whose runs the caller may approve or reject."""
+    sees: Literal["own", "any"] = "own"
+    """Whose sessions the caller may list, read, continue, stop and delete."""
     options: RunOptions = field(default_factory=RunOptions)
     """Options for the runs that the caller starts, such as a system prompt and limits."""
 
@@ -29,8 +31,26 @@ class Caller:
             raise ValueError("A Caller needs a principal.")
         if self.approves not in ("none", "own", "any"):
             raise ValueError(f'approves must be "none", "own" or "any", not {self.approves!r}.')
-        if taken := self.options.keys() & {"run_id", "principal", "session_namespace"}:
+        if self.sees not in ("own", "any"):
+            raise ValueError(f'sees must be "own" or "any", not {self.sees!r}.')
+        if taken := self.options.keys() & {"run_id", "principal", "session_namespace", "on_other_owner"}:
             raise ValueError(f"A Caller's options can't set {', '.join(sorted(taken))}.")
+
+    @property
+    def scope(self) -> dict[str, Any]:
+        """The arguments that keep one of the agent's methods to this caller's sessions."""
+        return {
+            "session_namespace": self.namespace,
+            "principal": None if self.sees == "any" else self.principal,
+        }
+
+    def owns(self, run: RunInfo) -> bool:
+        """Whether the caller started the run, owns its session, or has been given the whole namespace."""
+        return self.sees == "any" or self.principal in (run.principal, run.session_owner)
+
+    def may_see(self, run: RunInfo) -> bool:
+        """A reviewer sees a run from the moment that it first asks for approval."""
+        return self.owns(run) or (run.has_paused and self.may_decide(run))
 
     def may_decide(self, run: RunInfo) -> bool:
         """Whether the caller may answer that run's approval requests."""

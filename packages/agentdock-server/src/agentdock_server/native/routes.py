@@ -7,8 +7,8 @@ from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request, R
 from fastapi.routing import APIRoute
 from sse_starlette import EventSourceResponse
 
+from agentdock_checkpoint.coordination import call
 from agentdock_contracts import (
-    AgentDockError,
     AgentEvent,
     Page,
     RunInfo,
@@ -16,17 +16,19 @@ from agentdock_contracts import (
     Session,
     SessionHistory,
     SessionInfo,
+    SessionNotFoundError,
 )
 
 from ..encoding import loads
 from ..errors import ApiError
-from ..tasks import ask
 from . import agui
 from .bodies import ResumeRequest, RunRequest, RunResponse, Stopped
 from .callers import Caller
 from .errors import Problem
 from .service import Service
-from .streams import NDJSON, SSE, event_stream
+from .streams import NDJSON, SEND_TIMEOUT, SSE, event_stream
+
+_CALLER = "agentdock.caller"
 
 
 class _CheckedRequest(Request):
@@ -38,21 +40,23 @@ class _CheckedRequest(Request):
 
 
 class _CheckedRoute(APIRoute):
-    """Reads JSON as the rest of the server does: strictly, and to a limited depth."""
+    """Authenticates before a body is read. JSON is read strictly, and to a limited depth."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handler = super().get_route_handler()
 
         async def checked(request: Request) -> Response:
-            return await handler(_CheckedRequest(request.scope, request.receive))
+            request = _CheckedRequest(request.scope, request.receive)
+            caller = request.scope[_CALLER] = await call(request.app.state.identify, request)
+            if not isinstance(caller, Caller):
+                raise TypeError(f"identify must return a Caller or raise, not {type(caller).__name__}.")
+            return await handler(request)
 
         return checked
 
 
 async def _caller(request: Request) -> Caller:
-    caller = await ask(request.app.state.identify, request)
-    if not isinstance(caller, Caller):
-        raise TypeError(f"identify must return a Caller or raise, and it returned {type(caller).__name__}.")
+    caller: Caller = request.scope[_CALLER]
     return caller
 
 
@@ -62,9 +66,9 @@ async def _service(request: Request) -> Service:
 
 
 async def _paging(
-    caller: "Who", limit: Annotated[int, Query(ge=1, le=1000)] = 50, cursor: str | None = None
+    limit: Annotated[int, Query(ge=1, le=1000)] = 50, cursor: str | None = None
 ) -> dict[str, Any]:
-    return {"limit": limit, "cursor": cursor, "session_namespace": caller.namespace}
+    return {"limit": limit, "cursor": cursor}
 
 
 Who = Annotated[Caller, Depends(_caller)]
@@ -138,8 +142,7 @@ async def rejoin(
 @router.post("/runs/{run_id}/stop")
 async def stop(caller: Who, runs: Runs, run_id: str) -> Stopped:
     """Cancel a run that is running, waiting or orphaned."""
-    await runs.find(caller, run_id)
-    return Stopped(stopped=await runs.agent.stop(run_id, session_namespace=caller.namespace))
+    return Stopped(stopped=await runs.stop(caller, run_id))
 
 
 @router.post("/runs/{run_id}/recover")
@@ -155,45 +158,46 @@ async def get_run(caller: Who, runs: Runs, run_id: str) -> RunInfo:
 
 
 @router.get("/runs")
-async def list_runs(runs: Runs, paging: Paging, status: RunStatus | None = None) -> Page[RunInfo]:
-    """Runs, newest first."""
-    return await runs.agent.list_runs(status=status, **paging)
+async def list_runs(
+    caller: Who, runs: Runs, paging: Paging, status: RunStatus | None = None
+) -> Page[RunInfo]:
+    """The caller's runs and those that they may decide, newest first. Go on until `nextCursor` is null."""
+    return await runs.list_runs(caller, status, **paging)
 
 
 @router.get("/approvals")
 async def list_approvals(caller: Who, runs: Runs, paging: Paging) -> Page[RunInfo]:
     """The waiting runs that the caller may decide. A page may be short; go on until `nextCursor` is null."""
-    page = await runs.agent.list_runs(status="waiting_for_approval", **paging)
-    return Page[RunInfo](items=list(filter(caller.may_decide, page.items)), next_cursor=page.next_cursor)
+    return await runs.list_approvals(caller, **paging)
 
 
 @router.get("/sessions")
-async def list_sessions(runs: Runs, paging: Paging) -> Page[SessionInfo]:
-    """Sessions, most recently active first."""
-    return await runs.agent.list_sessions(**paging)
+async def list_sessions(caller: Who, runs: Runs, paging: Paging) -> Page[SessionInfo]:
+    """The caller's sessions, most recently active first."""
+    return await runs.agent.list_sessions(**caller.scope, **paging)
 
 
 @router.get("/sessions/{session_id}")
 async def get_session(caller: Who, runs: Runs, session_id: str) -> Session:
     """A session's transcript, and the approvals that it waits for."""
-    if session := await runs.agent.get_session(session_id, session_namespace=caller.namespace):
+    if session := await runs.agent.get_session(session_id, **caller.scope):
         return session
-    raise AgentDockError(f"There is no session {session_id!r}.", code="session_not_found")
+    raise SessionNotFoundError(f"There is no session {session_id!r}.")
 
 
 @router.get("/sessions/{session_id}/history")
-async def get_session_history(runs: Runs, paging: Paging, session_id: str) -> SessionHistory:
+async def get_session_history(caller: Who, runs: Runs, paging: Paging, session_id: str) -> SessionHistory:
     """The session as it stood at each pause and at each end of a run, newest first."""
-    return await runs.agent.get_session_history(session_id, **paging)
+    return await runs.agent.get_session_history(session_id, **caller.scope, **paging)
 
 
 @router.delete("/sessions/{session_id}", status_code=204)
 async def delete_session(caller: Who, runs: Runs, session_id: str) -> None:
     """Delete a session with its runs, if it exists. One that is running is refused."""
-    await runs.agent.delete_session(session_id, session_namespace=caller.namespace)
+    await runs.agent.delete_session(session_id, **caller.scope)
 
 
 @router.post("/ag-ui", response_class=EventSourceResponse, responses={200: {"content": {SSE: {}}}})
 async def ag_ui(caller: Who, runs: Runs, body: agui.Input) -> Response:
     """Run or resume in the AG-UI protocol. The thread is the session, and an approval is an interrupt."""
-    return EventSourceResponse(await agui.run(runs, caller, body), sep="\n")
+    return EventSourceResponse(await agui.run(runs, caller, body), sep="\n", send_timeout=SEND_TIMEOUT)

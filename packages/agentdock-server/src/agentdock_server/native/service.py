@@ -3,14 +3,17 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
+from agentdock_checkpoint.coordination import Tasks, call
 from agentdock_contracts import (
     Agent,
     AgentDockError,
     AgentEvent,
     InvalidResumeError,
+    Page,
     RecordedDecision,
     RunConflictError,
     RunInfo,
@@ -18,10 +21,11 @@ from agentdock_contracts import (
     RunOptions,
     RunOrphanedError,
     RunResult,
+    RunStatus,
     RunStream,
+    SessionNotFoundError,
 )
 
-from ..tasks import ask
 from .bodies import Decision, RunRequest
 from .callers import Caller, ContextFor
 
@@ -37,12 +41,34 @@ class Service:
     def __init__(self, agent: Agent, context_for: ContextFor | None) -> None:
         self.agent = agent
         self._context_for = context_for
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks = Tasks()
 
     async def find(self, caller: Caller, run_id: str) -> RunInfo:
-        if run := await self.agent.get_run(run_id, session_namespace=caller.namespace):
+        run = await self.agent.get_run(run_id, session_namespace=caller.namespace)
+        if run and caller.may_see(run):
             return run
         raise RunNotFoundError(f"There is no run {run_id!r}.")
+
+    async def list_runs(self, caller: Caller, status: RunStatus | None, **paging: Any) -> Page[RunInfo]:
+        principal = None if "any" in (caller.sees, caller.approves) else caller.principal
+        page = await self.agent.list_runs(
+            status=status, principal=principal, session_namespace=caller.namespace, **paging
+        )
+        return Page[RunInfo](items=list(filter(caller.may_see, page.items)), next_cursor=page.next_cursor)
+
+    async def list_approvals(self, caller: Caller, **paging: Any) -> Page[RunInfo]:
+        if caller.approves == "none":
+            return Page[RunInfo](items=[])
+        principal = caller.principal if caller.approves == "own" else None
+        return await self.agent.list_runs(
+            status="waiting_for_approval", principal=principal, session_namespace=caller.namespace, **paging
+        )
+
+    async def stop(self, caller: Caller, run_id: str) -> bool:
+        run = await self.find(caller, run_id)
+        if not caller.owns(run) and run.status in ("running", "orphaned"):
+            raise AgentDockError("You may stop another caller's run only while it waits.", code="forbidden")
+        return await self.agent.stop(run_id, session_namespace=caller.namespace)
 
     def events(self, run: RunInfo, after: int = 0) -> AsyncIterator[AgentEvent]:
         return self.agent.events(
@@ -54,10 +80,13 @@ class Service:
             # Joining an orphaned run recovers it, and its tools would then run with this caller's context.
             earlier = await self.agent.get_run(request.run_id, session_namespace=caller.namespace)
             if earlier and earlier.principal != caller.principal:
+                if earlier.session_id == request.session_id and not caller.owns(earlier):
+                    raise SessionNotFoundError(f"There is no session {request.session_id!r}.")
                 raise RunConflictError(f"Run id {request.run_id!r} is already used by another caller.")
         asked = request.model_dump(exclude={"prompt", "session_id"}, exclude_none=True)
         options = cast(RunOptions, asked) | caller.options
         options |= {"principal": caller.principal, "session_namespace": caller.namespace}
+        options["on_other_owner"] = "allow" if caller.sees == "any" else "refuse"
         return await self._detached(
             self.agent.stream(request.prompt, caller.context, session_id=request.session_id, **options)
         )
@@ -95,7 +124,7 @@ class Service:
             return caller.context
         if self._context_for is None:
             raise RuntimeError("To continue another caller's run, agent_api needs context_for.")
-        return await ask(self._context_for, run.principal, run.session_namespace)
+        return await call(self._context_for, run.principal, run.session_namespace)
 
     async def _resumed_after(self, run: RunInfo, caller: Caller, decisions: Sequence[Decision]) -> int | None:
         """If the caller has sent these very decisions before, the position from which they took effect."""
@@ -123,10 +152,7 @@ class Service:
 
     async def _detached(self, work: Coroutine[Any, Any, _T]) -> _T:
         """Some servers and middleware cancel a request whose client has left. The run must not feel that."""
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return await asyncio.shield(task)
+        return await asyncio.shield(self._tasks.spawn(work, context=copy_context()))
 
 
 def _are_recorded(sent: dict[str, Decision], caller: Caller, recorded: list[RecordedDecision]) -> bool:

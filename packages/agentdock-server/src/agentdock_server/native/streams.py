@@ -15,6 +15,8 @@ from .errors import explain
 
 NDJSON = "application/x-ndjson"
 SSE = "text/event-stream"
+SEND_TIMEOUT = 60
+"""Seconds after which a client that takes nothing is dropped. It can rejoin where it was."""
 
 
 def event_stream(
@@ -26,13 +28,17 @@ def event_stream(
     if NDJSON in request.headers.get("accept", ""):
         lines = (json + b"\n" async for _, json in _serialized(events, after))
         return EventSourceResponse(
-            lines, headers=headers, media_type=NDJSON, ping_message_factory=_blank_line
+            lines,
+            headers=headers,
+            media_type=NDJSON,
+            ping_message_factory=_blank_line,
+            send_timeout=SEND_TIMEOUT,
         )
     frames = (
         b"id: %d\ndata: %b\n\n" % (position, json) if position else b"data: %b\n\n" % json
         async for position, json in _serialized(events, after)
     )
-    return EventSourceResponse(frames, headers=headers, sep="\n")
+    return EventSourceResponse(frames, headers=headers, sep="\n", send_timeout=SEND_TIMEOUT)
 
 
 async def _serialized(events: AsyncIterable[AgentEvent], after: int) -> AsyncIterator[tuple[int, bytes]]:

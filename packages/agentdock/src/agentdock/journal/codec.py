@@ -1,6 +1,7 @@
 """Stored bytes: a format version, a flag, a checksum, then JSON."""
 
 import struct
+from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from typing import Annotated, NamedTuple, TypeVar
 from zlib import crc32
@@ -17,6 +18,8 @@ FORMAT = 1
 _T = TypeVar("_T")
 _HEADER = struct.Struct(">B?I")
 _PIECE = MAX_BYTES - _HEADER.size
+_BATCH_BYTES = 1024 * 1024
+_MAX_BATCH = 512
 _ENTRIES: TypeAdapter[list[Entry]] = TypeAdapter(list[Annotated[Entry, Field(discriminator="kind")]])
 
 
@@ -26,6 +29,8 @@ class Commit(NamedTuple):
     start: int
     stop: int
     size: int
+    checksum: bytes
+    """Of its last record."""
     entries: list[Entry]
 
 
@@ -38,24 +43,37 @@ def encode_commit(entries: Sequence[Entry], position: int) -> list[bytes]:
     ]
 
 
+def checksum_of(record: bytes) -> bytes:
+    return record[: _HEADER.size]
+
+
 async def read_commits(store: Store, document: Document, position: int) -> AsyncIterator[Commit]:
-    """The commits from `position` on. Reads start small, so a reader may stop early cheaply."""
+    """The commits from `position` on.
+
+    Reads start small, so that a reader may stop early cheaply, and stay small while the records are large.
+    """
     pieces: list[bytes] = []
-    batch = 16
+    batch = 8
     while position < document.length:
         stop = min(position + batch, document.length)
-        records = await store.read(document, position, stop)
+        records = deque(await store.read(document, position, stop))
         if len(records) < stop - position:
             raise await _missing(store, document)
-        for record in records:
-            piece, more = _unseal(record, position, document)
+        batch = min(len(records) * _BATCH_BYTES // (sum(map(len, records)) + 1) + 1, batch * 32, _MAX_BATCH)
+        while records:
+            checksum = checksum_of(records[0])
+            piece, more = _unseal(records.popleft(), position, document)
             pieces.append(piece)
             position += 1
             if not more:
-                json = b"".join(pieces)
-                yield Commit(position - len(pieces), position, len(json), _parse(_ENTRIES, json, document))
-                pieces.clear()
-        batch = min(batch * 64, 4096)
+                yield _commit(pieces, position, checksum, document)
+
+
+def _commit(pieces: list[bytes], stop: int, checksum: bytes, document: Document) -> Commit:
+    """It empties `pieces`, so that a reader which stalls holds the entries and not their bytes too."""
+    start, json = stop - len(pieces), b"".join(pieces)
+    pieces.clear()
+    return Commit(start, stop, len(json), checksum, _parse(_ENTRIES, json, document))
 
 
 def encode_body(kind: TypeAdapter[_T], value: _T) -> bytes:

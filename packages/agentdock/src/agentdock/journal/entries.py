@@ -1,4 +1,4 @@
-"""The entries of a journal. These shapes are the stored format: change them only with a new version."""
+"""The entries of a journal. These shapes are the stored format, which only optional fields may extend."""
 
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
@@ -31,6 +31,7 @@ class RunOpened(Timed):
     prompt: list[Part]
     options: dict[str, Json] | int
     """The stored options, or the position of an earlier run that has the same ones."""
+    metadata: dict[str, Json] | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -58,6 +59,16 @@ class Deltas(Timed):
     delays: list[int] = field(default_factory=list)
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sent:
+    """What a model call held besides the messages."""
+
+    model: str | None = None
+    """Absent if a middleware answered in the model's place."""
+    system_prompt: str | None = None
+    tools: tuple[str, ...]
+
+
 @dataclass(slots=True, kw_only=True)
 class Replied(Timed):
     kind: Literal["reply"] = "reply"
@@ -68,6 +79,10 @@ class Replied(Timed):
     usage: Usage
     overhead: int | None = None
     """Estimated tokens of the request's system prompt and tools, when summarization is on."""
+    sent: Sent | None = None
+    """Absent if it is the same as in the session's last finished reply."""
+    not_offered: list[str] | None = None
+    """The ids of calls whose tool the request didn't have."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -80,7 +95,7 @@ class Corrected(Timed):
 
 @dataclass(slots=True, kw_only=True)
 class Spent(Timed):
-    """Usage of a summary or of a child agent."""
+    """Usage of a child agent, or of a model call whose reply isn't stored, such as a summary's."""
 
     kind: Literal["spent"] = "spent"
     usage: Usage
@@ -131,7 +146,7 @@ class CallAnswered(Timed):
     shown: int | None = None
     """How many characters of it the model may see."""
     uncertain: bool | None = None
-    """The call failed, and may have taken effect all the same."""
+    """The result doesn't settle whether the call took effect."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -171,6 +186,8 @@ class Ended(Timed):
     code: str | None = None
     message: str | None = None
     output: Json = None
+    refused: bool | None = None
+    """The last request was turned down for what it held, so later ones leave out what was new in it."""
 
 
 Entry: TypeAlias = (

@@ -37,6 +37,7 @@ CRASH_JUMP = 1_000_000_000
 """How far `logical_sequence` jumps after a crash: past any event that was sent but not stored."""
 
 _NO_USAGE = Usage()
+_STORED = object()
 
 
 @dataclass(slots=True, kw_only=True)
@@ -159,8 +160,10 @@ class RunState:
 
     def _count(self, usage: Usage, *, finished: bool) -> None:
         self.usage = usage if self.usage is _NO_USAGE else self.usage + usage
-        if finished:
+        if finished and usage.requests:
             self.unmeasured.update([figure for figure, value in vars(usage).items() if value is None])
+            if usage.unpriced_requests:
+                self.unmeasured.add("cost")
 
     def _replied(self, entry: Replied) -> None:
         self._ids += 1
@@ -204,6 +207,12 @@ class RunState:
             for kind, pieces in groupby(self.draft or (), key=lambda piece: piece[0])
         ]
 
+    def forget_transcript(self) -> None:
+        """For a reader that only tells events, so that its memory doesn't grow with the run."""
+        self.timeline.clear()
+        if self.draft:
+            self.draft.clear()
+
     def messages(self) -> list[Message]:
         """The run's transcript, with results in the order of their calls."""
         messages = []
@@ -216,8 +225,10 @@ class RunState:
                 )
         return messages
 
-    def result(self, session_id: str) -> RunResult:
-        """The result of a run that has ended or paused."""
+    def result(
+        self, session_id: str, *, output: Any = _STORED, exception: Exception | None = None
+    ) -> RunResult:
+        """The result of a run that has ended or paused. Only the process that ran it has the keywords."""
         calls = [item for item in self.timeline if isinstance(item, CallState)]
         results = [state.answer.result for state in calls if state.answer]
         ended = self.ended
@@ -226,7 +237,8 @@ class RunState:
             session_id=session_id,
             status=ended.status if ended else "waiting_for_approval",
             content=detached(self.reply.content) if self.reply else [],
-            output=ended and ended.output,
+            output=(ended and ended.output) if output is _STORED else output,
+            exception=exception,
             messages=[_detached_message(message) for message in self.messages()],
             tool_calls=detached([state.call for state in calls]),
             tool_results=[result for result in results if result.error_code is None],

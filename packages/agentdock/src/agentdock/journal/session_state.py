@@ -6,7 +6,7 @@ from agentdock_contracts import Json, Message, TextPart, ToolResult
 from agentdock_models import Conversation
 
 from ..values import as_text
-from .entries import CallAnswered, CallStarted, Delegated, Entry, Replied, RunOpened, Summarized
+from .entries import CallAnswered, CallStarted, Delegated, Entry, Replied, RunOpened, Sent, Summarized
 from .run_state import CallState, RunState
 
 SUMMARY_ID = "summary"
@@ -29,6 +29,8 @@ class SessionState:
         self.base = position
         self.position = position
         """The next record of the journal."""
+        self.checksum = b""
+        """Of the record before `position`, to tell whether the journal is still the one that was read."""
         self.size = 0
         """Journal bytes since the last summary, as a measure of the memory that this holds."""
         self.conversation = Conversation()
@@ -39,6 +41,7 @@ class SessionState:
         """By idempotency key, the fingerprints of calls that may or may not have taken effect."""
         self.options: tuple[dict[str, Json], int] | None = None
         """The latest options that were stored in full, and their position."""
+        self.sent: Sent | None = None
         self.run: RunState | None = None
 
     def apply(self, entry: Entry, position: int) -> None:
@@ -58,6 +61,8 @@ class SessionState:
                 self._show(run, Message(message_id=run.message_id, role="user", content=list(content)))
             case "summary":
                 self._summarized(run, entry)
+            case "ended" if entry.refused:
+                self._refused(run)
 
     def _show(self, run: RunState, message: Message) -> None:
         self.conversation.append(message)
@@ -70,6 +75,7 @@ class SessionState:
             self.options = (entry.options, position)
 
     def _replied(self, run: RunState, entry: Replied) -> None:
+        self.sent = entry.sent or self.sent
         if entry.usage.input_tokens:
             self.anchor = Anchor(entry.usage.input_tokens, len(self.origins), entry.overhead or 0)
         # Providers refuse an assistant message that has only reasoning.
@@ -81,7 +87,7 @@ class SessionState:
     def _answered(self, run: RunState, entry: CallAnswered) -> None:
         state, succeeded = run.turn[entry.result.tool_call_id], entry.result.error_code is None
         if state.started and (succeeded or entry.uncertain):
-            self._note(state.started, certain=succeeded)
+            self._note(state.started, certain=succeeded and not entry.uncertain)
         for call in state.delegated.values():
             # Unless the child got to give its answer, the model doesn't know what it did.
             self._note(call, certain=succeeded and call.settled)
@@ -96,6 +102,20 @@ class SessionState:
         if len(self.uncertain) > _MAX_UNCERTAIN:
             del self.uncertain[next(iter(self.uncertain))]
 
+    def _refused(self, run: RunState) -> None:
+        """Take out all that came after the last reply that a provider let pass. Any of it may be why."""
+        messages = list(self.conversation.messages)
+        if run.answered and messages[-1] is run.reply:
+            messages.pop()
+        while messages and messages[-1].role == "user" and messages[-1].message_id != SUMMARY_ID:
+            messages.pop()
+        if messages and messages[-1].role == "tool":
+            results = [_left_out(part) for part in messages[-1].content if part.type == "tool-result"]
+            messages[-1] = messages[-1].model_copy(update={"content": results})
+        call_ids, self.conversation = self.conversation.call_ids, Conversation(messages)
+        self.conversation.call_ids |= call_ids
+        self.origins, self.anchor = self.origins[: len(messages)], None
+
     def _summarized(self, run: RunState, entry: Summarized) -> None:
         messages = self.conversation.messages
         places = {message.message_id: place for place, message in enumerate(messages)}
@@ -109,6 +129,13 @@ class SessionState:
         )
         self.origins = [entry.base, *self.origins[cut:]]
         self.base, self.uncertain, self.anchor, self.size = entry.base, dict(entry.uncertain), None, 0
+
+
+def _left_out(result: ToolResult) -> ToolResult:
+    """The model must still know what was done."""
+    outcome = f"failed with {result.error_code}" if result.error_code else "succeeded"
+    text = f"[The call {outcome}. Its result is left out, because a request that held it was refused.]"
+    return result.model_copy(update={"output": text, "media": []})
 
 
 def _as_shown(state: CallState) -> ToolResult:

@@ -4,17 +4,18 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any
 
+from agentdock_checkpoint.coordination import call
 from agentdock_contracts import InvalidValueError, ToolCall, ToolErrorCode
 
-from ..concurrency import call
+from ..journal.answers import failure, outcome_unknown
 from ..journal.run_state import CallState
 from ..tools.definition import Authorization, Tool
-from .answers import failure, outcome_unknown
-from .phase import Phase
 from .repeats import earlier_keys, fingerprint
+from .run import Run
 
 logger = logging.getLogger("agentdock")
 
@@ -38,39 +39,43 @@ class RefusalError(Exception):
         self.code = code
 
 
-async def check(phase: Phase, state: CallState) -> CheckedCall | None:
+async def check(run: Run, state: CallState) -> CheckedCall | None:
     """The checked call, or `None` once it has been answered with the reason why it can't run."""
     try:
-        return await _check(phase, state)
+        return await _check(run, state)
     except RefusalError as refusal:
-        shown = phase.settings.max_tool_result_chars
+        shown = run.settings.max_tool_result_chars
         answer = (
             outcome_unknown(state)
             if state.running
             else failure(state, refusal.code, str(refusal), shown=shown)
         )
-        phase.writer.add(answer)
+        run.writer.add(answer)
         return None
 
 
-async def _check(phase: Phase, state: CallState) -> CheckedCall:
+async def _check(run: Run, state: CallState) -> CheckedCall:
     asked, approval = state.call, state.approval
     if approval and not approval.approved:
         reason = f" Reason: {approval.reason}" if approval.reason else ""
         raise RefusalError("tool_rejected", f"The call was rejected, and didn't run.{reason}")
-    tool = phase.order.blueprint.registry.get_tool(asked.name)
-    if tool is None:
+    tool, reply = run.tools.get_tool(asked.name), run.state.last_reply
+    assert reply is not None
+    if tool is None or asked.tool_call_id in (reply.not_offered or ()):
         raise RefusalError("tool_unknown", f"There is no tool named {asked.name[:100]!r}.")
     if state.running and not tool.idempotent:
         raise RefusalError("tool_outcome_unknown", "")
     if asked.malformed_input is not None:
         message = f"The arguments are not one complete JSON object: {asked.malformed_input[:200]}"
         raise RefusalError("tool_input_invalid", message)
+    if reply.finish_reason != "tool_calls" and not (approval or state.started):
+        message = f"The call didn't run, because its reply was cut off or blocked ({reply.finish_reason})."
+        raise RefusalError("tool_input_invalid", message)
     try:
         parsed = tool.shape.parse(asked.input)
     except InvalidValueError as error:
         raise RefusalError("tool_input_invalid", f"Invalid arguments. {error}") from None
-    needs_approval = await _apply_rules(phase, state, tool, parsed)
+    needs_approval = await _apply_rules(run, state, tool, parsed)
     own = fingerprint(tool, parsed)
     return CheckedCall(
         state=state,
@@ -78,11 +83,11 @@ async def _check(phase: Phase, state: CallState) -> CheckedCall:
         parsed=parsed,
         needs_approval=needs_approval,
         fingerprints=[own, *_fingerprint_before_edit(state, tool)],
-        earlier_keys=earlier_keys(phase, own),
+        earlier_keys=earlier_keys(run, own),
     )
 
 
-async def _apply_rules(phase: Phase, state: CallState, tool: Tool, parsed: object) -> bool:
+async def _apply_rules(run: Run, state: CallState, tool: Tool, parsed: object) -> bool:
     """Authorize the call, and return whether it needs approval."""
     rule = tool.requires_approval
     if state.started:
@@ -95,9 +100,9 @@ async def _apply_rules(phase: Phase, state: CallState, tool: Tool, parsed: objec
         # The rules judge what the tool will get: defaults filled in, and validators applied.
         judged = state.call.model_copy(update={"input": tool.shape.dump(parsed)})
         if tool.authorize:
-            await _authorize(phase, tool.authorize, judged)
+            await _authorize(run, tool.authorize, judged)
         if callable(rule):
-            rule = await _consult(phase, rule, judged, "The approval rule")
+            rule = await _consult(run, rule, judged, "The approval rule")
     if not isinstance(rule, bool):
         raise RefusalError("authorization_failed", "The approval rule gave no verdict.")
     return rule
@@ -111,8 +116,8 @@ def _fingerprint_before_edit(state: CallState, tool: Tool) -> list[str]:
     return []
 
 
-async def _authorize(phase: Phase, authorize: Callable[..., object], judged: ToolCall) -> None:
-    verdict = await _consult(phase, authorize, judged, "Authorization")
+async def _authorize(run: Run, authorize: Callable[..., object], judged: ToolCall) -> None:
+    verdict = await _consult(run, authorize, judged, "Authorization")
     allowed, reason = (
         (verdict.allowed, verdict.reason) if isinstance(verdict, Authorization) else (verdict, None)
     )
@@ -123,9 +128,9 @@ async def _authorize(phase: Phase, authorize: Callable[..., object], judged: Too
         raise RefusalError("authorization_denied", f"The call is not allowed. {reason or ''}".strip())
 
 
-async def _consult(phase: Phase, rule: Callable[..., object], judged: ToolCall, subject: str) -> Any:
-    timeout = phase.settings.authorization_timeout
-    task = phase.order.runtime.tasks.spawn(call(rule, judged, phase.order.context))
+async def _consult(run: Run, rule: Callable[..., object], judged: ToolCall, subject: str) -> Any:
+    timeout = run.settings.authorization_timeout
+    task = run.storage.tasks.spawn(call(rule, judged, run.context), context=copy_context())
     try:
         # Not `wait_for`, which would hang on a rule that ignores its cancellation.
         done, _ = await asyncio.wait([task], timeout=timeout)

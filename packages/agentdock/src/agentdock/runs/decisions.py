@@ -12,18 +12,16 @@ from agentdock_contracts import (
 )
 
 from ..journal.entries import Resolved
-from ..sessions.held import HeldSession
-from .ticket import Order
+from ..journal.run_state import RunState
+from ..tools.registry import ToolRegistry
 
 
 def has_expired(request: ApprovalRequest, now: datetime) -> bool:
     return request.expires_at is not None and request.expires_at <= now
 
 
-def resolve(order: Order, held: HeldSession, decisions: list[ApprovalDecision]) -> Resolved:
+def resolve(run: RunState, decisions: list[ApprovalDecision], at: float) -> Resolved:
     """The entry that answers the pause. Raises unless there is exactly one decision for each request."""
-    run = held.state.run
-    assert run is not None
     assert run.paused is not None
     requests = run.approval_requests
     given, pending = Counter(each.approval_id for each in decisions), {each.approval_id for each in requests}
@@ -34,13 +32,9 @@ def resolve(order: Order, held: HeldSession, decisions: list[ApprovalDecision]) 
     }
     if found := [f"{name}: {', '.join(sorted(ids)[:10])}" for name, ids in problems.items() if ids]:
         raise InvalidResumeError(f"Give one decision for each pending request ({'; '.join(found)}).")
-    now = datetime.fromtimestamp(held.hold.now(), UTC)
+    now = datetime.fromtimestamp(at, UTC)
     by_id = {decision.approval_id: decision for decision in decisions}
     recorded = [_record(request, by_id[request.approval_id], now) for request in requests]
-    # A child's pause was already answered in its parent, so there a bad edit fails the call instead.
-    for call_id, decision in zip(run.paused.call_ids, recorded, strict=True):
-        if not order.parent and not run.turn[call_id].suspended:
-            _check_edit(order, run.turn[call_id].call.name, decision)
     return Resolved(interrupt_id=run.paused.interrupt.interrupt_id, decisions=recorded)
 
 
@@ -52,13 +46,15 @@ def _record(request: ApprovalRequest, decision: ApprovalDecision, now: datetime)
     return RecordedDecision.model_validate(fields)
 
 
-def _check_edit(order: Order, name: str, decision: RecordedDecision) -> None:
+def check_edits(run: RunState, resolved: Resolved, tools: ToolRegistry) -> None:
     """A reviewer's typo shouldn't use up the approval."""
-    tool = order.blueprint.registry.get_tool(name)
-    if tool and decision.approved and decision.input is not None:
-        try:
-            tool.shape.parse(decision.input)
-        except InvalidValueError as error:
-            raise InvalidResumeError(
-                f"The edit of {name!r} is invalid. {error}", code="tool_input_invalid"
-            ) from None
+    assert run.paused is not None
+    for call_id, decision in zip(run.paused.call_ids, resolved.decisions, strict=True):
+        state = run.turn[call_id]
+        tool = tools.get_tool(state.call.name)
+        if tool and not state.suspended and decision.approved and decision.input is not None:
+            try:
+                tool.shape.parse(decision.input)
+            except InvalidValueError as error:
+                message = f"The edit of {tool.name!r} is invalid. {error}"
+                raise InvalidResumeError(message, code="tool_input_invalid") from None

@@ -1,4 +1,4 @@
-"""Running one call: its start is stored first, and whatever it does becomes an entry."""
+"""Running one call: its start is stored first, and whatever it and the middleware do becomes an entry."""
 
 import asyncio
 import logging
@@ -7,6 +7,8 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
 from secrets import token_hex
 from typing import Any
 
@@ -14,99 +16,193 @@ from pydantic import TypeAdapter
 
 from agentdock_contracts import (
     ApprovalRequest,
-    AudioPart,
-    FilePart,
-    ImagePart,
     InvalidValueError,
     TextPart,
     ToolCall,
     ToolErrorCode,
     ToolResult,
-    VideoPart,
     clean_text,
 )
 
+from ..journal.answers import failure
 from ..journal.entries import CallAnswered, CallStarted, CallSuspended
-from ..journal.run_state import CallState
+from ..journal.run_state import CallState, detached
+from ..sessions.kept import keep
 from ..tools.context import Suspension, ToolContext, ToolError
-from ..values import normalize
-from .answers import failure
+from ..values import MEDIA, normalize
 from .checks import CheckedCall
-from .phase import Phase
 from .repeats import choose_key, note_settled, note_start
+from .run import Run
+from .supervision import MiddlewareError, MiddlewareTimeout, raised
 
 logger = logging.getLogger("agentdock")
 
-_MEDIA = (ImagePart, AudioPart, VideoPart, FilePart)
 _MAX_PROGRESS_CHARS = 100_000
 _REQUESTS = TypeAdapter(list[ApprovalRequest])
+
+
+class _CallError(ToolError):
+    """A failure that the runtime found, as middleware sees it."""
+
+    def __init__(self, code: ToolErrorCode, message: str) -> None:
+        super().__init__(message)
+        self._code = code
+
+    @property
+    def error_code(self) -> ToolErrorCode:
+        return self._code
 
 
 def new_request(call: ToolCall, **details: Any) -> ApprovalRequest:
     return ApprovalRequest(approval_id=f"apr_{token_hex(12)}", tool_call=call, **details)
 
 
-async def execute(phase: Phase, call: CheckedCall) -> None:
-    writer, state = phase.writer, call.state
-    key = state.started.key if state.started else choose_key(phase, call.earlier_keys)
-    started = CallStarted(call_id=state.call.tool_call_id, key=key, fingerprints=call.fingerprints)
+async def execute(run: Run, call: CheckedCall) -> None:
+    writer, state = run.writer, call.state
+    execution = _Execution(run, call)
+    started = CallStarted(call_id=state.call.tool_call_id, key=execution.key, fingerprints=call.fingerprints)
     writer.add(started)
-    await note_start(phase, started)
-    await writer.commits.wait()
-    with phase.order.blueprint.observer.around_call(phase, state):
-        await _run(phase, call, key)
-    writer.commits.now()
+    await note_start(run, started)
+    await writer.commit()
+    writer.add(await execution.outcome())
+    writer.flush()
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise asyncio.CancelledError
     # A repeat that fails says nothing of the call that it repeated.
-    if (
-        (answer := state.answer)
-        and not answer.uncertain
-        and not (answer.result.error_code and call.earlier_keys)
-    ):
-        note_settled(phase, started)
+    answer = state.answer
+    if answer and not answer.uncertain and not (answer.result.error_code and call.earlier_keys):
+        note_settled(run, started)
 
 
-async def _run(phase: Phase, call: CheckedCall, key: str) -> None:
-    state, ctx = call.state, _context(phase, call, key)
-    timeout = call.tool.timeout or phase.settings.tool_timeout or math.inf
-    began = time.monotonic() - (state.suspended.elapsed if state.suspended else 0)
-    task = phase.order.runtime.tasks.spawn(_invoke(call, ctx))
-    try:
-        # Not `wait_for`, which would hang on a tool that ignores its cancellation.
-        await asyncio.wait(
-            [task], timeout=None if timeout == math.inf else began + timeout - time.monotonic()
-        )
+class _Execution:
+    """Whatever the middleware makes of the result, this knows whether the tool may have taken effect."""
+
+    def __init__(self, run: Run, call: CheckedCall) -> None:
+        state = self._state = call.state
+        self.key = state.started.key if state.started else choose_key(run, call.earlier_keys)
+        self._run = run
+        self._call = call
+        self._timeout = call.tool.timeout or run.settings.tool_timeout or math.inf
+        self._elapsed = state.suspended.elapsed if state.suspended else 0
+        self._no_effect = state.started is None
+        self._succeeded = self._over = False
+
+    async def outcome(self) -> CallAnswered | CallSuspended:
+        state, shown = self._state, self._run.settings.max_tool_result_chars
+        try:
+            try:
+                result = await (self._through_middleware() if self._run.agent.hooks.tool else self._invoke())
+            except Suspension as suspension:
+                requests = _requests(state.call, suspension.questions)
+                return CallSuspended(
+                    call_id=state.call.tool_call_id, requests=requests, elapsed=self._elapsed
+                )
+        except ToolError as error:
+            certain = self._no_effect and not error.outcome_unknown
+            return failure(state, error.error_code, str(error) or "It failed.", shown=shown, certain=certain)
+        # A middleware that answers in the tool's place doesn't settle what the tool did, now or earlier.
+        settled = self._succeeded or (self._no_effect and not self._call.earlier_keys)
+        return CallAnswered(result=result, shown=shown, uncertain=None if settled else True)
+
+    async def _through_middleware(self) -> ToolResult:
+        try:
+            async with MiddlewareTimeout(
+                min(self._run.settings.middleware_timeout, self._timeout)
+            ) as timeout:
+                value = await self._layer(0, detached([self._state.call])[0], timeout)
+        except MiddlewareError as error:
+            raise _CallError("tool_execution_failed", str(error)) from None
+        finally:
+            self._over = True
+        return _result(self._state.call, value)
+
+    async def _layer(self, index: int, call: ToolCall, timeout: MiddlewareTimeout) -> object:
+        chain, called = self._run.agent.hooks.tool, False
+        middleware = chain[index]
+
+        async def call_next() -> object:
+            nonlocal called
+            if called or self._over:
+                raise MiddlewareError(middleware, "called on twice, or after it had returned")
+            called = True
+            try:
+                if index + 1 < len(chain):
+                    return await self._layer(index + 1, call, timeout)
+                with timeout:
+                    result = await self._invoke()
+                return [result.output, *result.media] if result.media else result.output
+            finally:
+                timeout.hand_to(middleware)
+
+        timeout.hand_to(middleware)
+        try:
+            return await middleware.wrap_tool(call, self._run.view, call_next)
+        except ToolError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise _CallError("tool_execution_failed", str(raised(middleware, error))) from error
+
+    async def _invoke(self) -> ToolResult:
+        call, ctx, began = self._call, self._context(), time.monotonic()
+        self._no_effect = False
+        task = self._run.storage.tasks.spawn(_enter(call, ctx), context=copy_context())
+        try:
+            # Not `wait_for`, which would hang on a tool that ignores its cancellation.
+            await asyncio.wait(
+                [task], timeout=None if self._timeout == math.inf else self._timeout - self._elapsed
+            )
+        except asyncio.CancelledError:
+            # A result that exists is kept, also when the run is cancelled at this moment.
+            if not task.done():
+                raise
+        finally:
+            self._elapsed += time.monotonic() - began
+            if not task.done():
+                ctx.signal.set()
+                task.cancel()
         if not task.done():
-            phase.writer.add(failure(state, "tool_timeout", f"The call took more than {timeout:g} s."))
-    finally:
-        # Also when the run is cancelled at this moment: a result that exists is kept.
-        if task.done():
-            phase.writer.add(_outcome(phase, state, task, time.monotonic() - began))
-        else:
-            ctx.signal.set()
-            task.cancel()
+            raise _CallError("tool_timeout", f"The call took more than {self._timeout:g} s.")
+        result = _result(self._state.call, self._value_of(task))
+        self._succeeded = True
+        return result
+
+    def _value_of(self, task: "asyncio.Task[object]") -> object:
+        try:
+            return task.result()
+        except Suspension:
+            raise
+        except ToolError as error:
+            self._no_effect = not error.outcome_unknown
+            raise
+        except BaseException as error:
+            # The exception's text may hold secrets, so only the log gets it.
+            logger.error("Tool %r failed.", self._state.call.name, exc_info=error)
+            raise _CallError("tool_execution_failed", f"The tool raised {type(error).__name__}.") from error
+
+    def _context(self) -> ToolContext:
+        run, state = self._run, self._state
+        return ToolContext(
+            context=run.context,
+            tool_call_id=state.call.tool_call_id,
+            idempotency_key=self.key,
+            run_id=run.run_id,
+            session_id=run.address.session_id,
+            session_namespace=run.address.namespace,
+            principal=run.settings.principal,
+            metadata=run.view.metadata,
+            decisions=tuple(state.decisions),
+            all_decisions=tuple(state.all_decisions),
+            _report=_reporter(run, state),
+            _keep=partial(keep, run.storage.store, run.writer.lease),
+            _run=run,
+        )
 
 
-async def _invoke(call: CheckedCall, ctx: ToolContext) -> object:
+async def _enter(call: CheckedCall, ctx: ToolContext) -> object:
     return await call.tool.invoke(call.parsed, ctx)
 
 
-def _context(phase: Phase, call: CheckedCall, key: str) -> ToolContext:
-    order = phase.order
-    return ToolContext(
-        context=order.context,
-        tool_call_id=call.state.call.tool_call_id,
-        idempotency_key=key,
-        run_id=order.run_id,
-        session_id=order.address.session_id,
-        session_namespace=order.address.namespace,
-        decisions=tuple(call.state.decisions),
-        all_decisions=tuple(call.state.all_decisions),
-        _report=_reporter(phase, call.state),
-        _phase=phase,
-    )
-
-
-def _reporter(phase: Phase, state: CallState) -> Callable[[str], None]:
+def _reporter(run: Run, state: CallState) -> Callable[[str], None]:
     loop, thread = asyncio.get_running_loop(), threading.get_ident()
 
     def report(text: str) -> None:
@@ -114,53 +210,37 @@ def _reporter(phase: Phase, state: CallState) -> Callable[[str], None]:
             with suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(report, text)
         elif state.running and state.answer is None:
-            phase.writer.progress(state.call.tool_call_id, clean_text(text[:_MAX_PROGRESS_CHARS]))
+            run.writer.progress(state.call.tool_call_id, clean_text(text[:_MAX_PROGRESS_CHARS]))
 
     return report
 
 
-def _outcome(
-    phase: Phase, state: CallState, task: "asyncio.Task[object]", elapsed: float
-) -> CallAnswered | CallSuspended:
-    shown, call = phase.settings.max_tool_result_chars, state.call
-    questions: Sequence[ToolCall | ApprovalRequest] = ()
+def _requests(call: ToolCall, questions: Sequence[ToolCall | ApprovalRequest]) -> list[ApprovalRequest]:
     try:
-        value = task.result()
-    except Suspension as suspension:
-        questions = suspension.questions
-    except ToolError as error:
-        code: ToolErrorCode = "tool_outcome_unknown" if error.outcome_unknown else "tool_execution_failed"
-        return failure(
-            state, code, str(error) or "It failed.", shown=shown, certain=not error.outcome_unknown
-        )
-    except BaseException as error:
-        # The exception's text may hold secrets, so only the log gets it.
-        logger.error("Tool %r failed.", call.name, exc_info=error)
-        return failure(state, "tool_execution_failed", f"The tool raised {type(error).__name__}.")
-    try:
-        if questions:
-            requests = [
-                each if isinstance(each, ApprovalRequest) else new_request(each) for each in questions
-            ]
-            requests = _REQUESTS.validate_python(normalize(requests))
-            return CallSuspended(call_id=call.tool_call_id, requests=requests, elapsed=elapsed)
-        return CallAnswered(result=_result(call, value), shown=shown)
+        requests = [each if isinstance(each, ApprovalRequest) else new_request(each) for each in questions]
+        return _REQUESTS.validate_python(normalize(requests))
     except Exception as error:
-        logger.error("The result of tool %r can't be stored.", call.name, exc_info=error)
-        cause = error if isinstance(error, InvalidValueError) else f"reading it raised {type(error).__name__}"
-        return failure(state, "tool_output_invalid", f"The tool's result can't be used: {cause}.")
+        raise _unusable(call, error) from None
 
 
 def _result(call: ToolCall, value: object) -> ToolResult:
     """A media part, or a list that has some, gives media. All else is the output."""
-    items: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
-    media = [item for item in items if type(item) in _MEDIA]
-    if media:
-        rest = [item.text if type(item) is TextPart else item for item in items if type(item) not in _MEDIA]
-        value = rest[0] if len(rest) == 1 else rest or ""
-    return ToolResult(
-        tool_call_id=call.tool_call_id,
-        name=call.name,
-        output=normalize(value),
-        media=media and normalize(media),
-    )
+    try:
+        items: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
+        if media := [item for item in items if type(item) in MEDIA]:
+            rest = [
+                item.text if type(item) is TextPart else item for item in items if type(item) not in MEDIA
+            ]
+            value = rest[0] if len(rest) == 1 else rest or ""
+        output = normalize(value)
+        return ToolResult(
+            tool_call_id=call.tool_call_id, name=call.name, output=output, media=media and normalize(media)
+        )
+    except Exception as error:
+        raise _unusable(call, error) from None
+
+
+def _unusable(call: ToolCall, error: Exception) -> _CallError:
+    logger.error("The result of tool %r can't be stored.", call.name, exc_info=error)
+    cause = error if isinstance(error, InvalidValueError) else f"reading it raised {type(error).__name__}"
+    return _CallError("tool_output_invalid", f"The tool's result can't be used: {cause}.")

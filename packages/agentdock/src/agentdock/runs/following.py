@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
-from typing import TYPE_CHECKING
 
 from agentdock_checkpoint import Document
 from agentdock_contracts import AgentEvent, RunNotFoundError, RunOrphanedError
@@ -10,23 +9,22 @@ from agentdock_contracts import AgentEvent, RunNotFoundError, RunOrphanedError
 from ..errors import storage_errors
 from ..journal.codec import read_commits
 from ..journal.entries import Entry
+from ..journal.feed import BATCH, Feed
 from ..journal.narrator import Narrator, Told
 from ..journal.run_state import RunState
-from ..sessions.catalog import SESSIONS, Listing, is_of
-from .feed import BATCH, Feed
-
-if TYPE_CHECKING:
-    from ..runtime import Runtime
+from ..sessions.catalog import SESSIONS, RunRecord, is_of
+from ..sessions.storage import SessionStorage
+from .run import ActiveRuns
 
 
 async def follow(
-    runtime: "Runtime", listing: Listing, after: int, feed: Feed | None = None
+    active: ActiveRuns, record: RunRecord, after: int, feed: Feed | None = None
 ) -> AsyncGenerator[list[AgentEvent], None]:
     """Events past `after`, a few at a time, until the run ends or waits."""
-    async with aclosing(_stored_entries(runtime, listing)) as entries:
-        replay = _Replay(entries, listing.address.session_id)
+    async with aclosing(_stored_entries(active.storage, record)) as entries:
+        replay = _Replay(entries, record.address.session_id)
         while True:
-            if feed is None and (live := runtime.live_phase(listing)):
+            if feed is None and (live := active.writing(record)):
                 feed = live.writer.feed
             if not (feed and feed.covers(after)):
                 events = await replay.since(after)
@@ -48,11 +46,11 @@ async def one_by_one(batches: AsyncGenerator[list[AgentEvent], None]) -> AsyncIt
                 yield event
 
 
-async def final_state(runtime: "Runtime", listing: Listing) -> RunState:
+async def final_state(active: ActiveRuns, record: RunRecord) -> RunState:
     """The run, once it has ended or waits."""
-    if live := runtime.live_phase(listing):
-        await live.ticket.done.wait()
-    (run,) = {run async for run, _ in _stored_entries(runtime, listing)}
+    if live := active.writing(record):
+        await live.done.wait()
+    (run,) = {run async for run, _ in _stored_entries(active.storage, record)}
     return run
 
 
@@ -74,20 +72,21 @@ class _Replay:
             if entry.kind == "phase":
                 self._narrator = Narrator(run, self._session_id, entry)
             self._told = self._narrator.tell(entry) if self._narrator else ()
+            run.forget_transcript()
         start = max(after + 1 - (self._narrator.next_sequence - len(self._told)), 0)
         return list(map(self._narrator.build, self._told[start : start + BATCH]))
 
 
 async def _stored_entries(
-    runtime: "Runtime", listing: Listing
+    storage: SessionStorage, record: RunRecord
 ) -> AsyncGenerator[tuple[RunState, Entry], None]:
     """The run's entries as they are stored, each with the run as it then stands."""
     run: RunState
-    position = listing.position
+    position = record.position
     with storage_errors():
-        session = await _session_now(runtime, listing)
-        while session and is_of(session, listing):
-            async for commit in read_commits(runtime.store, session, position):
+        session = await _session_now(storage, record)
+        while session and is_of(session, record):
+            async for commit in read_commits(storage.store, session, position):
                 for entry in commit.entries:
                     if entry.kind == "run":
                         run = RunState(entry, commit.start)
@@ -96,22 +95,22 @@ async def _stored_entries(
                 if run.ended:
                     return
                 position = commit.stop
-                runtime.refuse_if_shut_down()
+                storage.refuse_if_closed()
             if session.leased and not run.paused:
-                session = await runtime.poller.changed(session)
+                session = await storage.watcher.changed(session)
                 continue
             # The reader may have been slow, and the run resumed or recovered meanwhile.
-            session = await _session_now(runtime, listing)
-            if session and is_of(session, listing) and session.length == position:
+            session = await _session_now(storage, record)
+            if session and is_of(session, record) and session.length == position:
                 if run.paused:
                     return
                 if not session.leased:
                     raise RunOrphanedError(
-                        f"The process of run {listing.run_id!r} died. `recover` continues it."
+                        f"The process of run {record.run_id!r} died. `recover` continues it."
                     )
-    raise RunNotFoundError(f"The session of run {listing.run_id!r} was deleted.")
+    raise RunNotFoundError(f"The session of run {record.run_id!r} was deleted.")
 
 
-async def _session_now(runtime: "Runtime", listing: Listing) -> Document | None:
-    runtime.refuse_if_shut_down()
-    return await runtime.store.get(SESSIONS, listing.address.key)
+async def _session_now(storage: SessionStorage, record: RunRecord) -> Document | None:
+    storage.refuse_if_closed()
+    return await storage.store.get(SESSIONS, record.address.key)

@@ -11,25 +11,23 @@ from agentdock_contracts import (
     RunResult,
 )
 
-from ..awaiting import awaited_as
 from ..sessions.catalog import FoundRun
 from .following import final_state, follow, one_by_one
-from .phase import Phase
-from .ticket import Ticket
+from .run import Run
 
 
 class RunHandle:
     """A run's events and its result. It can be iterated again, and leaving it doesn't cancel the run."""
 
-    def __init__(self, ticket: Ticket, ask_again: Callable[[], Awaitable["RunHandle"]]) -> None:
-        self._ticket = ticket
+    def __init__(self, run: Run, ask_again: Callable[[], Awaitable["RunHandle"]]) -> None:
+        self._run = run
         self._ask_again = ask_again
         """If a run that this joined loses its process, asking again recovers it here."""
 
     @property
     def run_id(self) -> str:
         """The id by which `stop`, `resume` and `events` find the run."""
-        return self._ticket.order.run_id
+        return self._run.run_id
 
     def __aiter__(self) -> AsyncIterator[AgentEvent]:
         return one_by_one(self._batches())
@@ -39,38 +37,36 @@ class RunHandle:
         def __iter__(self):
             raise TypeError("Write `async for event in handle`.")
 
-    @awaited_as("result = await handle.result()")
     async def result(self) -> RunResult:
         """Wait until the run ends or pauses."""
-        await self._ticket.done.wait()
-        admission = self._ticket.admission
-        if isinstance(admission, FoundRun):
-            return await self._joined_result(admission)
-        result = admission.result if isinstance(admission, Phase) else admission
-        assert isinstance(result, RunResult)
-        return result
+        await self._run.done.wait()
+        if self._run.joined:
+            return await self._joined_result(self._run.joined)
+        assert self._run.result is not None
+        return self._run.result
 
     def _batches(self, after: int | None = None) -> AsyncGenerator[list[AgentEvent], None]:
-        if isinstance(phase := self._ticket.admission, Phase):
-            after = phase.writer.first_sequence - 1 if after is None else after
-            return follow(phase.order.runtime, phase.writer.listing, after, phase.writer.feed)
+        if self._run.begun:
+            writer = self._run.writer
+            after = writer.first_sequence - 1 if after is None else after
+            return follow(self._run.active, writer.record, after, writer.feed)
         return self._joined_batches(after or 0)
 
     async def _joined_batches(self, after: int) -> AsyncGenerator[list[AgentEvent], None]:
-        if not isinstance(run := self._ticket.admission, FoundRun):
+        if (joined := self._run.joined) is None:
             return
         try:
-            async for events in follow(self._ticket.order.runtime, run.listing, after):
+            async for events in follow(self._run.active, joined.record, after):
                 yield events
                 after = events[-1].logical_sequence
         except RunOrphanedError:
             async for events in (await self._ask_again())._batches(after):
                 yield events
 
-    async def _joined_result(self, run: FoundRun) -> RunResult:
-        order, output = self._ticket.order, self._ticket.output
+    async def _joined_result(self, joined: FoundRun) -> RunResult:
+        run, output = self._run, self._run.output
         try:
-            result = (await final_state(order.runtime, run.listing)).result(order.address.session_id)
+            result = (await final_state(run.active, joined.record)).result(run.address.session_id)
         except RunOrphanedError:
             return await (await self._ask_again()).result()
         if output is None or result.status != "completed":

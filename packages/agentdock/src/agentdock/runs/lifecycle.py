@@ -1,10 +1,11 @@
-"""The life of a ticket, in a task that the runtime owns: admission, the loop, and the last write."""
+"""The life of a run in this process, from top to bottom: admit it, drive its loop, and store its end."""
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
-from contextvars import Context, copy_context
+from contextvars import copy_context
+from functools import partial
 from typing import TypeAlias
 
 from agentdock_contracts import AgentClosedError, AgentDockError, RunResult
@@ -13,16 +14,18 @@ from agentdock_models import ModelError
 from ..errors import as_public
 from ..journal.entries import Ended
 from ..sessions.catalog import FoundRun
+from ..sessions.deletion import sweep_if_due
 from .following import final_state
-from .gate import Gate
 from .handle import RunHandle
-from .phase import Phase
-from .stopping import STOPPED, stop
-from .ticket import Admission, Order, Ticket
+from .loop import run_loop
+from .run import Run
+from .run_chain import wrap_run
+from .stopping import STOPPED, stop, stop_key
 
 logger = logging.getLogger("agentdock")
 
-Admit: TypeAlias = Callable[[Ticket, Gate], Awaitable["Admission | None"]]
+Admit: TypeAlias = Callable[[Run], Awaitable[None]]
+"""One of the functions of `admission`."""
 
 _LOOP_ENDED = (
     "The event loop ended before the run did. Start a run and read it inside one `asyncio.run`, or use "
@@ -30,82 +33,84 @@ _LOOP_ENDED = (
 )
 
 
-async def launch(order: Order, admit: Admit, tickets: list[Ticket] | None = None) -> RunHandle:
-    """Begin a phase or join a run, which goes on whatever becomes of the caller."""
-    ticket = Ticket(order)
-    order.runtime.enlist(ticket)
-    order.runtime.tasks.spawn(_live(ticket, admit)).add_done_callback(lambda _: _bury(ticket))
-    if tickets is not None:
-        tickets.append(ticket)
-    await ticket.admitted.wait()
-    if isinstance(ticket.admission, AgentDockError):
-        raise ticket.admission
-    return RunHandle(ticket, lambda: launch(order, admit, tickets))
+async def launch(run: Run, admit: Admit, launched: list[Run] | None = None) -> RunHandle:
+    """Begin or join a run in a task of its own, which goes on whatever becomes of the caller."""
+    run.active.add(run)
+    sweep_if_due(run.storage)
+    task = run.storage.tasks.spawn(_admit_and_drive(run, admit), context=copy_context())
+    task.add_done_callback(lambda _: _clean_up(run))
+    if launched is not None:
+        launched.append(run)
+    await run.admitted.wait()
+    if run.error and not run.begun:
+        raise run.error
+    return RunHandle(run, lambda: launch(run.again(), admit, launched))
 
 
-async def complete(order: Order, admit: Admit) -> RunResult:
+async def complete(run: Run, admit: Admit) -> RunResult:
     """The same, up to its result. Cancelling this cancels the run, unless it only joined one."""
-    tickets: list[Ticket] = []
+    launched: list[Run] = []
     try:
-        return await (await launch(order, admit, tickets)).result()
+        return await (await launch(run, admit, launched)).result()
     except asyncio.CancelledError:
-        tickets[-1].halt("Its caller was cancelled.")
+        launched[-1].stop("Its caller was cancelled.")
         # The end of the run is usually stored in a moment, and the program may be about to exit.
         with suppress(TimeoutError):
             async with asyncio.timeout(5):
-                await tickets[-1].done.wait()
+                await launched[-1].done.wait()
         raise
 
 
-async def _live(ticket: Ticket, admit: Admit) -> None:
-    runtime, signal = ticket.order.runtime, ticket.order.settings.abort_signal
+async def _admit_and_drive(run: Run, admit: Admit) -> None:
+    tasks, signal = run.storage.tasks, run.settings.abort_signal
     with ExitStack() as stack:
         if signal:
-            stack.callback(runtime.tasks.spawn(_abort_on(signal, ticket)).cancel)
+            stack.callback(tasks.spawn(_abort_on(signal, run)).cancel)
             await asyncio.sleep(0)
-        ticket.admission = admission = await _admit(ticket, admit)
-        if isinstance(admission, Phase):
-            await _drive(admission)
-        elif signal and isinstance(admission, FoundRun) and admission.status == "running":
-            runtime.tasks.spawn(_stop_joined_on(signal, ticket.order, admission))
+        try:
+            await run.active.pacer.enter()
+            await admit(run)
+        except Exception as error:
+            run.error = as_public(error)
+        if run.begun:
+            await _drive(run)
+        elif signal and run.joined and run.joined.status == "running":
+            tasks.spawn(_stop_joined_on(signal, run, run.joined))
 
 
-async def _admit(ticket: Ticket, admit: Admit) -> "Admission | AgentDockError":
-    gate = Gate(ticket)
+async def _drive(run: Run) -> None:
+    run.active.by_session[run.address.key] = run
+    run.admitted.set()
+    run.writer.lease.held.on_lost = partial(run.stop, "It can no longer be stored.")
+    with run.storage.stops.listen(stop_key(run.writer.record), partial(run.stop, STOPPED)):
+        await (wrap_run(run, _finish) if run.agent.hooks.run else _finish(run))
+    if run.result and run.result.status == "failed":
+        _log_failure(run.result)
+
+
+async def _finish(run: Run) -> RunResult:
+    """Take steps until the run ends or pauses, and store that."""
+    run.variables = copy_context()
     try:
-        await ticket.order.runtime.turnstile.enter()
-        while (admission := await admit(ticket, gate)) is None:
-            pass
-        return admission
+        await run_loop(run)
     except Exception as error:
-        return as_public(error)
-    finally:
-        gate.leave()
+        run.fail(as_public(error))
+    try:
+        await _store_outcome(run)
+    except Exception as error:
+        return _lose(run, as_public(error))
+    run.result = run.state.result(run.address.session_id, output=run.answer, exception=run.error)
+    return run.result
 
 
-async def _drive(phase: Phase) -> None:
-    ticket, writer, runtime = phase.ticket, phase.writer, phase.order.runtime
-    runtime.live[phase.order.address.key] = phase
-    ticket.admitted.set()
-    writer.held.hold.on_lost = lambda: ticket.halt("It can no longer be stored.")
-    with (
-        runtime.poller.on_stop(writer.listing, lambda: ticket.halt(STOPPED)),
-        phase.order.blueprint.observer.around_phase(phase),
-    ):
-        ticket.context = copy_context()
-        try:
-            await asyncio.create_task(runtime.graph.drive(phase), context=Context())
-        except Exception as error:
-            phase.fail(as_public(error))
-        try:
-            await _store_outcome(phase)
-        except Exception as error:
-            _lose(phase, as_public(error))
-        else:
-            result = writer.run.result(phase.order.address.session_id)
-            phase.result = result.model_copy(update={"output": phase.answer, "exception": phase.error})
-    if phase.result and phase.result.status == "failed":
-        _log_failure(phase.result)
+async def _store_outcome(run: Run) -> None:
+    outcome = run.outcome
+    if outcome and outcome.kind == "paused" and run.stop_reason is None:
+        await run.writer.pause(outcome)
+    elif outcome and outcome.kind == "ended":
+        await run.writer.end(outcome)
+    else:
+        await run.writer.end(Ended(status="cancelled", message=run.stop_reason))
 
 
 def _log_failure(result: RunResult) -> None:
@@ -115,48 +120,39 @@ def _log_failure(result: RunResult) -> None:
     logger.warning("Run %r failed with %s. %s", result.run_id, result.error_code, cause)
 
 
-async def _store_outcome(phase: Phase) -> None:
-    outcome, halted = phase.outcome, phase.ticket.halted
-    if outcome and outcome.kind == "paused" and halted is None:
-        await phase.writer.pause(outcome)
-    elif outcome and outcome.kind == "ended":
-        await phase.writer.end(outcome)
-    else:
-        await phase.writer.end(Ended(status="cancelled", message=halted))
-
-
-async def _abort_on(signal: asyncio.Event, ticket: Ticket) -> None:
+async def _abort_on(signal: asyncio.Event, run: Run) -> None:
     await signal.wait()
-    ticket.halt("Its abort signal was set.")
+    run.stop("Its abort signal was set.")
 
 
-async def _stop_joined_on(signal: asyncio.Event, order: Order, run: FoundRun) -> None:
-    tasks = order.runtime.tasks
-    waits = [tasks.spawn(signal.wait()), tasks.spawn(final_state(order.runtime, run.listing))]
+async def _stop_joined_on(signal: asyncio.Event, run: Run, joined: FoundRun) -> None:
+    tasks = run.storage.tasks
+    waits = [tasks.spawn(signal.wait()), tasks.spawn(final_state(run.active, joined.record))]
     _, pending = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
     for task in pending:
         task.cancel()
     if waits[1] in pending:
-        await stop(order.runtime, order.run_key)
+        await stop(run.active, run.key)
 
 
-def _lose(phase: Phase, error: AgentDockError) -> None:
-    """The end of the phase couldn't be stored, so whatever it was, the result is a failure."""
-    phase.writer.commits.fail(error)
-    unstored = phase.writer.run.result(phase.order.address.session_id)
-    failure = {"status": "failed", "error": str(error), "error_code": error.code, "exception": error}
-    phase.result = unstored.model_copy(update={**failure, "output": None, "approval_requests": []})
+def _lose(run: Run, error: AgentDockError) -> RunResult:
+    """The run's end or pause couldn't be stored, so whatever it was, the result is a failure."""
+    run.writer.fail(error)
+    unstored = run.state.result(run.address.session_id, exception=error)
+    failure = {"status": "failed", "error": str(error), "error_code": error.code}
+    run.result = unstored.model_copy(update={**failure, "output": None, "approval_requests": []})
+    return run.result
 
 
-def _bury(ticket: Ticket) -> None:
+def _clean_up(run: Run) -> None:
     """Runs however the task ended, also if it was cancelled before its first line."""
-    runtime, admission = ticket.order.runtime, ticket.admission
-    if admission is None:
-        ticket.admission = AgentClosedError("The agent was shut down before the run began.")
-    elif isinstance(admission, Phase) and admission.result is None:
-        cause = "The agent was shut down before the run's end was stored." if runtime.closing else _LOOP_ENDED
-        _lose(admission, AgentClosedError(cause))
-        runtime.cut_off.append(ticket.order.run_id)
-    runtime.discharge(ticket)
-    ticket.admitted.set()
-    ticket.done.set()
+    if run.begun and run.result is None:
+        closing = run.active.closing
+        cause = "The agent was shut down before the run's end was stored." if closing else _LOOP_ENDED
+        _lose(run, AgentClosedError(cause))
+        run.active.cut_off.append(run.run_id)
+    elif not (run.result or run.joined or run.error):
+        run.error = AgentClosedError("The agent was shut down before the run began.")
+    run.active.remove(run)
+    run.admitted.set()
+    run.done.set()

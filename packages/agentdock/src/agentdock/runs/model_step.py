@@ -1,87 +1,150 @@
-"""Asking the model, and concluding a run from its answer."""
+"""The `model` node: ask the model, store its reply, and conclude the run if that is its answer."""
 
-from agentdock_contracts import AgentDockError, InvalidValueError
-from agentdock_models import ModelError, ModelReply, ModelRequest
+import asyncio
+from secrets import token_hex
+from typing import get_args
 
-from ..journal.entries import Corrected, Ended, Replied
-from ..limits import check_steps, generate
+from pydantic import TypeAdapter
+
+from agentdock_contracts import AgentDockError, FinishReason, InvalidValueError, Part, ToolCall, Usage
+from agentdock_models import ModelError, ModelReply
+
+from ..journal.entries import Corrected, Ended, Replied, Sent
+from ..middleware import RefusedError
 from ..output import MAX_CORRECTIONS
-from ..screening import screened_reply
-from ..tokens import overhead_of
-from .phase import Phase
+from ..values import normalize
+from .limits import check_steps
+from .model_chain import Exchange, ModelChain
+from .run import Run
+
+_PARTS = TypeAdapter(list[Part])
+_FINISH_REASONS = get_args(FinishReason)
 
 
-async def call_model(phase: Phase) -> None:
-    writer, summarizer = phase.writer, phase.order.blueprint.summarizer
-    await writer.commits.wait()
-    check_steps(phase)
-    overhead = None
-    if summarizer:
-        overhead = overhead_of(_request(phase))
-        await summarizer.compact(phase, overhead)
+async def take_model_step(run: Run) -> None:
+    # After a crash, the journal may have the answer and lack only the run's end.
+    if not run.state.answered:
+        await run.writer.commit()
+        check_steps(run)
+        await _get_reply(run)
+    if run.state.answered:
+        _conclude(run)
+
+
+async def _get_reply(run: Run) -> None:
+    chain, previous = ModelChain(run), run.state.last_reply
     try:
-        reply = await _ask(phase)
-    except ModelError as error:
-        overflowed = error.code == "agent_context_capacity" and writer.run.draft is None
-        if not (
-            overflowed and summarizer and await summarizer.compact(phase, overhead or 0, overflowed=True)
-        ):
-            raise
-        reply = await _ask(phase)
-    _record(phase, reply, overhead)
+        entry = await _store_reply(run, chain, await chain.reply())
+    except AgentDockError as error:
+        chain.store_usage()
+        if chain.streamed:
+            await chain.withdraw_text()
+        refused = error.refused if isinstance(error, ModelError) else isinstance(error, RefusedError)
+        # A middleware that has seen a reply refuses that, and not the request.
+        judged_reply = isinstance(error, RefusedError) and chain.exchanges
+        run.fail(error, refused=refused and not judged_reply)
+        return
+    except asyncio.CancelledError:
+        chain.store_usage()
+        if chain.streamed and run.state.draft is not None:
+            run.writer.open_reply()  # It puts the latest text into the draft.
+            run.writer.add(Replied(content=run.state.drafted(), status="incomplete", usage=Usage()))
+        raise
+    if entry.status == "discarded" and entry.finish_reason == "content_filter":
+        run.fail(ModelError("The provider blocked the reply.", code="model_reply_blocked"), refused=True)
+    elif (
+        entry.status == "discarded" and previous and previous.status == "discarded" and previous.finish_reason
+    ):
+        message = f"The model twice gave no text and no call (finish reason: {entry.finish_reason})."
+        run.fail(ModelError(message, code="model_empty_reply"))
 
 
-def conclude(phase: Phase) -> None:
-    """Complete the run with its last reply, or ask again if that doesn't fit the output type."""
-    run = phase.writer.run
-    assert run.reply is not None
-    try:
-        output, phase.answer = phase.output.read(run.reply.text) if phase.output else (None, None)
-        phase.outcome = Ended(status="completed", output=output)
-    except InvalidValueError as error:
-        if run.corrections >= MAX_CORRECTIONS:
-            message = f"The answer didn't fit output_type in {run.corrections + 1} tries: {error}"
-            raise AgentDockError(message, code="agent_output_invalid") from None
-        phase.writer.add(
-            Corrected(text=f"That answer is invalid: {error}. Answer again, with only the JSON.")
-        )
-
-
-def _request(phase: Phase) -> ModelRequest:
-    prompt, output = phase.settings.system_prompt, phase.output
-    if output:
-        prompt = f"{prompt}\n\n{output.instruction}" if prompt else output.instruction
-    return ModelRequest(
-        conversation=phase.writer.state.conversation,
-        system_prompt=prompt,
-        tools=phase.order.blueprint.registry.get_tool_schemas(),
-        output_schema=output.schema if output else None,
+async def _store_reply(run: Run, chain: ModelChain, reply: ModelReply) -> Replied:
+    writer, source = run.writer, _source_of(reply, chain.exchanges)
+    content = _checked_content(reply, writer.session.conversation.call_ids)
+    if source is None or source is not chain.exchanges[-1]:
+        chain.store_usage()
+    if not (chain.streamed and _texts(chain.streamed.content) == _texts(content)):
+        await chain.withdraw_text()
+        for part in content:
+            if (part.type == "text" or part.type == "reasoning") and part.text:
+                writer.delta(part.type, part.text)
+    request = source.request if source else chain.request
+    sent = Sent(
+        model=source and (source.reply.model or request.model.name),
+        system_prompt=request.system_prompt,
+        tools=tuple([tool.name for tool in request.tools]),
     )
-
-
-async def _ask(phase: Phase) -> ModelReply:
-    if check := phase.order.blueprint.screen.reply:
-        return await screened_reply(phase, check, _request(phase))
-    return await generate(phase, phase.order.blueprint.model, _request(phase), phase.writer.delta)
-
-
-def _record(phase: Phase, reply: ModelReply, overhead: int | None) -> None:
-    writer = phase.writer
-    previous = writer.run.last_reply
     empty = all(
         part.type in ("reasoning", "custom", "citation") or (part.type == "text" and not part.text.strip())
-        for part in reply.content
+        for part in content
+    )
+    calls = [part for part in content if part.type == "tool-call"]
+    entry = Replied(
+        content=[] if empty else content,
+        status="discarded" if empty else "complete",
+        finish_reason=reply.finish_reason,
+        usage=chain.take_usage() or Usage(),
+        overhead=chain.overhead,
+        sent=None if sent == writer.session.sent else sent,
+        not_offered=[call.tool_call_id for call in calls if call.name not in sent.tools] or None,
     )
     writer.open_reply()
-    writer.add(
-        Replied(
-            content=[] if empty else reply.content,
-            status="discarded" if empty else "complete",
-            finish_reason=reply.finish_reason,
-            usage=reply.usage,
-            overhead=overhead,
-        )
-    )
-    if empty and previous and previous.status == "discarded" and previous.finish_reason:
-        message = f"The model twice gave no text and no call (finish reason: {reply.finish_reason})."
-        raise ModelError(message, code="model_empty_reply")
+    writer.add(entry)
+    return entry
+
+
+def _source_of(reply: ModelReply, exchanges: list[Exchange]) -> Exchange | None:
+    """The model call that the reply comes from, though a middleware may have changed it."""
+    for exchange in exchanges:
+        if exchange.reply is reply:
+            return exchange
+    steps = [exchange for exchange in reversed(exchanges) if exchange.request.purpose == "step"]
+    ids = _call_ids(reply.content)
+    return next((each for each in steps if ids & _call_ids(each.reply.content)), steps[0] if steps else None)
+
+
+def _checked_content(reply: ModelReply, used_ids: set[str]) -> list[Part]:
+    """The reply's parts, fit to store. It may come from the application's own model or middleware."""
+    try:
+        content = _PARTS.validate_python(reply.content)
+        if reply.finish_reason not in _FINISH_REASONS or not isinstance(reply.usage, Usage):
+            raise InvalidValueError("its finish_reason or usage is wrong")
+        ids: set[str] = set()
+        for index, part in enumerate(content):
+            if part.type == "tool-result":
+                raise InvalidValueError("it holds a tool's result")
+            if part.type == "tool-call":
+                own = part.tool_call_id
+                own = own if own and own not in ids and own not in used_ids else f"call_{token_hex(12)}"
+                content[index] = part.model_copy(update={"tool_call_id": own, "input": normalize(part.input)})
+                ids.add(own)
+        _PARTS.dump_json(content)
+    except ValueError as error:
+        cause = error if isinstance(error, InvalidValueError) else "its content is no list of valid parts"
+        raise ModelError(f"The reply can't be stored: {cause}.", code="model_reply_invalid") from None
+    return content
+
+
+def _texts(parts: list[Part]) -> list[str]:
+    return [part.text for part in parts if part.type == "text" or part.type == "reasoning"]
+
+
+def _call_ids(parts: list[Part]) -> set[str]:
+    return {part.tool_call_id for part in parts if isinstance(part, ToolCall)}
+
+
+def _conclude(run: Run) -> None:
+    """Complete the run with its last reply, or ask again if that doesn't fit the output type."""
+    state = run.state
+    assert state.reply is not None
+    assert state.last_reply is not None
+    try:
+        output, run.answer = run.output.read(state.reply.text) if run.output else (None, None)
+        blocked = state.last_reply.finish_reason == "content_filter"
+        run.outcome = Ended(status="completed", output=output, refused=blocked or None)
+    except InvalidValueError as error:
+        if state.corrections >= MAX_CORRECTIONS:
+            message = f"The answer didn't fit output_type in {state.corrections + 1} tries: {error}"
+            raise AgentDockError(message, code="agent_output_invalid") from None
+        run.writer.add(Corrected(text=f"That answer is invalid: {error}. Answer again, with only the JSON."))

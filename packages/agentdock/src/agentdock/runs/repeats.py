@@ -18,8 +18,7 @@ from agentdock_contracts import Json
 from ..journal.entries import CallStarted, Delegated
 from ..journal.run_state import CallState
 from ..tools.definition import Tool
-from .phase import Phase
-from .ticket import HaltedError
+from .run import Run, StoppedError
 
 
 def fingerprint(tool: Tool, parsed: object) -> str:
@@ -28,40 +27,38 @@ def fingerprint(tool: Tool, parsed: object) -> str:
     return sha256(canonical.encode()).hexdigest()[:16]
 
 
-def earlier_keys(phase: Phase, fingerprint: str) -> list[str]:
+def earlier_keys(run: Run, fingerprint: str) -> list[str]:
     """The keys of the calls that this one would repeat, oldest first."""
-    own = phase.writer.state.uncertain
-    retried = {key for _, call in _callers(phase) for key in call.delegated if key not in own}
+    own = run.writer.session.uncertain
+    retried = {key for _, call in _callers(run) for key in call.delegated if key not in own}
     return [
         key
-        for member in phase.lineage()
-        for key, fingerprints in member.writer.state.uncertain.items()
+        for member in [run, *run.ancestors]
+        for key, fingerprints in member.writer.session.uncertain.items()
         if fingerprint in fingerprints and key not in retried
     ]
 
 
-def choose_key(phase: Phase, earlier: list[str]) -> str:
+def choose_key(run: Run, earlier: list[str]) -> str:
     """An earlier key goes to one call of a turn, since two calls mean two effects."""
-    taken = (
-        {state.started.key for state in phase.writer.run.turn.values() if state.started} if earlier else ()
-    )
+    taken = {state.started.key for state in run.state.turn.values() if state.started} if earlier else ()
     return next((key for key in earlier if key not in taken), None) or token_hex(16)
 
 
-async def note_start(phase: Phase, started: CallStarted) -> None:
+async def note_start(run: Run, started: CallStarted) -> None:
     """Stored under the callers' leases, so a child whose parent was taken over starts nothing."""
-    for caller, call in _callers(phase):
+    for caller, call in _callers(run):
         if not _note(caller, call, started, settled=False):
-            raise HaltedError("The parent's call has ended.")
-        await caller.writer.commits.wait()
+            raise StoppedError("The parent's call has ended.")
+        await caller.writer.commit()
 
 
-def note_settled(phase: Phase, started: CallStarted) -> None:
-    for caller, call in _callers(phase):
+def note_settled(run: Run, started: CallStarted) -> None:
+    for caller, call in _callers(run):
         _note(caller, call, started, settled=True)
 
 
-def _note(caller: Phase, call: CallState, started: CallStarted, *, settled: bool) -> bool:
+def _note(caller: Run, call: CallState, started: CallStarted, *, settled: bool) -> bool:
     if caller.writer.sealed or call.answer:
         return False
     call_id, key, fingerprints = call.call.tool_call_id, started.key, started.fingerprints
@@ -69,8 +66,8 @@ def _note(caller: Phase, call: CallState, started: CallStarted, *, settled: bool
     return True
 
 
-def _callers(phase: Phase) -> Iterator[tuple[Phase, CallState]]:
-    return (member.order.parent for member in phase.lineage() if member.order.parent)
+def _callers(run: Run) -> Iterator[tuple[Run, CallState]]:
+    return (member.parent for member in [run, *run.ancestors] if member.parent)
 
 
 def _canonical(value: object) -> Json:

@@ -1,32 +1,33 @@
-"""Settling the calls of one reply: check them all, then either ask for approval or run them."""
+"""The `tools` node: check all the calls of one reply, then either ask for approval or run them."""
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from secrets import token_hex
 
+from agentdock_checkpoint.coordination import run_all
 from agentdock_contracts import ApprovalRequest, Interrupt
 
-from ..concurrency import each
 from ..journal.entries import Paused
 from .checks import CheckedCall, check
 from .execution import execute, new_request
-from .phase import Phase
+from .run import Run
 
 _REPEAT_WARNING = "An earlier call of this tool with the same input may already have taken effect."
 
 
-async def settle_calls(phase: Phase) -> None:
-    run = phase.writer.run
-    checked = await each([check(phase, state) for state in run.open_calls() if not state.questions])
+async def take_tool_step(run: Run) -> None:
+    checked = await run_all([check(run, state) for state in run.state.open_calls() if not state.questions])
     ready = [call for call in checked if call]
     requests = [(call.state.call.tool_call_id, _request(call)) for call in ready if call.needs_approval]
     if not requests:
         queue = iter(ready)
-        workers = min(len(ready), phase.settings.max_concurrent_tools or len(ready))
-        await each([_work_through(phase, queue) for _ in range(workers)])
-    requests += [(state.call.tool_call_id, asked) for state in run.open_calls() for asked in state.questions]
+        workers = min(len(ready), run.settings.max_concurrent_tools or len(ready))
+        await run_all([_work_through(run, queue) for _ in range(workers)])
+    requests += [
+        (state.call.tool_call_id, asked) for state in run.state.open_calls() for asked in state.questions
+    ]
     if requests:
-        phase.outcome = _pause(phase, requests)
+        run.outcome = _pause(run, requests)
 
 
 def _request(call: CheckedCall) -> ApprovalRequest:
@@ -34,18 +35,18 @@ def _request(call: CheckedCall) -> ApprovalRequest:
     return new_request(asked, defaults=call.tool.shape.defaults_for(asked.input), warning=warning)
 
 
-async def _work_through(phase: Phase, queue: Iterator[CheckedCall]) -> None:
+async def _work_through(run: Run, queue: Iterator[CheckedCall]) -> None:
     for call in queue:
-        await execute(phase, call)
+        await execute(run, call)
         # A suspended call keeps its place, so the calls behind it stay behind it.
         if call.state.answer is None:
             return
 
 
-def _pause(phase: Phase, requests: list[tuple[str, ApprovalRequest]]) -> Paused:
+def _pause(run: Run, requests: list[tuple[str, ApprovalRequest]]) -> Paused:
     actions = [request for _, request in requests]
-    if timeout := phase.settings.approval_timeout:
-        deadline = datetime.fromtimestamp(phase.writer.held.hold.now() + timeout, UTC)
+    if timeout := run.settings.approval_timeout:
+        deadline = datetime.fromtimestamp(run.writer.now() + timeout, UTC)
         actions = [
             action.model_copy(update={"expires_at": min(action.expires_at or deadline, deadline)})
             for action in actions

@@ -1,74 +1,79 @@
-"""Writes one phase of a run to the journal, and publishes its events."""
+"""Writes a run to its session's journal, and publishes its events."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 from secrets import token_urlsafe
-from typing import TYPE_CHECKING
 
-from agentdock_contracts import AgentDockError, Usage
+from agentdock_contracts import AgentClosedError, AgentDockError, Usage
 from agentdock_models import DeltaKind
 
-from ..journal.codec import encode_commit
+from ..errors import as_public
+from ..journal.answers import closing_entries
+from ..journal.codec import checksum_of, encode_commit
 from ..journal.entries import CallProgressed, Deltas, Ended, Entry, Paused, PhaseOpened, ReplyOpened, Spent
+from ..journal.feed import Feed
 from ..journal.narrator import Narrator, Told
-from ..sessions.catalog import RUNS, Head, Listing, ended
-from ..sessions.held import HeldSession
-from ..sessions.leases import taken_over
-from .answers import closing_entries
-from .commits import Commits
-from .feed import Feed
+from ..sessions.catalog import RUNS, Head, RunRecord, ended
+from ..sessions.lease import SessionLease, taken_over
+from ..sessions.storage import SessionStorage
 
-if TYPE_CHECKING:
-    from ..runtime import Runtime
-
+_FLUSH_DELAY = 0.15
 _MAX_UNSENT_PROGRESS = 10_000
 _CHANGES_HEAD = frozenset({"phase", "paused", "summary", "ended"})
 
 
-class Writer:
+class JournalWriter:
     """An entry changes the state at once, and its events are published when it is stored.
 
     Only text is published ahead of the journal. Entries added with no `await` between them are stored
-    atomically.
+    atomically. Appends happen in the writer's own task, so cancelling a caller never cuts one short.
     """
 
     def __init__(
         self,
-        runtime: "Runtime",
-        held: HeldSession,
-        listing: Listing,
+        storage: SessionStorage,
+        lease: SessionLease,
+        record: RunRecord,
         *,
         opening: Entry | None = None,
-        listing_version: str | None = None,
+        record_version: str | None = None,
         closing: bool = False,
     ) -> None:
-        self.held = held
-        self.state = held.state
-        self.commits = Commits(runtime.tasks, self._append, self._abandon)
+        self.lease = lease
+        self.session = lease.state
+        self.now = lease.held.now
+        self.confirm_lease = lease.held.confirm
         self.sealed = False
-        """The phase is ending, and takes no more from tools or children."""
+        """The run is pausing or ending, and takes no more from tools or children."""
+        self.failure: AgentDockError | None = None
         self.on_usage: Callable[[Usage, bool], None] | None = None
-        self._runtime = runtime
-        self._listing_version = listing_version
+        self._storage = storage
+        self._record_version = record_version
         self._closing = closing
         self._release = False
         self._pending: list[Entry] = []
         self._unsent: list[Told] = []
         self._deltas: Deltas | None = None
         self._texts: list[str] = []
+        self._timer: asyncio.TimerHandle | None = None
+        self._due = asyncio.Event()
+        self._appending = False
+        self._waiters: list[asyncio.Future[None]] = []
 
-        held.written = True
+        lease.written = True
         if opening:
             self._stage(opening)
-        assert self.state.run is not None
-        self.run = self.state.run
+        assert self.session.run is not None
+        self.run = self.session.run
         phase = PhaseOpened(phase_id=token_urlsafe(9), first_sequence=self.run.next_sequence, closing=closing)
-        self.listing = replace(listing, phase_id=phase.phase_id)
+        self.record = replace(record, phase_id=phase.phase_id)
         self.first_sequence = phase.first_sequence
-        self._narrator = Narrator(self.run, held.address.session_id, phase)
+        self._narrator = Narrator(self.run, lease.address.session_id, phase)
         self.feed = Feed(self._narrator)
         self._stage(phase)
         self._unsent += self._narrator.tell(phase)
+        self._task = storage.tasks.spawn(self._keep_appending())
 
     def add(self, *entries: Entry) -> None:
         """Apply entries now, and store them at the next commit or in a moment."""
@@ -80,11 +85,12 @@ class Writer:
                 self.on_usage(entry.usage, entry.finish_reason is not None)
             elif self.on_usage and entry.kind == "spent":
                 self.on_usage(entry.usage, entry.finished)
-        self.commits.soon()
+        if self._timer is None and not self._due.is_set():
+            self._timer = asyncio.get_running_loop().call_later(_FLUSH_DELAY, self.flush)
 
     def delta(self, kind: DeltaKind, text: str) -> None:
         """Publish text now. Everything before it must have been committed."""
-        at, deltas = self._now(), self._deltas
+        at, deltas = int(self.now() * 1000), self._deltas
         if deltas is None or deltas.part != kind:
             self.open_reply()
             for event in self._unsent:
@@ -107,53 +113,90 @@ class Writer:
         if not self.sealed:
             self.add(Spent(usage=usage, finished=finished))
 
+    def flush(self) -> None:
+        """Begin to store what was added."""
+        self._due.set()
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    async def commit(self) -> None:
+        """Return once everything that was added is stored."""
+        if not self.failure and (self._timer or self._appending or self._due.is_set()):
+            self._waiters.append(waiter := asyncio.get_running_loop().create_future())
+            self.flush()
+            await waiter
+        if self.failure:
+            raise self.failure
+
     async def pause(self, entry: Paused) -> None:
         """Store the pause and give up the lease."""
         self.sealed = self._release = True
         self.add(entry)
         entry.next_sequence = self._narrator.next_sequence
-        await self.commits.wait()
+        await self.commit()
 
     async def end(self, entry: Ended, *, release: bool = True) -> None:
         """Close what the run left open, and store its end."""
-        if self.commits.failure:
-            raise self.commits.failure
+        if self.failure:
+            raise self.failure
         self.sealed = True
         self._close_deltas()
         closing = closing_entries(self.run, entry, crashed=self._closing)
         usage = sum((each.usage for each in closing if each.kind == "reply"), self.run.usage)
-        await self._update_listing(ended(self.listing, entry.status, usage, entry.code, self.held.hold.now()))
-        if self.run.decisions or self.run.paused or self._closing:
-            await self._runtime.graph.forget(self.state.incarnation)
+        await self._update_record(ended(self._current_record(), entry.status, usage, entry.code, self.now()))
         self._release = release
         self.add(*closing, entry)
-        await self.commits.wait()
+        await self.commit()
 
-    def _abandon(self, error: AgentDockError) -> None:
-        """Nothing more can be written. The lease lapses, and the run becomes an orphan."""
-        self.sealed = True
-        self.held.hold.lose()
-        self.feed.close(error)
+    def fail(self, error: AgentDockError) -> None:
+        """Write nothing more. The lease lapses, and the run becomes an orphan."""
+        if self.failure is None:
+            self.failure, self.sealed = error, True
+            self.lease.held.lose()
+            self.feed.close(error)
+            self._wake(len(self._waiters))
+            self._due.set()
 
-    async def _update_listing(self, listing: Listing) -> None:
+    async def _keep_appending(self) -> None:
+        try:
+            while not (self.failure or self.feed.closed):
+                await self._due.wait()
+                self._due.clear()
+                self._appending, waiting = True, len(self._waiters)
+                await self._append()
+                self._appending = False
+                self._wake(waiting)
+        except Exception as error:
+            self.fail(as_public(error))
+        except asyncio.CancelledError:
+            if self._appending or self._waiters:
+                self.fail(AgentClosedError("The agent was shut down during a write."))
+            raise
+        self._wake(len(self._waiters))
+
+    def _wake(self, count: int) -> None:
+        for waiter in self._waiters[:count]:
+            if not waiter.done():
+                waiter.set_result(None)
+        del self._waiters[:count]
+
+    async def _update_record(self, record: RunRecord) -> None:
         # The version is read before the lease is confirmed, so this can't overwrite a later owner's write.
-        store, hold, key = self._runtime.store, self.held.hold, self.held.address.key_of(listing.run_id)
-        version, conflicted = self._listing_version, False
+        store, key = self._storage.store, record.address.key_of(record.run_id)
+        version, conflicted = self._record_version, False
         while True:
             if version is None or conflicted:
                 document = await store.get(RUNS, key)
                 version = document.version if document else None
-            await hold.confirm(always=conflicted or version is None)
-            if await store.put(RUNS, key, listing.content(), expected=version):
+            await self.confirm_lease(always=conflicted or version is None)
+            if await store.put(RUNS, key, record.content(), expected=version):
                 return
             conflicted = True
 
-    def _now(self) -> int:
-        return int(self.held.hold.now() * 1000)
-
     def _stage(self, entry: Entry) -> None:
-        entry.at = entry.at or self._now()
-        self.state.apply(entry, self.state.position)
+        entry.at = entry.at or int(self.now() * 1000)
+        self.session.apply(entry, self.session.position)
         self._pending.append(entry)
 
     def _close_deltas(self) -> None:
@@ -165,41 +208,50 @@ class Writer:
     async def _append(self) -> None:
         self._close_deltas()
         entries, events, next_sequence = self._pending, self._unsent, self._narrator.next_sequence
-        if not entries:
+        if self.failure or not entries:
             return
         self._pending, self._unsent = [], []
-        runtime, held, state, release = self._runtime, self.held, self.state, self._release
-        records = encode_commit(entries, state.position)
+        storage, lease, session, release = self._storage, self.lease, self.session, self._release
+        records = encode_commit(entries, session.position)
         head = self._head() if any(entry.kind in _CHANGES_HEAD for entry in entries) else None
-        content = head.content(runtime.session_ttl) if head else None
-        if not await runtime.store.append(
-            held.hold.lease, state.position, records, content=content, release=release
+        content = head.content(storage.session_ttl) if head else None
+        last = self.run.ended or release
+        if not await storage.store.append(
+            lease.held.lease, session.position, records, content=content, release=release
         ):
             raise taken_over()
-        held.head = head or held.head
-        state.position += len(records)
-        state.size += sum(map(len, records))
+        lease.head = head or lease.head
+        session.position += len(records)
+        session.checksum = checksum_of(records[-1])
+        session.size += sum(map(len, records))
         for event in events:
             self.feed.publish(event)
         self.feed.stored(next_sequence)
-        if release:
-            held.hold.forget()
-            runtime.cache.put(held.address.key, state)
+        if release and content:
+            lease.held.forget()
+            storage.cache.put(lease.address.key, session, content.body)
+        if last:
             self.feed.close()
 
+    def _current_record(self) -> RunRecord:
+        return replace(self.record, has_paused=True) if self.run.paused or self.run.decisions else self.record
+
     def _head(self) -> Head:
-        run, now, previous = self.run, self.held.hold.now(), self.held.head
-        listing = replace(
-            self.listing,
-            status="waiting_for_approval" if run.paused else "running",
-            updated_at=now,
-            usage=run.usage if run.usage.requests else None,
-            pause_position=self.state.position if run.paused else None,
-        )
+        run, now, previous = self.run, self.now(), self.lease.head
+        record = None
+        if not run.ended:
+            record = replace(
+                self._current_record(),
+                status="waiting_for_approval" if run.paused else "running",
+                updated_at=now,
+                usage=run.usage if run.usage.requests else None,
+                pause_position=self.session.position if run.paused else None,
+            )
         return Head(
-            address=self.held.address,
-            created_at=previous.created_at if previous else listing.created_at,
+            address=self.lease.address,
+            created_at=previous.created_at if previous else self.record.created_at,
             updated_at=now,
-            base=self.state.base,
-            run=None if run.ended else listing,
+            base=self.session.base,
+            run=record,
+            principal=previous.principal if previous else self.record.principal or "",
         )

@@ -2,7 +2,7 @@
 
 from agentdock_checkpoint import Document, Store
 
-from ..journal.codec import read_commits
+from ..journal.codec import checksum_of, read_commits
 from ..journal.session_state import SessionState
 from .catalog import Head
 
@@ -15,33 +15,45 @@ class SessionCache:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._states: dict[str, SessionState] = {}
+        self._states: dict[str, tuple[SessionState, bytes]] = {}
         self._size = 0
 
     async def take(self, document: Document, head: Head | None) -> SessionState:
         base = head.base if head else 0
-        state = self.drop(document.key)
-        if not (
-            state and state.incarnation == document.incarnation and base <= state.position <= document.length
-        ):
+        cached = self.drop(document.key)
+        if cached and base <= cached[0].position and await self._is_start_of(document, *cached):
+            state = cached[0]
+        else:
             state = SessionState(document.incarnation, base)
-        async for commit in read_commits(self._store, document, state.position):
-            for entry in commit.entries:
-                state.apply(entry, commit.start)
-            state.position = commit.stop
-            state.size += commit.size
+        if state.position < document.length:
+            async for commit in read_commits(self._store, document, state.position):
+                for entry in commit.entries:
+                    state.apply(entry, commit.start)
+                state.position, state.checksum = commit.stop, commit.checksum
+                state.size += commit.size
         return state
 
-    def put(self, key: str, state: SessionState) -> None:
+    def put(self, key: str, state: SessionState, head: bytes) -> None:
+        """`head` is the body of the session's document, as stored with that state."""
         self.drop(key)
         if state.run and state.run.ended:
             state.run = None
-        self._states[key] = state
+        self._states[key] = (state, head)
         self._size += state.size
         while len(self._states) > _MAX_SESSIONS or (self._size > _MAX_BYTES and len(self._states) > 1):
             self.drop(next(iter(self._states)))
 
-    def drop(self, key: str) -> SessionState | None:
-        state = self._states.pop(key, None)
-        self._size -= state.size if state else 0
-        return state
+    def drop(self, key: str) -> tuple[SessionState, bytes] | None:
+        cached = self._states.pop(key, None)
+        self._size -= cached[0].size if cached else 0
+        return cached
+
+    async def _is_start_of(self, document: Document, state: SessionState, head: bytes) -> bool:
+        """A database that has lost writes may since have been given other records in their places."""
+        if state.incarnation != document.incarnation or state.position > document.length:
+            return False
+        # A head holds the time of its write, so an equal one means that nothing has happened since.
+        if head == document.body and state.position == document.length and state.run is None:
+            return True
+        last = await self._store.read(document, state.position - 1, state.position)
+        return [checksum_of(record) for record in last] == [state.checksum]

@@ -1,102 +1,131 @@
-"""Deleting a session with all that belongs to it: listings, children, kept values and graph checkpoints.
+"""Deleting a session with all that belongs to it: its runs' records, its children and its kept values.
 
 The session itself goes in one step. A reminder, written first, lets a later sweep remove the rest after a
 crash, or after the database expired the session on its own.
 """
 
 import asyncio
+import logging
+import math
 import time
-from typing import TYPE_CHECKING
 
-from agentdock_checkpoint import Content, Document, time_key
+from agentdock_checkpoint import CheckpointError, Content, Document, time_key
+from agentdock_checkpoint.coordination import HeldLease, due
 from agentdock_contracts import SessionBusyError
 
-from .catalog import ALL_IDLE, RUNS, SESSIONS, Address, list_tag, open_run_of, owner_tag
+from .catalog import ALL_IDLE, RUNS, SESSIONS, Address, belongs_tag, check_owner, list_tag, open_run_of
 from .kept import KEPT
-from .leases import ADMISSION_PATIENCE, RETRY_INTERVAL, Hold
+from .lease import ADMISSION_PATIENCE, RETRY_INTERVAL, release
+from .storage import SessionStorage
 
-if TYPE_CHECKING:
-    from ..runtime import Runtime
+logger = logging.getLogger("agentdock")
 
 _REMINDERS = "reminders"
 
 
-async def delete_session(runtime: "Runtime", address: Address) -> bool:
+async def delete_session(storage: SessionStorage, address: Address, principal: str | None) -> bool:
     deadline = time.monotonic() + ADMISSION_PATIENCE
-    while not isinstance(hold := await runtime.leases.acquire(address.key), Hold):
-        run = open_run_of(hold)
+    while isinstance(held := await storage.leases.acquire(SESSIONS, address.key), Document):
+        if principal:
+            await check_owner(storage.store, held, principal)
+        run = open_run_of(held)
         if (run and run.status == "running") or time.monotonic() > deadline:
             raise SessionBusyError(f"Session {address.session_id!r} has a run in progress. Stop it first.")
         await asyncio.sleep(RETRY_INTERVAL)
-    return await _delete(runtime, hold, wanted=hold.document.length > 0)
+    return await _delete(storage, held, wanted=held.document.length > 0, principal=principal)
 
 
 async def delete_idle_sessions(
-    runtime: "Runtime", idle_for: float, namespace: str | None, *, everywhere: bool
+    storage: SessionStorage, idle_for: float, namespace: str | None, *, everywhere: bool
 ) -> int:
-    cutoff = time_key(max(await runtime.store.now() - idle_for, 0))
+    cutoff = max(await storage.store.now() - idle_for, 0)
     deleted = 0
-    async for document in runtime.store.scan(
-        SESSIONS, ALL_IDLE if everywhere else list_tag(namespace, "idle")
+    async for idle in due(
+        storage.store, SESSIONS, ALL_IDLE if everywhere else list_tag(namespace, "idle"), cutoff
     ):
-        if document.sort > cutoff:
-            break
-        hold = await runtime.leases.acquire(document.key)
-        if isinstance(hold, Hold):
-            deleted += await _delete(runtime, hold, wanted=hold.document.version == document.version)
-    await sweep(runtime)
+        held = await storage.leases.acquire(SESSIONS, idle.key)
+        if isinstance(held, HeldLease):
+            deleted += await _delete(storage, held, wanted=held.document.version == idle.version)
+    await _sweep(storage)
     return deleted
 
 
-async def remind(runtime: "Runtime", session: Document, due: float, *, expected: str | None = None) -> None:
-    """Have a sweep look at the session after `due`."""
-    content = Content(body=session.key.encode(), tags=(_REMINDERS,), sort=time_key(due))
-    await runtime.store.put(_REMINDERS, session.incarnation, content, expected=expected)
+async def remind(
+    storage: SessionStorage, session: Document, at: float, *, expected: str | None = None
+) -> None:
+    """Have a sweep look at the session after the time `at`."""
+    content = Content(body=session.key.encode(), tags=(_REMINDERS,), sort=time_key(at))
+    await storage.store.put(_REMINDERS, session.incarnation, content, expected=expected)
 
 
-async def sweep(runtime: "Runtime") -> None:
+def sweep_if_due(storage: SessionStorage) -> None:
+    """For a database that expires sessions on its own, start a sweep in the background now and then."""
+
+    async def sweep(interval: float) -> None:
+        began = time.monotonic()
+        try:
+            await _sweep(storage)
+        except CheckpointError as error:
+            logger.warning("Expired sessions could not be swept: %s", error)
+        finally:
+            # A sweep of a large store takes seconds, so it gets a fiftieth of the time at most.
+            storage.next_sweep = began + max(interval, (time.monotonic() - began) * 50)
+
+    if storage.session_ttl and time.monotonic() > storage.next_sweep:
+        storage.next_sweep = math.inf
+        storage.tasks.spawn(sweep(min(storage.session_ttl, 60)))
+
+
+async def _sweep(storage: SessionStorage) -> None:
     """Remove what sessions that are gone have left behind."""
-    store = runtime.store
+    store = storage.store
     now = await store.now()
-    async for reminder in store.scan(_REMINDERS, _REMINDERS):
-        if reminder.sort > time_key(now):
-            break
+    async for reminder in due(store, _REMINDERS, _REMINDERS, now):
         session = await store.get(SESSIONS, reminder.body.decode())
         if session is None or session.incarnation != reminder.key:
-            await _remove_belongings(runtime, reminder.key)
+            await _remove_belongings(storage, reminder.key)
         elif not session.leased:  # Its holder may be about to delete it.
-            await remind(runtime, session, now + (runtime.session_ttl or 3600), expected=reminder.version)
+            await remind(storage, session, now + (storage.session_ttl or 3600), expected=reminder.version)
     await store.purge()
 
 
-async def _delete(runtime: "Runtime", hold: Hold, *, wanted: bool) -> bool:
-    session, deleted = hold.document, False
+async def _delete(
+    storage: SessionStorage, held: HeldLease, *, wanted: bool, principal: str | None = None
+) -> bool:
+    store, session, deleted = storage.store, held.document, False
     try:
+        if principal:
+            await check_owner(store, session, principal)
         if wanted:
-            earlier = await runtime.store.get(_REMINDERS, session.incarnation)
-            await remind(runtime, session, hold.now(), expected=earlier.version if earlier else None)
-            deleted = await runtime.store.delete(SESSIONS, session.key, lease=hold.lease)
+            earlier = await store.get(_REMINDERS, session.incarnation)
+            await remind(storage, session, held.now(), expected=earlier.version if earlier else None)
+            deleted = await store.delete(SESSIONS, session.key, lease=held.lease)
     finally:
         if deleted:
-            hold.forget()
+            held.forget()
         else:
-            await hold.release()
+            await release(store, held)
     if deleted:
-        runtime.cache.drop(session.key)
-        await _remove_belongings(runtime, session.incarnation)
+        storage.cache.drop(session.key)
+        await _remove_belongings(storage, session.incarnation)
     return deleted
 
 
-async def _remove_belongings(runtime: "Runtime", incarnation: str) -> None:
-    store = runtime.store
-    async for child in store.scan(SESSIONS, owner_tag(incarnation)):
-        await runtime.graph.forget(child.incarnation)
+async def _remove_belongings(storage: SessionStorage, incarnation: str) -> None:
+    store, tag = storage.store, belongs_tag(incarnation)
+    async for child in store.scan(SESSIONS, tag):
+        await _remove_graph_checkpoints(storage, child.incarnation)
         await store.delete(SESSIONS, child.key)
-        runtime.cache.drop(child.key)
-    async for listing in store.scan(RUNS, owner_tag(incarnation)):
+        storage.cache.drop(child.key)
+    async for record in store.scan(RUNS, tag):
         # Its run id is free again, and may have been taken since the scan.
-        await store.delete(RUNS, listing.key, expected=listing.version)
-    async for value in store.scan(KEPT, owner_tag(incarnation)):
+        await store.delete(RUNS, record.key, expected=record.version)
+    async for value in store.scan(KEPT, tag):
         await store.delete(KEPT, value.key)
-    await runtime.graph.forget(incarnation)
+    await _remove_graph_checkpoints(storage, incarnation)
     await store.delete(_REMINDERS, incarnation)
+
+
+async def _remove_graph_checkpoints(storage: SessionStorage, incarnation: str) -> None:
+    """0.5.0 stored one at each pause."""
+    await storage.checkpoint.saver.adelete_thread(f"agentdock:{incarnation}")

@@ -1,18 +1,20 @@
 """What a running tool is given, and what it may raise."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, NoReturn
+from typing import Any, Generic, NoReturn
 
 from typing_extensions import TypeVar
 
-from agentdock_contracts import ApprovalRequest, InvalidArgumentError, Json, RecordedDecision, ToolCall
-
-from ..sessions.kept import keep
-
-if TYPE_CHECKING:
-    from ..runs.phase import Phase
+from agentdock_contracts import (
+    ApprovalRequest,
+    InvalidArgumentError,
+    Json,
+    RecordedDecision,
+    ToolCall,
+    ToolErrorCode,
+)
 
 ContextT = TypeVar("ContextT", default=Any)
 
@@ -26,6 +28,11 @@ class ToolError(Exception):
     def __init__(self, message: str = "", *, outcome_unknown: bool = False) -> None:
         super().__init__(message)
         self.outcome_unknown = outcome_unknown
+
+    @property
+    def error_code(self) -> ToolErrorCode:
+        """The code with which the call fails."""
+        return "tool_outcome_unknown" if self.outcome_unknown else "tool_execution_failed"
 
 
 class Suspension(BaseException):
@@ -47,6 +54,9 @@ class ToolContext(Generic[ContextT]):
     run_id: str = ""
     session_id: str = ""
     session_namespace: str | None = None
+    principal: str | None = None
+    metadata: dict[str, Json] = field(default_factory=dict)
+    """A copy of the run option `metadata`."""
     signal: asyncio.Event = field(default_factory=asyncio.Event)
     """Set when the call times out or is cancelled. `is_set()` works from a thread."""
     decisions: Sequence[RecordedDecision] = ()
@@ -54,7 +64,8 @@ class ToolContext(Generic[ContextT]):
     all_decisions: Sequence[RecordedDecision] = ()
     """The answers to every `suspend` of the call, oldest first."""
     _report: Callable[[str], None] | None = field(default=None, repr=False)
-    _phase: "Phase | None" = field(default=None, repr=False)
+    _keep: Callable[[str, Callable[[Json], Json]], Awaitable[Json]] | None = field(default=None, repr=False)
+    _run: object = field(default=None, repr=False)
 
     def progress(self, text: str) -> None:
         """Send a `tool.progress` event, from any thread. The model doesn't see it."""
@@ -66,9 +77,9 @@ class ToolContext(Generic[ContextT]):
 
         `change` gets the value, at first `None`. If another call changes it meanwhile, it is called again.
         """
-        if self._phase is None:
+        if self._keep is None:
             raise InvalidArgumentError("A value can be kept only inside a run.")
-        return await keep(self._phase.order.runtime.store, self._phase.writer.held, name, change)
+        return await self._keep(name, change)
 
     def suspend(self, question: ToolCall | ApprovalRequest, /, *more: ToolCall | ApprovalRequest) -> NoReturn:
         """Pause the run with an approval request for each question.

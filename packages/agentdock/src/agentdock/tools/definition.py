@@ -10,14 +10,14 @@ from typing import Any, Generic, TypeAlias, TypedDict, Unpack, overload
 from pydantic import BaseModel
 from typing_extensions import ParamSpec, TypeVar
 
-from agentdock_contracts import Duration, InvalidArgumentError, Json, ToolCall, clean_text
+from agentdock_checkpoint.coordination import call
+from agentdock_contracts import Duration, InvalidArgumentError, Json, ToolCall, clean_text, to_seconds
 from agentdock_models import ToolSchema
 
-from ..concurrency import call
-from ..options import SECONDS, check_names, checked
+from ..options import check_names
 from ..schemas import Shape, shape_of
 from .context import ToolContext
-from .signature import read_signature
+from .signature import name_of, read_signature
 
 _P = ParamSpec("_P", default=...)
 _R = TypeVar("_R", default=Any)
@@ -105,7 +105,7 @@ def tool(
         return lambda function: tool(function, name=name, description=description, **options)
     if not callable(function):
         raise InvalidArgumentError("@tool takes a function. To rename it, write @tool(name=...).")
-    name = name or getattr(function, "__name__", "")
+    name = name or name_of(function)
     signature = read_signature(function, name)
     return _build(
         name,
@@ -168,7 +168,7 @@ def _build(
 
 
 def _timeout(name: str, given: Duration | None) -> float:
-    return math.inf if given is None else checked(f"timeout of tool {name!r}", SECONDS, given)
+    return math.inf if given is None else to_seconds(f"timeout of tool {name!r}", given)
 
 
 def _check_arity(name: str, option: str, function: Callable[..., object], parameters: str) -> None:

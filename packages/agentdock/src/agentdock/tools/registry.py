@@ -23,7 +23,9 @@ class ToolRegistry:
     def register_tools(self, tools: Iterable[Tool]) -> None:
         """Add all of the tools, or none if one is refused."""
         if isinstance(tools, Mapping) or not isinstance(tools, Iterable):
-            raise InvalidArgumentError("Tools are given as a list, such as tools=[find_order].")
+            raise InvalidArgumentError(
+                "Tools are given as a list, such as tools=[find_order], or as a function of a RunContext."
+            )
         updated = dict(self._tools)
         for tool in tools:
             if not isinstance(tool, Tool):

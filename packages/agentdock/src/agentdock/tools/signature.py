@@ -3,15 +3,16 @@
 import inspect
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
 import docstring_parser
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
 
+from agentdock_checkpoint.coordination import call
 from agentdock_contracts import InvalidArgumentError
 
-from ..concurrency import call
 from .context import ToolContext
 
 _UNTYPED = {
@@ -35,16 +36,20 @@ class Signature:
         return call(self.function, **arguments)
 
 
+def name_of(function: Callable[..., object]) -> str:
+    return next(filter(None, [getattr(each, "__name__", "") for each in _layers(function)]), "")
+
+
 def read_signature(function: Callable[..., object], name: str) -> Signature:
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise InvalidArgumentError(
             f"Tool {name!r} yields. Return its result, and use ctx.progress on the way."
         )
     try:
-        parameters = inspect.signature(function, eval_str=True).parameters.values()
+        parameters = _free_parameters(function)
     except NameError as error:
         raise InvalidArgumentError(f"Define the types of tool {name!r} at module level: {error}.") from error
-    doc = docstring_parser.parse(inspect.getdoc(function) or "")
+    doc = docstring_parser.parse(_docstring(function))
     descriptions = {parameter.arg_name: parameter.description for parameter in doc.params}
     fields: dict[str, str | None] = {}
     definitions: dict[str, Any] = {}
@@ -67,6 +72,30 @@ def read_signature(function: Callable[..., object], name: str) -> Signature:
     return Signature(
         function=function, description=(doc.description or "").strip(), model=model, fields=fields
     )
+
+
+def _layers(function: Callable[..., object]) -> list[Callable[..., object]]:
+    """The function, then each one that it passes its call on to as a partial or a decorator's wrapper."""
+    inner = function.func if isinstance(function, partial) else getattr(function, "__wrapped__", None)
+    if inner is None and not inspect.isroutine(function) and isinstance(function.__call__, partial):  # type: ignore[operator]
+        inner = function.__call__  # type: ignore[operator]
+    return [function, *(_layers(inner) if inner else [])]
+
+
+def _free_parameters(function: Callable[..., object]) -> list[inspect.Parameter]:
+    """What a partial has bound is the application's. Python would show it as a default to replace."""
+    bound: set[str] = set()
+    for layer in _layers(function):
+        if isinstance(layer, partial):
+            bound |= {*layer.keywords, *list(inspect.signature(layer.func).parameters)[: len(layer.args)]}
+    parameters = inspect.signature(function, eval_str=True).parameters.values()
+    return [each for each in parameters if each.name not in bound]
+
+
+def _docstring(function: Callable[..., object]) -> str:
+    """A partial has the docstring of its class, unless it was given one."""
+    own = next(each for each in _layers(function) if each.__doc__ != partial.__doc__)
+    return inspect.getdoc(own) or ""
 
 
 def _check(parameter: inspect.Parameter, name: str) -> None:

@@ -4,7 +4,7 @@ import asyncio
 
 from agentdock_contracts import AgentDockError, AgentEvent
 
-from ..journal.narrator import Narrator, Told
+from .narrator import Narrator, Told
 
 _KEEP = 2048
 BATCH = 64

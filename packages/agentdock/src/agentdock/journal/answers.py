@@ -2,10 +2,11 @@
 
 from agentdock_contracts import ToolErrorCode, ToolResult, Usage, clean_text
 
-from ..journal.entries import CallAnswered, Ended, Entry, Replied
-from ..journal.run_state import CallState, RunState
+from .entries import CallAnswered, Ended, Entry, Replied
+from .run_state import CallState, RunState
 
-_CUT_OFF = Usage(requests=1, unreported_requests=1)
+CUT_OFF = Usage(requests=1, unreported_requests=1)
+"""The usage of a call that ended before the provider reported any."""
 
 
 def failure(
@@ -30,13 +31,13 @@ def discarded_reply(run: RunState) -> list[Entry]:
     """After a crash, withdraws the reply that may have been streaming, even if none of it was stored."""
     if run.unanswered or run.answered or run.paused:
         return []
-    return [Replied(content=[], status="discarded", usage=Usage() if run.draft is None else _CUT_OFF)]
+    return [Replied(content=[], status="discarded", usage=Usage() if run.draft is None else CUT_OFF)]
 
 
 def closing_entries(run: RunState, ending: Ended, *, crashed: bool) -> list[Entry]:
     """What makes the conversation valid again: the unfinished text is kept, and every call is answered."""
     if parts := run.drafted():
-        return [Replied(content=parts, status="incomplete", usage=_CUT_OFF)]
+        return [Replied(content=parts, status="incomplete", usage=CUT_OFF)]
     cause = f"The run {'was cancelled' if ending.status == 'cancelled' else 'failed'} before the call"
     answers: list[Entry] = [
         outcome_unknown(state)
