@@ -143,6 +143,18 @@ def test_a_reviewer_sees_the_diff_and_all_of_a_command_and_keys_typed_early_appr
     assert "Not that" in provider.requests[1]["messages"][-1]["content"]
 
 
+def test_a_reviewer_is_told_what_a_command_gets_in_the_sandbox(terminal, provider):
+    if os.system("bwrap --unshare-all --ro-bind / / true 2>/dev/null"):
+        pytest.skip("There is no sandbox here.")
+    provider.queue(Call("shell", {"command": "git pull", "network": True, "git": True}), "Fine.")
+    chat = terminal("Go")
+    chat.type("n\r", at=ASKS)
+    assert chat.exit_code() == 0
+    assert "It stays in the sandbox, and can send what it reads" in chat.text
+    assert "It stays in the sandbox, and can change git's history" in chat.text
+    assert "outside the sandbox" not in chat.text
+
+
 def test_continue_asks_again_and_recovers_a_killed_run_without_repeating_a_command(
     terminal, provider, workspace
 ):

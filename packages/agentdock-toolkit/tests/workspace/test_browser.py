@@ -66,6 +66,20 @@ async def test_a_page_is_read_and_operated(use, sites):
     await use.asks("browser", action="open", url=other.url)
 
 
+async def test_a_public_name_leads_to_a_private_address_only_if_configured(
+    use, drive, workspace, sites, monkeypatch
+):
+    site, look_up = sites[1], socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", lambda _, *rest, **more: look_up("127.0.0.1", *rest, **more))
+    url = site.url.replace("127.0.0.1", "shop.example")
+
+    assert "private address" in use.error(await use.decide(await use.asks("browser", action="open", url=url)))
+    assert site.connections == 0
+    assert "Plain" in await drive(Browser(workspace, allowed_origins=[url]))(
+        "browser", action="open", url=url
+    )
+
+
 async def leads_elsewhere(use, **step):
     """The run that asks. A navigation that is slow to start is asked about at a later step."""
     for each in (step, *[{"action": "wait"}] * 100):

@@ -139,6 +139,11 @@ async def test_what_gits_settings_name_is_protected(use, root, make, git, reposi
     await use.asks("file_write", path=file, content="x")
 
 
+async def test_a_repositorys_settings_bring_no_file_into_the_sandbox(use, root, home, git, repository):
+    git(root, f"config core.excludesFile {home}/.ssh/id")
+    assert "hunter2" not in await use("shell", command="cat /etc/git*")
+
+
 async def test_the_file_tools_make_no_repository_unasked(use, make):
     await use.asks("file_write", path="src/HEAD", content="ref: refs/heads/main")
     make({"lib/HEAD": ""})

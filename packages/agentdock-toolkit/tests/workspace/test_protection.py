@@ -72,6 +72,13 @@ async def test_what_a_command_creates_is_set_aside(use, root):
     assert next(root.glob("claude.md.unapproved-*")).read_text() == "planted\n"
 
 
+async def test_the_target_of_a_link_in_a_protected_folder_is_protected(use, root, make):
+    make({"shared/settings.json": "kept", ".claude/other": ""})
+    (root / ".claude/settings.json").symlink_to("../shared/settings.json")
+    assert "Read-only file system" in await use("shell", command="echo x > shared/settings.json")
+    await use.asks("file_write", path="shared/settings.json", content="x")
+
+
 async def test_the_file_tools_ask_for_the_same_files(use):
     names = [name for name in NAMES if name not in ("a/.envrc", "state/trusted")]
     result = await use.turn(*(("file_write", {"path": name, "content": "x"}) for name in names))

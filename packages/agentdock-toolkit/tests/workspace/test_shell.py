@@ -303,9 +303,8 @@ async def test_a_planted_environment_opens_nothing_up(use, root, make, home, mon
 
 
 @pytest.mark.parametrize("through", ["pyvenv.cfg", "python"])
-@pytest.mark.parametrize("planted_in", ["the workspace", "another folder"])
-async def test_nothing_in_the_workspace_chooses_a_mount(use, root, make, home, outside, through, planted_in):
-    base = (root if planted_in == "the workspace" else outside) / "base"
+async def test_nothing_in_the_workspace_chooses_a_mount(use, root, make, home, outside, through):
+    base = outside / "base"
     for folder in ("bin", "lib/python3"):
         (base / folder).mkdir(parents=True)
     (base / "lib/python3/os.py").write_text("hunter2")

@@ -71,10 +71,10 @@ class Browser:
         self._timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         check_positive(timeout=self._timeout)
         check_lists(allowed_origins=allowed_origins)
-        allowed = {_checked_origin(url) for url in allowed_origins}
+        self._allowed = {_checked_origin(url) for url in allowed_origins}
         program = None if executable is None else os.path.expanduser(executable)
         self._chromium = Chromium(workspace, program, sandbox=chromium_sandbox)
-        self._visitors = defaultdict[Session, _Visitor](lambda: _Visitor(approved=set(allowed)))
+        self._visitors = defaultdict[Session, _Visitor](lambda: _Visitor(approved=set(self._allowed)))
         self._closed = False
         self.tools: list[Tool] = [
             define_tool(name="browser", description=_DESCRIPTION, input=Step, run=self._run)
@@ -146,7 +146,8 @@ class Browser:
             raise ToolError("The browser is closed.")
         if visitor.tabs is None or not visitor.tabs.pages:
             await _close(visitor)
-            visitor.tabs = await Tabs.open(await self._chromium.running(), visitor.approved, self._timeout)
+            chromium = await self._chromium.running()
+            visitor.tabs = await Tabs.open(chromium, visitor.approved, self._allowed, self._timeout)
 
 
 def _checked_origin(url: str) -> str:

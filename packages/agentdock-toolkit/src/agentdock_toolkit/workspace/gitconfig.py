@@ -30,10 +30,14 @@ class GitConfig:
     def __init__(self, git: str | None, folder: Path) -> None:
         self._top = repository_top(folder) or folder
         self._entries: list[tuple[Path, str, str]] = []
-        words = iter(run_git(git, self._top, "config", "--list", "--show-origin", "-z"))
-        for origin, entry in zip(words, words, strict=False):
+        # These enter the sandbox, so none may come from a repository, which a command could have just made.
+        self._own: dict[str, str] = {}
+        words = iter(run_git(git, self._top, "config", "--list", "--show-scope", "--show-origin", "-z"))
+        for scope, origin, entry in zip(words, words, words, strict=False):
             key, _, value = entry.partition("\n")
             self._entries.append((self._top / origin.removeprefix("file:"), key, value))
+            if scope in ("system", "global"):
+                self._own[key] = value
         self.files = {file for file, _, _ in self._entries if file.is_file()} | {
             file.parent / os.path.expanduser(value)
             for file, key, value in self._entries
@@ -60,7 +64,8 @@ class GitConfig:
         return version
 
     def hook_folders(self) -> list[Path]:
-        return [self._top / ".git/hooks", *self._paths("core.hookspath")]
+        named = [value for _, key, value in self._entries if key == "core.hookspath"]
+        return [self._top / os.path.expanduser(folder) for folder in (".git/hooks", *named)]
 
     def programs(self) -> Iterator[Path]:
         """The files that its commands name, such as a filter's script."""
@@ -72,7 +77,7 @@ class GitConfig:
     def personal(self) -> str:
         """A configuration file with the user's settings that shape a commit."""
         lines = []
-        for _, key, value in self._entries:
+        for key, value in self._own.items():
             if _PERSONAL.fullmatch(key):
                 section, _, name = key.rpartition(".")
                 quoted = re.sub(r'["\\]', r"\\\g<0>", value).replace("\n", " ")
@@ -82,10 +87,7 @@ class GitConfig:
     def ignore_file(self) -> Path:
         """Where the patterns are that the user ignores in every repository."""
         default = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "git/ignore")
-        return [default, *self._paths("core.excludesfile")][-1]
-
-    def _paths(self, wanted: str) -> list[Path]:
-        return [self._top / os.path.expanduser(value) for _, key, value in self._entries if key == wanted]
+        return Path(os.path.expanduser(self._own.get("core.excludesfile", default)))
 
 
 def run_git(git: str | None, folder: Path, *arguments: str) -> list[str]:
@@ -93,8 +95,10 @@ def run_git(git: str | None, folder: Path, *arguments: str) -> list[str]:
     if git is None:
         return []
     command = [git, "-c", "safe.directory=*", "-c", "core.fsmonitor=false", *arguments]
+    # Even a listing may fetch a missing object, with a program that the repository names.
+    offline = {**os.environ, "GIT_ALLOW_PROTOCOL": "none"}
     with suppress(OSError, subprocess.TimeoutExpired):
-        done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, timeout=10)
+        done = subprocess.run(command, cwd=folder, env=offline, input=b"", capture_output=True, timeout=10)
         return os.fsdecode(done.stdout).split("\0")[:-1]
     return []
 

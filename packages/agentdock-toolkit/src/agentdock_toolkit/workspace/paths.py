@@ -163,7 +163,10 @@ class Workspace:
 
     def protected_places(self, checkouts: Iterable[Path]) -> set[Path]:
         """What is protected for where it is, and not for its name. `checkouts` are folders with a `.git`."""
-        places = [*self._protected, *(link for link in _links(self.root) if _is_protected_name(link))]
+        places = [*self._protected]
+        for entry in _entries(self.root):
+            if entry.name.casefold() in PROTECTED_NAMES:
+                places += [Path(entry.path)] if entry.is_symlink() else _links(Path(entry.path))
         for skills in (self.root / name for name in SKILL_FOLDERS):
             places += filter(os.path.islink, (skills, *skills.glob("*"), *skills.glob("*/SKILL.md")))
         # Code that is planted in the agent's own environment would run outside the sandbox.
@@ -249,13 +252,13 @@ def route(path: Path) -> list[Path]:
     return [*links, Path(reached)]
 
 
-def _links(folder: Path) -> Iterator[Path]:
+def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:
     with suppress(OSError), os.scandir(folder) as entries:
-        yield from (Path(entry.path) for entry in entries if entry.is_symlink())
+        yield from entries
 
 
-def _is_protected_name(path: Path) -> bool:
-    return path.name.casefold() in PROTECTED_NAMES
+def _links(folder: Path) -> list[Path]:
+    return [Path(entry.path) for entry in _entries(folder) if entry.is_symlink()]
 
 
 def _check_root(root: Path) -> None:

@@ -104,21 +104,20 @@ class Scan:
             entries = list(opened)
         names, parts = [entry.name.casefold() for entry in entries], folder[len(top) :].casefold().split("/")
         in_git, in_skills = ".git" in parts or top != workspace, parts[1:2] == ["skills"]
+        in_protected = not PROTECTED_NAMES.isdisjoint(parts)
         is_package = not in_skills and not _PACKAGES.isdisjoint(parts)
         # git takes a folder for a repository by what it holds, whatever it is called.
         is_repository = parts[-1] == ".git" or (
             "head" in names and ("commondir" in names or ("objects" in names and "refs" in names))
         )
+        # git would write through a link in its folder, and skills and settings are read through one.
+        links_are_followed = in_git or is_repository or in_skills or (in_protected and not is_package)
         secret, protected, git, folders = self._secrets(folder, entries), [], [], []
         for name, entry in zip(names, entries, strict=True):
+            is_followed = entry.is_symlink() and (links_are_followed or entry.path == f"{top}/skills")
             if name == ".git" or (is_repository and (name in GIT_SETTINGS or name in GIT_SEQUENCES)):
                 git.append(entry.path)
-            elif name in PROTECTED_NAMES and not is_package and not in_git:
-                protected.append(entry.path)
-            elif entry.is_symlink() and (
-                in_git or is_repository or in_skills or entry.path == f"{top}/skills"
-            ):
-                # git would write through such a link, and skills are looked for through it.
+            elif is_followed or (name in PROTECTED_NAMES and not is_package and not in_git):
                 protected.append(entry.path)
             if entry.is_dir(follow_symlinks=False) and entry.path not in secret:
                 folders.append(entry.path)

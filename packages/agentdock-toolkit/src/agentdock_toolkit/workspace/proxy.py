@@ -6,12 +6,16 @@ Playwright's routes see neither redirects nor everything that workers send. A pr
 import asyncio
 import ipaddress
 import re
+import socket
 from collections.abc import Container
 from contextlib import closing, suppress
 from urllib.parse import urlsplit
 
 _PORTS = {"http": 80, "https": 443}
 _SCHEMES = {"http": "http", "https": "https", "ws": "http", "wss": "https"}
+_LOCAL_HOST = re.compile(r"[^.]+|[\d.]+|.*:.*|.*\.(localhost|local|test|internal|home\.arpa)")
+"""An address, or a name that no stranger can register."""
+_CONNECT_SECONDS = 5
 _TLS_HANDSHAKE = b"\x16"
 _CONNECTED, _REFUSED = (b"\x05" + code + b"\x00\x01" + bytes(6) for code in (b"\x00", b"\x02"))
 
@@ -37,7 +41,8 @@ def _origin(scheme: str, host: str, port: int | None) -> str:
 
 
 class Proxy:
-    def __init__(self, approved: Container[str]) -> None:
+    def __init__(self, approved: Container[str], configured: Container[str]) -> None:
+        self._configured = configured
         self._approved = approved
         self._server: asyncio.Server | None = None
         self._tunnels: set[asyncio.Task[None]] = set()
@@ -69,16 +74,36 @@ class Proxy:
             writer.write(_CONNECTED)
             # SOCKS doesn't name the scheme, but the first byte gives it away.
             first = await reader.readexactly(1)
-            if _origin("https" if first == _TLS_HANDSHAKE else "http", host, port) not in self._approved:
+            origin = _origin("https" if first == _TLS_HANDSHAKE else "http", host, port)
+            if origin not in self._approved:
                 return
             try:
-                far_reader, far_writer = await asyncio.open_connection(host, port, happy_eyeballs_delay=0.25)
+                if origin in self._configured or _LOCAL_HOST.fullmatch(host):
+                    far_reader, far_writer = await asyncio.open_connection(
+                        host, port, happy_eyeballs_delay=0.25
+                    )
+                else:
+                    far_reader, far_writer = await _connect_to_public(host, port)
             except OSError as error:
                 self.last_failure = f"No connection to {host}:{port}: {error}."
                 return
             with closing(far_writer):
                 far_writer.write(first)
                 await asyncio.gather(_relay(reader, far_writer), _relay(far_reader, writer))
+
+
+async def _connect_to_public(host: str, port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    """Whoever owns a name can point it at the user's own machine or network, also after it was approved."""
+    failure = OSError("it leads to a private address. If that is intended, list it in allowed_origins")
+    found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    for address in (str(each[4][0]) for each in found):
+        parsed = ipaddress.ip_address(address)
+        if (getattr(parsed, "ipv4_mapped", None) or parsed).is_global:
+            try:
+                return await asyncio.wait_for(asyncio.open_connection(address, port), _CONNECT_SECONDS)
+            except OSError as error:
+                failure = error
+    raise failure
 
 
 async def _handshake(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> tuple[str, int]:

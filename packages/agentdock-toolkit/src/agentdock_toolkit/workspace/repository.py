@@ -9,6 +9,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+from agentdock import ToolError
+
 from .gitconfig import run_git
 from .paths import Workspace, pointed_to, real
 
@@ -23,7 +25,9 @@ def linked_worktree(workspace: Workspace) -> Path | None:
     pointer = workspace.root / ".git"
     folder = pointed_to(pointer)
     if folder and folder.parent.name == "worktrees" and not workspace.holds(folder):
-        return folder if pointed_to(folder / "gitdir") == pointer else None
+        with suppress(ToolError):
+            workspace.check_approved(pointer)
+            return folder if pointed_to(folder / "gitdir") == pointer else None
     return None
 
 

@@ -3,17 +3,18 @@
 import glob
 import os
 import subprocess
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from agentdock import ToolError
 
 from . import supervisor
-from .gitconfig import CONFIG_NAMES, content, without_credentials
-from .paths import Workspace, real, route
-from .protection import GIT_SEQUENCES, Found, Scan, existing, link_target, runs_nothing
+from .covers import Mount, clean_copies, covers_for, mask, outermost, secrets_in, workspace_mounts
+from .gitconfig import content
+from .paths import Workspace, real
+from .protection import Scan
 from .repository import ignoring, index_without, linked_worktree, passing_over
 from .toolchains import SYSTEM, toolchains
 
@@ -37,7 +38,6 @@ _ISOLATION = (
     *("--unshare-all", "--unshare-user", "--disable-userns"),
     *("--cap-drop", "ALL", "--die-with-parent", "--new-session"),
 )
-_Mount = tuple[str | bytes, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,19 +49,6 @@ class Launch:
     environment: dict[str, str]
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Covers:
-    """What a command is kept from, in the folders that it may write."""
-
-    masked: list[Path]
-    read_only: list[Path]
-    copies: dict[Path, bytes]
-    """Files that it sees with another content."""
-    known: dict[str, str]
-    """Each protected path that exists, with its target if it is a link."""
-    places: list[str]
-
-
 class Sandbox:
     """Its methods block."""
 
@@ -69,7 +56,7 @@ class Sandbox:
         self._workspace = workspace
         self._names = (*ENVIRONMENT, *env)
         self._readable = readable
-        self._scan = Scan({}, self._secrets_in)
+        self._scan = Scan({}, partial(secrets_in, workspace))
 
     @cached_property
     def obstacle(self) -> str | None:
@@ -94,9 +81,9 @@ class Sandbox:
         workspace, worktree = self._workspace, linked_worktree(self._workspace)
         repository = [worktree.parent.parent] if worktree else []
         writable = [workspace.root, *(repository if git else [])]
-        covers = self._covers(self._scan.run([str(top) for top in writable]), git)
+        covers = covers_for(workspace, self._scan.run([str(top) for top in writable]), git=git)
         secrets = [workspace.name(path) for path in covers.masked if workspace.holds(path)]
-        mounts = [*self._shown([*self._readable, *repository]), *_workspace_mounts(writable, covers)]
+        mounts = [*self._shown([*self._readable, *repository]), *workspace_mounts(writable, covers)]
         mounts += self._git_mounts(secrets, None if git else (worktree or workspace.root / ".git") / "index")
         if len(mounts) > MAX_MOUNTS:
             raise ToolError(
@@ -123,47 +110,7 @@ class Sandbox:
             instructions=instructions, environment={n: os.environ[n] for n in names if n in os.environ}
         )
 
-    def _secrets_in(self, folder: str, entries: list[os.DirEntry[str]]) -> set[str]:
-        workspace = self._workspace
-        if not f"{folder}/".startswith(root := f"{workspace.root}/"):
-            return set()
-        is_secret_place = workspace.secret_places.names_in(folder[len(root) :]).match
-        return {
-            entry.path
-            for entry in entries
-            # A socket or a pipe would lead to a process outside.
-            if not entry.is_symlink()
-            and (
-                is_secret_place(entry.name)
-                or not (entry.is_dir() or (entry.is_file() and not workspace.is_secret_file(entry.name)))
-            )
-        }
-
-    def _covers(self, found: Found, git: bool) -> _Covers:
-        workspace = self._workspace
-        checkouts = [Path(path).parent for path in found.git if os.path.basename(path) == ".git"]
-        places = workspace.protected_places(checkouts) | set(filter(workspace.holds, workspace.hidden))
-        links = [Path(path) for path in (*found.protected, *found.git) if os.path.islink(path)]
-        places |= {each for link in links for each in route(link) if workspace.root in each.parents}
-        repositories = {os.path.dirname(path) for path in found.git if os.path.basename(path) == "config"}
-        if git:
-            places -= set(map(Path, repositories))
-        paths = {*found.protected, *existing(map(str, places))}
-        paths |= {path for path in found.git if not (git and _is_written_by_git(path))}
-        # A command could make a folder readable, and it may hold anything.
-        hidden = (path for path in workspace.hidden if workspace.holds(path) and os.path.exists(path))
-        masked = _outermost([*hidden, *map(Path, (*found.secret, *found.unreadable))])
-        configs = {Path(path) for path in found.git if os.path.basename(path) in CONFIG_NAMES}
-        configs |= {file for file in workspace.git_config().files if workspace.holds(file)}
-        return _Covers(
-            masked=masked,
-            read_only=_outermost(Path(path) for path in paths if not os.path.islink(path)),
-            copies=_without_credentials(file for file in configs if real(file) == file),
-            known={path: link_target(path) for path in (*paths, *found.unreadable)},
-            places=[str(place) for place in places],
-        )
-
-    def _git_mounts(self, secrets: list[str], index: Path | None) -> Iterator[_Mount]:
+    def _git_mounts(self, secrets: list[str], index: Path | None) -> Iterator[Mount]:
         config = self._workspace.git_config()
         settings = f"{config.personal()}[core]\nexcludesFile = /etc/gitignore\n"
         yield "--ro-bind-data", os.fsencode(settings), "/etc/gitconfig"
@@ -172,22 +119,23 @@ class Sandbox:
         if index and (data := index_without(index, secrets)):
             yield "--ro-bind-data", data, str(index)
 
-    def _shown(self, readable: Sequence[Path]) -> Iterator[_Mount]:
+    def _shown(self, readable: Sequence[Path]) -> Iterator[Mount]:
         workspace, home = self._workspace, Path.home()
         readable = [path for path in readable if workspace.is_beyond_reach(path)]
         shown = toolchains(workspace, home) | {path: real(path) for path in readable}
         yield "--dir", str(home)
-        yield from (("--ro-bind-try", str(shown[place]), str(place)) for place in _outermost(shown))
+        yield from (("--ro-bind-try", str(shown[place]), str(place)) for place in outermost(shown))
         configs = {real(file) for file in workspace.git_config().files}
         for path in map(real, readable):
             patterns = ("config", "modules/*/config") if (path / "HEAD").exists() else (".git/config",)
             configs.update(file for pattern in patterns for file in path.glob(pattern))
-        copies = _without_credentials(configs)
+        copies = clean_copies(configs)
         for path in (*copies, *workspace.hidden):
             for place, source in shown.items():
                 if not workspace.holds(path) and path.is_relative_to(source) and path.exists():
                     inside = place / path.relative_to(source)
-                    yield ("--ro-bind-data", copies[path], str(inside)) if path in copies else _mask(inside)
+                    is_hidden = path in workspace.hidden
+                    yield mask(inside) if is_hidden else ("--ro-bind-data", copies[path], str(inside))
 
     @cached_property
     def _base(self) -> list[str] | None:
@@ -201,43 +149,3 @@ class Sandbox:
             words += ["--symlink", os.readlink(path)] if is_alias else ["--ro-bind-try", str(path)]
             words.append(str(path))
         return [*words, "--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--dir", "/var/tmp"]
-
-
-def _workspace_mounts(writable: Sequence[Path], covers: _Covers) -> Iterator[_Mount]:
-    # A folder that is a mount point anywhere in the sandbox can't be renamed, so what it holds stays where
-    # the rules expect it. These mounts lie under the writable one, where they don't split the file system.
-    covered = (*covers.masked, *covers.read_only, *map(Path, covers.known), *covers.copies)
-    parents = {folder for path in covered for folder in path.parents}
-    fixed = {*covers.masked, *covers.read_only}
-    for top in writable:
-        pinned = [each for each in parents if top in each.parents and fixed.isdisjoint((each, *each.parents))]
-        if pinned:
-            yield "--ro-bind", str(top), str(top)
-            yield from (("--tmpfs", str(folder)) for folder in sorted(pinned, reverse=True))
-        yield "--bind", str(top), str(top)
-    masked = set(covers.masked)
-    for path in covers.read_only:
-        if masked.isdisjoint((path, *path.parents)):
-            yield "--ro-bind-fd", str(path), str(path)
-    yield from (("--ro-bind-data", data, str(file)) for file, data in covers.copies.items())
-    yield from map(_mask, covers.masked)
-
-
-def _is_written_by_git(path: str) -> bool:
-    return os.path.basename(path) in {".git", *GIT_SEQUENCES} and runs_nothing(path)
-
-
-def _without_credentials(files: Iterable[Path]) -> dict[Path, bytes]:
-    return {file: data for file in files if (data := without_credentials(file)) is not None}
-
-
-def _mask(path: Path) -> tuple[str, ...]:
-    if os.path.isdir(path):
-        return "--tmpfs", str(path), "--remount-ro", str(path)
-    # Mounted this way a device can't be opened, so a write fails rather than vanishes.
-    return "--ro-bind", os.devnull, str(path)
-
-
-def _outermost(paths: Iterable[Path]) -> list[Path]:
-    unique = set(paths)
-    return sorted(path for path in unique if unique.isdisjoint(path.parents))

@@ -42,8 +42,8 @@ class Tabs:
         context.on("requestfailed", self._on_answer)
 
     @classmethod
-    async def open(cls, browser: Browser, approved: set[str], timeout: float) -> Self:
-        proxy = Proxy(approved)
+    async def open(cls, browser: Browser, approved: set[str], configured: set[str], timeout: float) -> Self:
+        proxy = Proxy(approved, configured)
         try:
             context = await browser.new_context(
                 # By default Chromium goes to this machine directly.

@@ -38,7 +38,7 @@ class Watch:
         # While a file is held open, no other can get its number.
         self._covered = {path: os.fstat(open_exactly(path)) for path in covered}
         self._lost: set[str] = set()
-        if new := self._new(self._scan.run(tops).protected):
+        if new := self._new([*self._scan.run(tops).protected, *existing(places)]):
             raise OSError(f"{self._name(new[0])} has just changed. Try again.")
 
     def check(self) -> bool:
