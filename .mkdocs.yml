@@ -42,6 +42,7 @@ nav:
       - runs.md
       - streaming.md
       - approvals.md
+      - middleware.md
       - sessions.md
       - storage.md
       - context.md
