@@ -31,7 +31,7 @@ async def test_a_supplied_client_that_decodes_replies_conforms_and_stays_open(da
         assert closings == []
 
 
-async def test_a_client_that_retries_by_itself_learns_that_its_append_took_effect(redis):
+async def test_a_client_that_retries_by_itself_learns_that_its_writes_took_effect(redis):
     async with Proxy(redis) as proxy:
         url = proxy.url.replace(f"prefix={redis.name}", "")
         async with aioredis.Redis.from_url(url, retry=Retry(NoBackoff(), 3)) as client:
@@ -39,7 +39,10 @@ async def test_a_client_that_retries_by_itself_learns_that_its_append_took_effec
             lease, _ = await store.acquire("c", "k", 60)
             proxy.trap("only once").lose_reply()
             assert await store.append(lease, 0, [b"only once"], content=Content(), release=True)
-            assert (await store.get("c", "k")).length == 1
+            document = await store.get("c", "k")
+            assert document.length == 1
+            proxy.trap(document.version).lose_reply()
+            assert await store.delete("c", "k", expected=document.version)
 
 
 async def test_a_document_and_its_log_expire_together_and_after_the_lease(redis):

@@ -157,3 +157,11 @@ async def test_data_of_schema_version_1_is_selected_after_the_upgrade(sqlite, mo
     assert [await store.count("c", ["t", "u"], order=order) for order in (None, "o")] == [1, 1]
     assert await store.delete("c", "k")
     assert sqlite.execute("SELECT key FROM agentdock_tags") == [("other",)]
+
+
+async def test_only_its_owner_can_read_a_new_file_and_an_existing_one_keeps_its_mode(sqlite):
+    async with sqlite.open():
+        assert {path.stat().st_mode & 0o777 for path in sqlite.path.parent.glob(f"{sqlite.name}*")} == {0o600}
+    sqlite.path.chmod(0o660)
+    await sqlite.open().initialize()
+    assert sqlite.path.stat().st_mode & 0o777 == 0o660

@@ -10,7 +10,7 @@ import redis.asyncio as aioredis
 from agentdock_checkpoint import CheckpointUnavailableError, Content, open_checkpoint
 from agentdock_checkpoint_redis import RedisCheckpoint
 from support.databases import PostgresDatabase, PostgresServer, Proxy, RedisDatabase, RedisServer
-from support.databases.servers import HOST, PASSWORD, MongoDBMember, PostgresStandby
+from support.databases.servers import HOST, PASSWORD, MongoDBMember, PostgresStandby, RedisCluster, RedisNode
 
 
 @pytest.fixture
@@ -36,7 +36,6 @@ async def begin(store):
 
 async def finish(store, lease):
     assert await store.append(lease, 1, [b"after"])
-    await store.check_writable()
     assert await store.read(await store.get("c", "log"), 0, 2) == [b"before", b"after"]
 
 
@@ -94,10 +93,30 @@ async def test_redis_is_followed_when_its_primary_is_demoted(redis, start, suppl
         if not supplied:
             store.outage_timeout = 0.5
             with pytest.raises(CheckpointUnavailableError, match=r"read.only replica"):
-                await store.check_writable()
+                await store.acquire("c", "probe", 1)
             store.outage_timeout = 5
         proxy.point_at(new.url)
         await finish(store, lease)
+
+
+async def test_a_redis_cluster_is_followed_when_a_replica_takes_over(redis, start):
+    cluster, replica = start(RedisCluster()), start(RedisNode())
+    async with open_checkpoint(cluster.url, outage_timeout=20) as adapter:
+        lease = await begin(adapter.store)
+        with RedisDatabase(cluster.url).client() as client:
+            port = client.get_node_from_key("{c log}").port
+        (old,) = [node for node in cluster.nodes if node.port == port]
+        with old.client() as first, replica.client() as second:
+            first.config_set("repl-diskless-sync-delay", 0)
+            second.config_set("masterauth", PASSWORD)
+            for node in cluster.nodes:
+                second.cluster("MEET", HOST, node.port, node.bus_port)
+            await until(lambda: second.cluster("INFO")["cluster_state"] == "ok")
+            second.cluster("REPLICATE", first.cluster("MYID"))
+            await until(lambda: second.info()["master_link_status"] == "up")
+            old.kill()
+            second.cluster("FAILOVER", "TAKEOVER")
+        await finish(adapter.store, lease)
 
 
 async def test_appends_go_on_through_a_mongodb_election_with_none_lost_or_doubled(mongodb, start):

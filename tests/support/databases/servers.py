@@ -306,7 +306,9 @@ class RedisServer(Server):
             return not client.info("persistence")["loading"]
 
 
-class _RedisNode(RedisServer):
+class RedisNode(RedisServer):
+    """A server that can join a cluster."""
+
     def _prepare(self):
         self.bus_port = free_port()
 
@@ -318,7 +320,7 @@ class RedisCluster:
     """Three primaries that share the slots, with the methods of a `Server`."""
 
     def __init__(self):
-        self.nodes = [_RedisNode() for _ in range(3)]
+        self.nodes = [RedisNode() for _ in range(3)]
         self.url = self.nodes[0].url.replace("redis:", "redis+cluster:")
 
     __enter__, __exit__, restart = Server.__enter__, Server.__exit__, Server.restart

@@ -103,12 +103,14 @@ end)
 """
 
 DELETE = f"""{_ANNOUNCE}
+if KEYS[3] and redis.call('EXISTS', KEYS[3]) == 1 then return {{'', '', ''}} end
 local old = redis.call('HMGET', KEYS[1], 'tags', 'sort', 'stamp')
 if not old[1] then return {{}} end
 for index = 1, #ARGV, 2 do
   if redis.call('HGET', KEYS[1], ARGV[index]) ~= ARGV[index + 1] then return {{}} end
 end
 redis.call('UNLINK', KEYS[1], KEYS[2])
+if KEYS[3] then redis.call('SET', KEYS[3], 1, 'EX', 60) end
 announce()
 return old
 """

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from redis import exceptions
@@ -75,6 +75,10 @@ class Server:
                 raise reply
         return replies
 
+    async def scan(self, pattern: str) -> AsyncIterator[str]:
+        async for name in self.client.scan_iter(pattern, count=1000):
+            yield name.decode() if isinstance(name, bytes) else name
+
     def _make_client(self, url: str) -> Redis | RedisCluster:
         scheme, _, rest = url.partition(":")
         options: dict[str, Any] = {"retry": Retry(NoBackoff(), 0), "socket_timeout": 15}
@@ -103,6 +107,9 @@ class Server:
         info = dict(re.findall(rb"(\w+):(\S*)", await _ask(connection, "INFO") or b""))
         if info.get(b"role") == b"slave":
             raise exceptions.ReadOnlyError("The server is a read-only replica.")
+        if info.get(b"loading") == b"1":
+            # Until it has read its append-only file, it reports having none.
+            raise exceptions.BusyLoadingError("The server is loading its data.")
         if not self._durable:
             return
         if not info:

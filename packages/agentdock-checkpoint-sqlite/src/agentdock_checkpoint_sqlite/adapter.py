@@ -37,7 +37,7 @@ _RELEASED = "token = NULL, leased_until = 0"
 _CLEAR = f"DELETE FROM agentdock_documents WHERE collection = ?2 AND key = ?3 AND NOT {LIVE}"
 
 _BATCH = 500
-_LOOK_INTERVAL = 0.025
+_LOOK_INTERVAL = 0.05
 """Seconds between looks at whether another connection has committed, which read only shared memory."""
 
 
@@ -239,8 +239,13 @@ class SqliteCheckpoint(CheckpointAdapter):
 
     def _open(self) -> sqlite3.Connection:
         self.path.parent.mkdir(parents=True, exist_ok=True)
+        is_new = not self.path.exists()
         # The wait for another process's lock is short, as reads queue behind it. The store tries again.
-        return sqlite3.connect(self.path, timeout=0.25, isolation_level=None)
+        db = sqlite3.connect(self.path, timeout=0.25, isolation_level=None)
+        if is_new:
+            # It will hold conversations. SQLite gives the files beside it the same mode.
+            self.path.chmod(0o600)
+        return db
 
     async def _run(self, mode: Mode, operation: Callable[[sqlite3.Connection, float], _T]) -> _T:
         return await self._connection.run(mode, lambda db: operation(db, time.time()))

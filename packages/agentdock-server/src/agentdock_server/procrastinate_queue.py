@@ -35,6 +35,7 @@ class ProcrastinateQueue:
     """
 
     def __init__(self, url: str, *, concurrency: int = 100) -> None:
+        url, _ = take_url_option(url, "durable", schemes=("postgresql", "postgres"))
         self._url, schema = take_url_option(url, "schema", schemes=("postgresql", "postgres"))
         if schema is not None and not re.fullmatch(r"[A-Za-z0-9_-]{1,57}", schema):
             raise ValueError(f"schema must be 1 to 57 letters, digits, _ or -, not {schema!r}.")
