@@ -7,15 +7,23 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from agentdock import AgentDock, ContextManagement, InvalidArgumentError, Tool, ToolRegistry, UsageLimits
+from agentdock import (
+    AgentDock,
+    ContextManagement,
+    InvalidArgumentError,
+    Middleware,
+    Tool,
+    ToolRegistry,
+    UsageLimits,
+)
 from agentdock_checkpoint import CheckpointAdapter
 from agentdock_checkpoint_sqlite import SqliteCheckpoint
 from agentdock_contracts import Duration
-from agentdock_models import AgentDockModel
+from agentdock_models import Model
 
 from .advanced.guardrails import Guardrails
 from .advanced.hook_registry import ContextFor, HookRegistry
-from .advanced.reflection import Reflection, reflecting
+from .advanced.reflection import Reflection
 from .config import load_config
 from .conversation import Conversation, Shared
 from .documents import file_errors
@@ -43,7 +51,7 @@ def create_agent(
     workspace_root: str | os.PathLike[str] = ".",
     home: str | os.PathLike[str] | None = None,
     share_preferences: bool = False,
-    model: AgentDockModel | Tier | None = None,
+    model: Model | Tier | None = None,
     tools: Iterable[Tool] = (),
     max_steps: int | None = None,
     usage_limits: UsageLimits | Mapping[str, float] | None = None,
@@ -51,6 +59,7 @@ def create_agent(
     session_id: str | None = None,
     guardrails: Guardrails | None = None,
     reflection: Reflection | None = None,
+    middleware: Iterable[Middleware] = (),
     context_for: ContextFor | None = None,
     config: Config | Mapping[str, Any] | None = None,
     context_management: ContextManagement | None = None,
@@ -71,8 +80,9 @@ def create_agent(
         usage_limits: For a run together with its sub-agents.
         checkpoint: Where conversations are kept: by default, in SQLite beside the memory.
         session_id: The conversation to continue. By default it is a new one.
-        guardrails: Checks of prompts and replies, the sub-agents' too.
+        guardrails: Checks of prompts, replies and tool results, the sub-agents' too.
         reflection: When the model is asked to take stock.
+        middleware: As for `AgentDock`. The sub-agents get it too.
         context_for: Builds a run's context from `(principal, namespace)`, for `hooks` to continue it.
         config: Settings that beat every other source, or a whole `Config` from `load_config`.
         context_management: By default, long conversations are summarized. `{}` turns that off.
@@ -84,6 +94,8 @@ def create_agent(
     _expect("share_preferences", share_preferences, bool, "True or False")
     _expect("session_id", session_id, str | None, "text")
     _expect("guardrails", guardrails, Guardrails | None, "a Guardrails")
+    _expect("reflection", reflection, Reflection | None, "a Reflection")
+    _expect("middleware", middleware, Iterable, "a list of Middleware")
     _expect("config", config, Config | Mapping | None, "a dict, or what load_config(path) gives")
     _expect("context_management", context_management, Mapping | None, "a dict")
     if not isinstance(config, Config):
@@ -91,12 +103,13 @@ def create_agent(
     workspace = _workspace(workspace_root, config, home_folder(home))
     memory = Memory(name, workspace, home=home, share_preferences=share_preferences)
     read_prompt = partial(system_prompt, name, instructions, workspace, memory)
-    if not isinstance(model, AgentDockModel):
+    if not isinstance(model, Model):
         model = resolve_model("standard" if model is None else model, config=config)
-    model = model if reflection is None else reflecting(model, reflection)
+    guarded = (guardrails or Guardrails()).options(middleware=[*middleware, *filter(None, [reflection])])
     inherited: InheritedOptions = {
         "context_management": _SUMMARIZING if context_management is None else context_management,
-        "screen": guardrails.screen if guardrails else None,
+        "middleware": guarded["middleware"],
+        "screen": guarded["screen"],
         "tracing": tracing,
     }
 

@@ -1,12 +1,21 @@
 """`spawn_agent`: a task for a child agent with a conversation of its own."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Literal, TypedDict, Unpack
 
-from agentdock import AgentDock, ContextManagement, InvalidArgumentError, Screen, Tool, ToolContext, tool
+from agentdock import (
+    AgentDock,
+    ContextManagement,
+    InvalidArgumentError,
+    Middleware,
+    Screen,
+    Tool,
+    ToolContext,
+    tool,
+)
 from agentdock_checkpoint.coordination import in_thread
 from agentdock_contracts import Json
-from agentdock_models import AgentDockModel
+from agentdock_models import Model
 
 from .prompt import WORDING
 from .records import Words
@@ -21,12 +30,13 @@ class InheritedOptions(TypedDict, total=False):
     """The arguments of `AgentDock` that a child should have too."""
 
     context_management: ContextManagement | None
+    middleware: Sequence[Middleware]
     screen: Screen | None
     tracing: "Tracing | None"
 
 
 def subagent_tools(
-    model: AgentDockModel,
+    model: Model,
     tools: Iterable[Tool],
     *,
     system_prompt: str | Callable[[], str] = "",

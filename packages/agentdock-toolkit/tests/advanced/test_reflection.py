@@ -15,6 +15,18 @@ def look() -> str:
     return "seen"
 
 
+@pytest.fixture(params=["middleware", "model"])
+def reflective(request, dock):
+    """Makes an agent that reflects, in either of the two ways."""
+
+    def make(model, reflection, **options):
+        if request.param == "model":
+            return dock(reflecting(model, reflection), look, **options)
+        return dock(model, look, middleware=[reflection], **options)
+
+    return make
+
+
 @pytest.mark.parametrize(
     ("reflection", "reflects"),
     [
@@ -24,9 +36,9 @@ def look() -> str:
         (Reflection(strategy="none"), [0, 0, 0, 0, 0]),
     ],
 )
-async def test_the_model_is_asked_to_reflect_on_the_same_steps_of_each_run(dock, reflection, reflects):
+async def test_the_model_is_asked_to_reflect_on_the_same_steps_of_each_run(reflective, reflection, reflects):
     model = ScriptedModel([*[call("look")] * 4, "Done."] * 2)
-    agent = dock(reflecting(model, reflection), look, defaults={"system_prompt": "Be brief."})
+    agent = reflective(model, reflection, defaults={"system_prompt": "Be brief."})
     for _ in range(2):
         assert (await agent.run("Go.", session_id="s")).text == "Done."
     assert ["<reflection>" in request.messages[-1].text for request in model.requests] == reflects * 2
@@ -34,10 +46,10 @@ async def test_the_model_is_asked_to_reflect_on_the_same_steps_of_each_run(dock,
     assert "reflection" not in (await agent.get_session("s")).model_dump_json()
 
 
-async def test_each_request_extends_the_one_before_also_after_a_restart(dock, sqlite):
+async def test_each_request_extends_the_one_before_also_after_a_restart(reflective, sqlite):
     model = ScriptedModel([call("look"), call("look"), "Done.", "Again."])
     for _ in range(2):
-        await dock(reflecting(model, Reflection()), look, checkpoint=sqlite.open()).run("Go.", session_id="s")
+        await reflective(model, Reflection(), checkpoint=sqlite.open()).run("Go.", session_id="s")
     last = model.requests[-1].messages
     assert all(request.messages == last[: len(request.messages)] for request in model.requests)
 
@@ -45,15 +57,15 @@ async def test_each_request_extends_the_one_before_also_after_a_restart(dock, sq
 @pytest.mark.parametrize("wire", WIRES)
 async def test_every_provider_takes_the_note(dock, provider, wire):
     provider.queue([Think("Hm."), Call("look"), Call("look")], [Think("So."), Call("look")], "Done.")
-    model = reflecting(provider.model(wire=wire), Reflection(prompt="What now?"))
-    assert (await dock(model, look).run("Go.", session_id="s")).text == "Done."
+    agent = dock(provider.model(wire=wire), look, middleware=[Reflection(prompt="What now?")])
+    assert (await agent.run("Go.", session_id="s")).text == "Done."
     assert [json.dumps(body).count("What now?") for body in provider.requests] == [0, 1, 2]
     assert '"system"' not in json.dumps(provider.requests)
 
 
 async def test_input_guards_dont_take_the_note_for_a_prompt(dock):
-    model = reflecting(ScriptedModel([call("look"), "Done."]), Reflection())
-    agent = dock(model, look, screen=Guardrails(input=[length_guard(max_chars=5)]).screen)
+    options = Guardrails(input=[length_guard(max_chars=5)]).options(middleware=[Reflection()])
+    agent = dock([call("look"), "Done."], look, **options)
     assert (await agent.run("Go.", session_id="s")).text == "Done."
 
 

@@ -1,12 +1,14 @@
 """Asks the model to take stock between steps."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 from weakref import WeakKeyDictionary
 
+from agentdock import CallModel, Middleware, ModelCall, RunContext
 from agentdock_contracts import InvalidArgumentError, Message, TextPart
-from agentdock_models import AgentDockModel, Conversation, ModelReply, ModelRequest, OnDelta
+from agentdock_models import Conversation, Model, ModelReply, ModelRequest, OnDelta
 
 _PROMPT = (
     "Before you go on, take stock: what is the goal, what did the latest results show, and is your approach "
@@ -15,8 +17,8 @@ _PROMPT = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reflection:
-    """When the model is asked to take stock: after every step with tools, after some of them, or never."""
+class Reflection(Middleware):
+    """Adds a note after tool results that asks the model to take stock. The stored session doesn't change."""
 
     strategy: Literal["every_step", "periodic", "none"] = "every_step"
     every: int | None = None
@@ -35,51 +37,53 @@ class Reflection:
         if not isinstance(self.prompt, str) or not self.prompt.strip():
             raise InvalidArgumentError("A reflection's prompt must be text.")
 
+    async def wrap_model(self, request: ModelCall, run: RunContext, call_next: CallModel) -> ModelReply:
+        if request.purpose == "step" and self.strategy != "none":
+            request = request.replace(messages=self._with_notes(request.messages))
+        return await call_next(request)
 
-def reflecting(model: AgentDockModel, reflection: Reflection) -> AgentDockModel:
-    """`model`, with a note after tool results. The system prompt and the stored session don't change."""
-    if not isinstance(model, AgentDockModel):
-        raise InvalidArgumentError(f"model must be an AgentDockModel, not a {type(model).__name__}.")
+    def _with_notes(self, messages: Sequence[Message]) -> list[Message]:
+        """A note's place depends only on the messages before it, which keeps a provider's cache valid."""
+        every = (self.every or 3) if self.strategy == "periodic" else 1
+        noted, steps = [], 0
+        for message in messages:
+            noted.append(message)
+            steps = 0 if message.role == "user" else steps + (message.role == "tool")
+            if message.role == "tool" and steps % every == 0:
+                noted.append(self._note)
+        return noted
+
+    @cached_property
+    def _note(self) -> Message:
+        # It is no user's prompt, but every driver sends it in the user's turn.
+        return Message(role="system", content=[TextPart(text=f"<reflection>\n{self.prompt}\n</reflection>")])
+
+
+def reflecting(model: Model, reflection: Reflection) -> Model:
+    """`model` with the notes, for reflection that belongs to one model and not to an agent."""
+    if not isinstance(model, Model):
+        raise InvalidArgumentError(f"model must be a Model, not a {type(model).__name__}.")
     if not isinstance(reflection, Reflection):
         raise InvalidArgumentError('reflection must be a Reflection, as in Reflection(strategy="periodic").')
     return model if reflection.strategy == "none" else _Reflecting(model, reflection)
 
 
-@dataclass
-class _View:
-    """A conversation with its notes. They stay where they were put, which keeps a provider's cache valid."""
-
-    conversation: Conversation = field(default_factory=Conversation)
-    read: int = 0
-    steps: int = 0
-
-
-class _Reflecting(AgentDockModel):
-    def __init__(self, model: AgentDockModel, reflection: Reflection) -> None:
-        self._model, self.name, self.provider = model, model.name, model.provider
-        self._every = (reflection.every or 3) if reflection.strategy == "periodic" else 1
-        # It is no user's prompt, but every driver sends it in the user's turn.
-        text = f"<reflection>\n{reflection.prompt}\n</reflection>"
-        self._note = Message(role="system", content=[TextPart(text=text)])
-        self._views: WeakKeyDictionary[Conversation, _View] = WeakKeyDictionary()
+class _Reflecting(Model):
+    def __init__(self, model: Model, reflection: Reflection) -> None:
+        self._model, self._reflection = model, reflection
+        self.name, self.provider = model.name, model.provider
+        self._noted: WeakKeyDictionary[Conversation, Conversation] = WeakKeyDictionary()
 
     @cached_property
-    def context_window(self) -> int | None:
+    def context_window(self) -> int | None:  # type: ignore[override]
         return self._model.context_window
 
     async def close(self) -> None:
         await self._model.close()
 
     async def generate(self, request: ModelRequest, on_delta: OnDelta) -> ModelReply:
-        view = self._views.setdefault(request.conversation, _View())
-        view.conversation.call_ids = request.conversation.call_ids
-        for message in request.conversation.messages[view.read :]:
-            view.conversation.append(message)
-            view.read += 1
-            if message.role == "user":
-                view.steps = 0
-            elif message.role == "tool":
-                view.steps += 1
-                if view.steps % self._every == 0:
-                    view.conversation.append(self._note)
-        return await self._model.generate(replace(request, conversation=view.conversation), on_delta)
+        noted = self._noted.setdefault(request.conversation, Conversation())
+        noted.call_ids = request.conversation.call_ids
+        for message in self._reflection._with_notes(request.conversation.messages)[len(noted.messages) :]:
+            noted.append(message)
+        return await self._model.generate(replace(request, conversation=noted), on_delta)

@@ -1,4 +1,4 @@
-"""Applies guards to a text, to a prompt and to a reply."""
+"""Applies guards to a prompt, a reply and a tool's result."""
 
 import asyncio
 import logging
@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from agentdock import RefusedError
+from agentdock import AudioPart, FilePart, ImagePart, RefusedError, VideoPart
 from agentdock_checkpoint.coordination import call
-from agentdock_contracts import Json, Part, TextPart, ToolCall, clean_text, text_of
+from agentdock_contracts import Json, Part, TextPart, ToolCall, clean_json, clean_text, text_of
 
 from ..encoding import Encoding
 from .guards import Guard
@@ -18,6 +18,7 @@ from .guards import Guard
 logger = logging.getLogger("agentdock.toolkit")
 
 _TEXT_FILE = re.compile(r"text/|application/.*(json|xml|yaml)", re.IGNORECASE)
+_MEDIA = (ImagePart, AudioPart, VideoPart, FilePart)
 
 
 class GuardrailError(RefusedError):
@@ -37,19 +38,19 @@ class Checker:
     timeout: float
 
     async def text(self, text: str) -> str:
-        passed = text
-        for guard in sorted(self.guards, key=lambda guard: guard.about_size):
-            if reason := await self._objection(guard, passed):
-                if guard.action != "filter":
-                    raise self._refusal(guard, reason, retry=guard.action == "retry")
-                passed = clean_text(await self._call(guard, guard.filter, passed, str))
-            if reason and passed == text:
-                raise self._refusal(guard, reason)
-        # A filter may miss something, or make something that an earlier guard forbids.
-        for guard in self.guards if passed != text else ():
-            if reason := await self._objection(guard, passed):
-                raise self._refusal(guard, reason, retry=guard.action == "retry")
-        return passed
+        return str(await self._value(text))
+
+    async def result(self, result: object) -> object:
+        items = result if isinstance(result, list | tuple) else [result]
+        if not (media := [item for item in items if isinstance(item, _MEDIA)]):
+            return await self._value(clean_json(result))
+        rest = [
+            item.text if isinstance(item, TextPart) else item
+            for item in items
+            if not isinstance(item, _MEDIA)
+        ]
+        output = await self._value(clean_json(rest[0] if len(rest) == 1 else rest or ""))
+        return [output, *[await self._file(part) for part in media]]
 
     async def prompt(self, parts: list[Part]) -> list[Part]:
         return [await self._file(part) for part in await self._texts(parts)]
@@ -65,7 +66,7 @@ class Checker:
         asides = [part for part in passed if part.type not in ("text", "tool-call")]
         thought = "".join(part.text for part in asides if part.type == "reasoning")
         rest = [part.model_dump(exclude={"type"}) for part in asides if part.type != "reasoning"]
-        keep_thought, keep_rest = await self._allows(thought), await self._allows("\n".join(_leaves(rest)))
+        keep_thought, keep_rest = await self._allows(thought), await self._allows(_as_text(rest))
         kept = {
             "text": True,
             "tool-call": True,
@@ -73,6 +74,39 @@ class Checker:
             "citation": keep_rest and not moved,
         }
         return [part for part in passed if kept.get(part.type, keep_rest)]
+
+    async def _value(self, value: Json) -> Json:
+        """A guard checks all the keys and values as one text."""
+        passed = value
+        for guard in sorted(self.guards, key=lambda guard: guard.about_size):
+            if reason := await self._objection(guard, passed):
+                if guard.action != "filter":
+                    raise self._refusal(guard, reason, retry=guard.action == "retry")
+                passed = await self._filtered(guard, _as_text(passed) if guard.about_size else passed)
+            if reason and passed == value:
+                raise self._refusal(guard, reason)
+        # A filter may miss something, or make something that an earlier guard forbids.
+        for guard in self.guards if passed != value else ():
+            if reason := await self._objection(guard, passed):
+                raise self._refusal(guard, reason, retry=guard.action == "retry")
+        return passed
+
+    async def _filtered(self, guard: Guard, value: Json) -> Json:
+        """The same shape, with each key and value filtered."""
+        if isinstance(value, list):
+            return [await self._filtered(guard, item) for item in value]
+        if isinstance(value, dict):
+            filtered: dict[str, Json] = {}
+            for key, item in value.items():
+                name = str(await self._filtered(guard, key))
+                # Two keys may both become "[redacted]".
+                name = f"{name} {len(filtered) + 1}" if name in filtered else name
+                filtered[name] = await self._filtered(guard, item)
+            return filtered
+        if value is None or isinstance(value, bool):
+            return value
+        text = clean_text(await self._call(guard, guard.filter, str(value), str))
+        return value if text == str(value) else text
 
     async def _texts(self, parts: list[Part]) -> list[Part]:
         """The text parts are read as one, as their reader gets them."""
@@ -101,7 +135,7 @@ class Checker:
 
     async def _tool_call(self, call: ToolCall) -> None:
         """Arguments are never filtered: the tool would do something that the model didn't ask for."""
-        text = "\n".join(_leaves([call.name, call.input, call.malformed_input]))
+        text = _as_text([call.name, call.input, call.malformed_input])
         for guard in self.guards:
             if guard.tool_calls and (reason := await self._objection(guard, text)):
                 raise self._refusal(guard, f"A tool call broke the rule. {reason}", guard.action != "block")
@@ -110,7 +144,8 @@ class Checker:
         guards = [guard for guard in self.guards if not guard.about_size]
         return not any([await self._objection(guard, text) for guard in guards])
 
-    async def _objection(self, guard: Guard, text: str) -> str | None:
+    async def _objection(self, guard: Guard, value: Json) -> str | None:
+        text = _as_text(value)
         verdict = await self._call(guard, guard.check, text, bool | str) if text else True
         return None if verdict is True else verdict or "It didn't pass the check."
 
@@ -137,8 +172,12 @@ class Checker:
         )
 
 
-def _leaves(value: Json) -> Iterator[str]:
+def _as_text(value: Json) -> str:
     """Every key and value as plain text, where JSON's escapes would hide a match."""
+    return "\n".join(_leaves(value))
+
+
+def _leaves(value: Json) -> Iterator[str]:
     if isinstance(value, dict):
         yield from _leaves(list(value.items()))
     elif isinstance(value, list | tuple):

@@ -9,7 +9,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from agentdock_checkpoint.coordination import call
 from agentdock_contracts import InvalidArgumentError, Json, RunResult, ToolCall, Usage
-from agentdock_models import AgentDockModel
+from agentdock_models import Model
 
 _T = TypeVar("_T")
 Test: TypeAlias = Callable[[RunResult], bool | str | Awaitable[bool | str]]
@@ -26,7 +26,7 @@ class Trial:
     """A finished run, as its checks get it."""
 
     result: RunResult
-    judge: AgentDockModel | None
+    judge: Model | None
     judge_usage: Usage
 
 

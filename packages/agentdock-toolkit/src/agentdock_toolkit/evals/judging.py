@@ -6,7 +6,7 @@ import re
 from pydantic import BaseModel, StrictBool, ValidationError
 
 from agentdock_contracts import InvalidArgumentError, Message, TextPart, text_of
-from agentdock_models import AgentDockModel, Conversation, ModelRequest
+from agentdock_models import Conversation, Model, ModelRequest
 
 from .checks import Check, Trial, text_argument
 
@@ -27,11 +27,11 @@ class _Verdict(BaseModel):
     passed: StrictBool
 
 
-def judged(criteria: str, *, model: AgentDockModel | None = None) -> Check:
+def judged(criteria: str, *, model: Model | None = None) -> Check:
     """A model finds that the answer meets `criteria`. Without `model`, the suite's `judge` is asked."""
     instruction = _INSTRUCTION.format(criteria=text_argument("judged", criteria))
-    if not isinstance(model, AgentDockModel | None):
-        raise InvalidArgumentError("The model of judged must be an AgentDockModel.")
+    if not isinstance(model, Model | None):
+        raise InvalidArgumentError("The model of judged must be a Model.")
 
     async def test(trial: Trial) -> bool | str:
         judge, result = model or trial.judge, trial.result

@@ -15,7 +15,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from agentdock import AgentDock, AgentDockError, ApprovalDecision, InvalidArgumentError, RunResult, Usage
 from agentdock_contracts import Prompt, ResultStatus, clean_text
-from agentdock_models import AgentDockModel
+from agentdock_models import Model
 
 from ..advanced.durations import DurationLike, format_duration, positive_duration
 from ..agent import Agent
@@ -69,7 +69,7 @@ class Suite:
     concurrency: int = 4
     timeout: DurationLike = "2m"
     """For a case's run, and again for each of its checks."""
-    judge: AgentDockModel | None = None
+    judge: Model | None = None
     """The model for `judged` checks that have none of their own."""
 
     def __post_init__(self) -> None:
@@ -83,8 +83,8 @@ class Suite:
             raise InvalidArgumentError(
                 f"concurrency must be a whole number from 1, not {self.concurrency!r}."
             )
-        if not isinstance(self.judge, AgentDockModel | None):
-            raise InvalidArgumentError("judge must be an AgentDockModel.")
+        if not isinstance(self.judge, Model | None):
+            raise InvalidArgumentError("judge must be a Model.")
         positive_duration("timeout", self.timeout)
 
     @property

@@ -1,6 +1,7 @@
 """The tools that read and write one file."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,7 @@ from agentdock import Tool, ToolCall, ToolContext, ToolError, tool
 from agentdock_checkpoint.coordination import in_thread
 
 from ..encoding import UNDECODED
+from ..results import once_shown
 from . import disk
 from .pages import Page, read_page
 from .paths import Workspace
@@ -59,7 +61,8 @@ def file_tools(workspace: Workspace) -> list[Tool]:
 
         target, version, page = await in_thread(read)
         if version:
-            await note_read(ctx, target, version, start_line, page.stop)
+            # Written back, a text that middleware has redacted would destroy what was taken out.
+            await once_shown(ctx, page.text, partial(note_read, ctx, target, version, start_line, page.stop))
         return page.text
 
     @tool(requires_approval=is_protected)

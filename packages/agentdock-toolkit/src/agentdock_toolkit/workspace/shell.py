@@ -15,6 +15,7 @@ from pydantic import Field
 from agentdock import Tool, ToolCall, ToolContext, ToolError, tool
 from agentdock_contracts import Duration
 
+from ..results import output_reporter
 from .jobs import PAGE_BYTES, Job
 from .paths import StrPath, Workspace, check_lists, check_positive
 from .sandbox import Launch, Sandbox
@@ -139,7 +140,7 @@ class Shell:
         rights = _Rights(network=network, git=git, outside=outside_sandbox)
         job, note = await self._start(command, cwd, rights, ctx)
         try:
-            in_time = await job.follow(seconds, ctx.progress)
+            in_time = await job.follow(seconds, output_reporter(ctx))
         finally:
             await job.stop()
             if job.size <= PAGE_BYTES:
