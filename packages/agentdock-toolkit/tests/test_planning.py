@@ -5,7 +5,7 @@ import pytest
 
 from agentdock import ToolError
 from agentdock_toolkit import planning_tools, progress_tools
-from agentdock_toolkit.records import edit
+from agentdock_toolkit.editing import edit
 from agentdock_toolkit.workspace import Workspace
 from support.agents import call
 

@@ -12,10 +12,10 @@ from agentdock import Tool, ToolCall, ToolContext, ToolError, tool
 from agentdock_checkpoint.coordination import in_thread
 
 from .documents import Document, DocumentError, find_file, read_document, unix_lines
+from .editing import Words, as_tool_error, edit, read_inside
 from .entries import Entry, as_item, read_entries, without
 from .home import home_folder, project_key
 from .ranking import rank
-from .records import Words, edit, read_inside, told_to_model
 from .workspace import Workspace
 from .workspace.text import cut
 from .workspace.versions import note_read, seen, version_of
@@ -114,7 +114,7 @@ def memory_tools(memory: Memory) -> list[Tool]:
         """
         text = unix_lines(text)
         file = memory.path(memory.preferences if is_preference else "memory")
-        with told_to_model():
+        with as_tool_error():
             edit(file, lambda old: _with_entry(old, text), home=memory.home)
             if is_decision:
                 edit(memory.path("decisions"), lambda old: _with_decision(old, text), home=memory.home)
@@ -160,7 +160,7 @@ def memory_tools(memory: Memory) -> list[Tool]:
             is_preference: It is in preferences.md. The user is asked first.
         """
         file = memory.path(memory.preferences if is_preference else "memory")
-        with told_to_model():
+        with as_tool_error():
             text = _only_match(fact, file)
             edit(file, lambda old: without(old, _same_as(text, old)), home=memory.home)
         return f"Removed from {file.name}: {cut(text, _MAX_ENTRY, 'All of it is removed.')}"
@@ -177,7 +177,7 @@ async def _replace_context(memory: Memory, ctx: ToolContext, summary: str) -> No
         unseen = old.strip() and version_of(old.encode()) != known and not (shown and shown.text == old)
         return old if unseen else summary
 
-    with told_to_model():
+    with as_tool_error():
         text = await in_thread(edit, file, replace, home=memory.home)
     await note_read(ctx, file, version_of(text.encode()))
     if text != summary:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 from agentdock import Tool, ToolContext, ToolError, tool
 from agentdock_contracts import Json
 
-from .records import Words
+from .editing import Words
 
 _MAX_STEPS = 100
 _TAKES = {

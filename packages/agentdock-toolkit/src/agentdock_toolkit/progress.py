@@ -12,8 +12,8 @@ from pydantic import BaseModel, Field
 from agentdock import Tool, ToolError, tool
 
 from .documents import DocumentError, find_file, parse_json, validated
+from .editing import Words, as_tool_error, edit, read_inside
 from .home import home_folder
-from .records import Words, edit, read_inside, told_to_model
 from .workspace import Workspace
 
 _NAME = "progress.json"
@@ -42,7 +42,7 @@ def progress_tools(workspace: Workspace, *, home: str | os.PathLike[str] | None 
     @tool(idempotent=True)
     def progress_read() -> dict[str, Any]:
         """Read the project's features with their status, and the latest actions, from progress.json."""
-        with told_to_model():
+        with as_tool_error():
             file = _locate(workspace)
             progress = _parse(file, read_inside(workspace, file).text)
         features, log = progress["features"], progress.get("log", [])
@@ -81,7 +81,7 @@ def progress_tools(workspace: Workspace, *, home: str | os.PathLike[str] | None 
                 progress.setdefault("log", []).append({"at": now, "action": action})
             return json.dumps(progress, indent=2, ensure_ascii=False) + "\n"
 
-        with told_to_model():
+        with as_tool_error():
             edit(file := _locate(workspace), change, home=folder, workspace=workspace)
         return f"{file.name} is updated."
 

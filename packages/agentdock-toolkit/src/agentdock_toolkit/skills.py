@@ -18,8 +18,8 @@ from pydantic.alias_generators import to_camel
 from agentdock import Tool, tool
 
 from .documents import DocumentError, find_file, parse_yaml, validated
+from .editing import Words, as_document_error, read_inside
 from .ranking import rank
-from .records import Words, naming, read_inside
 from .workspace import Workspace
 from .workspace.paths import SKILL_FOLDERS
 from .workspace.text import cut
@@ -140,7 +140,7 @@ def _files(workspace: Workspace, report: Callable[[str], None]) -> Iterator[Path
         while queue:
             folder, depth = queue.popleft()
             try:
-                with naming(folder):
+                with as_document_error(folder):
                     real = workspace.resolve(folder.relative_to(workspace.root))
             except DocumentError as error:
                 report(str(error))

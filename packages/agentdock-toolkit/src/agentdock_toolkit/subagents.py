@@ -17,8 +17,8 @@ from agentdock_checkpoint.coordination import in_thread
 from agentdock_contracts import Json
 from agentdock_models import Model
 
+from .editing import Words
 from .prompt import WORDING
-from .records import Words
 
 if TYPE_CHECKING:
     from agentdock.tracing import Tracing

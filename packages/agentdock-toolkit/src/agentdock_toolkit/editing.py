@@ -28,7 +28,7 @@ Words: TypeAlias = Annotated[str, AfterValidator(_check_words)]
 
 def read_inside(workspace: Workspace, file: Path) -> Document:
     """A file of the workspace. It can't be a link to the outside or to a secret, nor become one meanwhile."""
-    with naming(file):
+    with as_document_error(file):
         target = workspace.resolve(file.relative_to(workspace.root))
         if data := disk.read(workspace, target, MAX_BYTES) if os.path.lexists(file) else b"":
             workspace.check_approved(file)
@@ -57,7 +57,7 @@ def edit(file: Path, change: Callable[[str], str], *, home: Path, workspace: Wor
 
 
 @contextmanager
-def naming(path: Path) -> Iterator[None]:
+def as_document_error(path: Path) -> Iterator[None]:
     """Turns the workspace's refusal into a problem with that path."""
     try:
         yield
@@ -66,7 +66,7 @@ def naming(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def told_to_model() -> Iterator[None]:
+def as_tool_error() -> Iterator[None]:
     try:
         yield
     except DocumentError as error:
