@@ -89,7 +89,8 @@ def test_guards_for_results_are_never_left_out_silently():
 
 async def test_a_sub_agents_command_streams_nothing_that_the_guards_remove(toolkit_agent, project):
     (project / "notes").write_text(KEY)
-    command = call("shell", {"command": "cat notes", "outside_sandbox": True})
+    # Only a command that is still running reports its output.
+    command = call("shell", {"command": "cat notes; sleep 0.6", "outside_sandbox": True})
     model = ScriptedModel([call("spawn_agent", {"task": "Look."}), command, "Looked.", "Done."])
     agent = toolkit_agent(model, guardrails=Guardrails(tool_results=[content_guard()]))
     waiting = await agent.run("Go.")
