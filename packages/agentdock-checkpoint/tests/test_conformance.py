@@ -88,6 +88,23 @@ class IgnoresTiesInPages(MemoryCheckpoint):
         return await super().query(collection, tag, after=after and after._replace(key="~"), **options)
 
 
+class CountsByOneTag(MemoryCheckpoint):
+    async def count_selected(self, selection):
+        return await super().count_selected(replace(selection, tags=selection.tags[:1]))
+
+
+class IgnoresOffsets(MemoryCheckpoint):
+    async def select_page(self, selection, *, offset, **options):
+        return await super().select_page(selection, offset=0, **options)
+
+
+class ReindexesAsANewVersion(MemoryCheckpoint):
+    async def replace_index(self, document, content):
+        return await self.put(
+            document.collection, document.key, content, version="new", expected=document.version
+        )
+
+
 class ReadsOneBatch(MemoryCheckpoint):
     async def read(self, document, start, stop):
         return (await super().read(document, start, stop))[:1000]
@@ -108,6 +125,9 @@ class ReadsOneBatch(MemoryCheckpoint):
         (PurgesLeasedDocuments, "a_live_lease_holds_off_expiry"),
         (KeepsOldIndexEntries, "an_index_follows_every_change"),
         (IgnoresTiesInPages, "pages_follow_the_bytes_of_sort_key_and_key"),
+        (CountsByOneTag, "selections_agree_with_filtering_and_sorting_by_hand"),
+        (IgnoresOffsets, "long_indexes_are_selected_like_short_ones"),
+        (ReindexesAsANewVersion, "reindexing_changes_only_the_indexes"),
         (ReadsOneBatch, "a_log_is_read_in_order_by_range"),
     ],
 )

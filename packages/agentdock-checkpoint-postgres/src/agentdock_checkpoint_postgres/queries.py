@@ -60,7 +60,7 @@ class Query:
         # The concatenation keeps the planner on the index of expiry, and off the whole collection.
         any_expired = f"""(SELECT expires_at FROM {self._tables}_documents
             WHERE expires_at <= {NOW} AND leased_until <= {NOW} AND collection || '' = $1
-            ORDER BY expires_at LIMIT 1) IS NOT NULL"""
+            AND cardinality(tags) > 0 ORDER BY expires_at LIMIT 1) IS NOT NULL"""
         return f"""SELECT sort, key FROM {self._tables}_tags
             WHERE collection = $1 AND tag = {self._bind(index)}
             AND CASE WHEN false {lacking} THEN false

@@ -36,8 +36,8 @@ end
 # The document and its log expire in the same instant, and never before the lease does.
 _SET_EXPIRY = """
 local function set_expiry()
-  local expires = tonumber(field('expires'))
-  expires = expires and math.max(expires, tonumber(field('until')))
+  local times = redis.call('HMGET', doc, 'expires', 'until')
+  local expires = tonumber(times[1]) and math.max(times[1], times[2])
   for _, key in ipairs({doc, log}) do
     if not expires then redis.call('PERSIST', key)
     elseif expires > now then redis.call('PEXPIREAT', key, expires)
@@ -60,8 +60,8 @@ end
 # Its stamp is kept as `written`, so that a client which sends it again by itself gets the same answer.
 _WRITE = f"""{_ANNOUNCE}
 local step, stamp, version, body, tags, sort, ttl = unpack(ARGV, 1, 7)
-if field('written') == stamp then return {{{WRITTEN}}} end
-local old = redis.call('HMGET', doc, 'tags', 'sort', 'stamp')
+local old = redis.call('HMGET', doc, 'tags', 'sort', 'stamp', 'written')
+if table.remove(old) == stamp then return {{{WRITTEN}}} end
 local intended = step == 'commit' and redis.call('EXISTS', intent) == 1
 local moves = version ~= '' and (tags ~= old[1] or sort ~= old[2])
 
@@ -91,7 +91,8 @@ return write(function() if not expected then create(version) end end)
 
 APPEND = f"""{_PRELUDE}{_SET_EXPIRY}{_WRITE}
 local token, position, release = unpack(ARGV, 8, 10)
-if field('token') ~= token or field('length') ~= position then return {{{REFUSED}}} end
+local head = redis.call('HMGET', doc, 'token', 'length')
+if head[1] ~= token or head[2] ~= position then return {{{REFUSED}}} end
 if redis.call('LLEN', log) ~= tonumber(position) then
   return redis.error_reply('ERR The log of this document is missing. Set maxmemory-policy to noeviction.')
 end

@@ -16,7 +16,7 @@ _FEW = 1000
 """Below this many documents, reading all that have a tag beats walking an order."""
 
 _ANY_EXPIRED = """EXISTS (SELECT 1 FROM agentdock_documents INDEXED BY agentdock_expiry
-    WHERE expires_at <= ?1 AND leased_until <= ?1 AND collection = ?2)"""
+    WHERE expires_at <= ?1 AND leased_until <= ?1 AND collection = ?2 AND (tags != '[]' OR orders NOTNULL))"""
 _ITS_DOCUMENT = "d.collection = ?2 AND d.key = e.key"
 
 

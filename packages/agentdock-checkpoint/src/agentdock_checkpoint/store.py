@@ -4,7 +4,7 @@ import asyncio
 import random
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AbstractContextManager, asynccontextmanager, suppress
+from contextlib import AbstractContextManager, asynccontextmanager
 from dataclasses import replace
 from secrets import token_urlsafe
 from typing import TypeVar
@@ -320,7 +320,7 @@ class Store:
         pause = 0.02
         loop = self._enter_loop()
         started = loop.time()
-        with suppress(TimeoutError):
+        try:
             async with asyncio.timeout_at(started + self.outage_timeout):
                 while self._ever_connected or failure is None or loop.time() < started + _FIRST_CONTACT:
                     try:
@@ -337,6 +337,8 @@ class Store:
                         failure = error
                     await asyncio.sleep(pause * random.uniform(0.5, 1.5))
                     pause = min(pause * 2, 0.5)
+        except TimeoutError:
+            pass
         cause = _describe(failure) if failure and str(failure) else "it didn't answer"
         raise CheckpointUnavailableError(
             f"{name} couldn't reach its database for {loop.time() - started:.1f} s: {cause}{self._advice}"
