@@ -180,6 +180,14 @@ async def test_deleted_and_expired_documents_leave_nothing_behind(database):
     assert b"record of kept" in database.dump()
 
 
+@pytest.mark.parametrize("database", ["sqlite", "postgres"], indirect=True)
+async def test_a_backlog_of_expired_documents_is_not_counted(database):
+    store = database.open().store
+    contents = [Content(tags=("t", "u"), ttl=0 if n % 100 else None) for n in range(1100)]
+    await asyncio.gather(*[store.put("c", str(n), each, expected=None) for n, each in enumerate(contents)])
+    assert (await store.count("c", "t"), await store.count("c", ["t", "u"])) == (11, 11)
+
+
 async def test_a_damaged_record_is_returned_as_it_is_stored(database):
     store = database.open().store
     lease, _ = await store.acquire("c", "k", 60)

@@ -53,18 +53,19 @@ class Query:
         return f"SELECT sort, key FROM ({entries}) entries WHERE true {within}"
 
     def _walk(self, index: str) -> str:
-        """An entry's document is looked up only if the entry lacks its tags, or if one may have expired."""
+        """An entry's document is looked up only if the entry lacks its tags, or if it may have expired."""
         others = [tag for tag in self._selection.tags if tag != index]
         needles = [self._bind(f"\t{tag}\t") for tag in others]
         lacking = "".join(f" OR strpos(siblings, {needle}) = 0" for needle in needles)
         # The concatenation keeps the planner on the index of expiry, and off the whole collection.
-        any_expired = f"""(SELECT expires_at FROM {self._tables}_documents
+        expired = f"""SELECT key FROM {self._tables}_documents
             WHERE expires_at <= {NOW} AND leased_until <= {NOW} AND collection || '' = $1
-            AND cardinality(tags) > 0 ORDER BY expires_at LIMIT 1) IS NOT NULL"""
+            AND cardinality(tags) > 0 ORDER BY expires_at LIMIT {_FEW}"""
         return f"""SELECT sort, key FROM {self._tables}_tags
             WHERE collection = $1 AND tag = {self._bind(index)}
             AND CASE WHEN false {lacking} THEN false
-            WHEN {any_expired} {"OR siblings IS NULL" if others else ""}
+            WHEN key IN ({expired}) OR (SELECT count(*) FROM ({expired}) few) = {_FEW}
+            {"OR siblings IS NULL" if others else ""}
             THEN {self._tables}_has($1, key, {self._bind(others)}) ELSE true END"""
 
     def _look_up(self, order: str) -> str:

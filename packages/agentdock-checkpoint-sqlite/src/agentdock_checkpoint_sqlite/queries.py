@@ -15,8 +15,10 @@ from .schema import LIVE, SIBLINGS
 _FEW = 1000
 """Below this many documents, reading all that have a tag beats walking an order."""
 
-_ANY_EXPIRED = """EXISTS (SELECT 1 FROM agentdock_documents INDEXED BY agentdock_expiry
-    WHERE expires_at <= ?1 AND leased_until <= ?1 AND collection = ?2 AND (tags != '[]' OR orders NOTNULL))"""
+_EXPIRED = f"""SELECT key FROM agentdock_documents INDEXED BY agentdock_expiry
+    WHERE expires_at <= ?1 AND leased_until <= ?1 AND collection = ?2 AND (tags != '[]' OR orders NOTNULL)
+    LIMIT {_FEW}"""
+_MAY_HAVE_EXPIRED = f"key IN ({_EXPIRED}) OR (SELECT count(*) FROM ({_EXPIRED})) = {_FEW}"
 _ITS_DOCUMENT = "d.collection = ?2 AND d.key = e.key"
 
 
@@ -57,11 +59,11 @@ class Query:
         return f"SELECT sort, key FROM ({entries}) WHERE true {within}"
 
     def _walk(self, index: str) -> str:
-        """An entry's document is looked up only if the entry lacks its tags, or if one may have expired."""
+        """An entry's document is looked up only if the entry lacks its tags, or if it may have expired."""
         others = [tag for tag in self._selection.tags if tag != index]
         return f"""SELECT sort, key FROM agentdock_tags e WHERE collection = ?2 AND tag = {self._bind(index)}
             AND CASE WHEN NOT (true {self._having("siblings", others)}) THEN false
-            WHEN {_ANY_EXPIRED} {"OR siblings ISNULL" if others else ""}
+            WHEN {_MAY_HAVE_EXPIRED} {"OR siblings ISNULL" if others else ""}
             THEN EXISTS (SELECT 1 FROM agentdock_documents d
                 WHERE {_ITS_DOCUMENT} AND {LIVE} {self._having(SIBLINGS.format("d"), others)})
             ELSE true END"""
