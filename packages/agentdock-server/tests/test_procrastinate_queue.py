@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import AsyncExitStack
 from urllib.parse import urlsplit
 
 import pytest
@@ -69,6 +70,39 @@ async def test_a_worker_goes_on_after_losing_its_connections(postgres, node):
     assert postgres.execute(cut, f"{postgres.name}_queue")
     run = await replica.runs.create(thread_id, "graph", input={"log": []})
     assert await replica.runs.join(thread_id, run["run_id"]) == {"log": ["one", "two"]}
+
+
+async def test_channels_of_one_queue_never_take_each_others_jobs(postgres):
+    queue, done = ProcrastinateQueue(postgres.url, concurrency=2), []
+    names = ["agentdock_run", "agent:" + "\N{SNOWMAN}'" * 100, "agent:\0"]
+    lines = {"server": queue} | {name: queue.channel(name, concurrency=5) for name in names}
+    async with AsyncExitStack() as stack:
+        for name, line in lines.items():
+
+            async def work(key, name=name):
+                done.append((name, key))
+
+            await stack.enter_async_context(line.serve(work))
+        await asyncio.gather(*(line.submit("key") for line in lines.values()))
+        await until(lambda: len(done) == len(lines))
+    assert sorted(done) == sorted((name, "key") for name in lines)
+
+
+@pytest.mark.parametrize(("own", "asked"), [(1, 5), (5, 1)])
+async def test_a_channel_keeps_the_smaller_concurrency(postgres, own, asked):
+    channel = ProcrastinateQueue(postgres.url, concurrency=own).channel("a", concurrency=asked)
+    async with channel.serve(lambda key: asyncio.Event().wait()):
+        for key in "abc":
+            await channel.submit(key)
+        await until(lambda: ("doing",) in jobs(postgres))
+        assert sorted(jobs(postgres)) == [("doing",), ("todo",), ("todo",)]
+
+
+async def test_the_options_of_a_url_reach_the_database(postgres):
+    queue = ProcrastinateQueue(f"{postgres.url}&options=-c%20no_such_setting%3D1")
+    with pytest.raises(CheckpointUnavailableError, match="no_such_setting"):
+        async with queue.serve(asyncio.sleep):
+            pass
 
 
 async def test_a_missing_database_stops_the_start_with_the_reason(postgres):

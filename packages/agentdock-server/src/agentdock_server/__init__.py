@@ -1,9 +1,10 @@
 """A self-hosted Agent Protocol server, and HTTP for Agentdock agents."""
 
+from agentdock_checkpoint.coordination import RunQueue
+
 from .app import Extension, create_app
 from .auth import User
 from .encoding import Json
-from .engine.queue import RunQueue
 from .errors import ApiError
 from .failures import public_error, public_failure
 from .formats import format_of, with_format

@@ -12,11 +12,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from agentdock_checkpoint import CheckpointAdapter, CheckpointUnavailableError, MemoryCheckpoint
+from agentdock_checkpoint.coordination import RunQueue
 
 from . import health, protocol
 from .calls import json_response
 from .crons import routes as crons
-from .engine.queue import RunQueue
 from .errors import ApiError, ClosingError
 from .graph import AgentGraph
 from .guards import Guards, LoopbackOnly

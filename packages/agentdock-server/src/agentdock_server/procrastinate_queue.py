@@ -1,16 +1,16 @@
 """Background runs across machines, through Procrastinate on PostgreSQL."""
 
-import asyncio
+import copy
+import hashlib
+import logging
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from typing import Any, Self
 
 from agentdock_checkpoint import CheckpointUnavailableError, take_url_option
-
-from .encoding import Json
-from .engine.queue import Work
-from .tasks import Tasks, repeat
+from agentdock_checkpoint.coordination import Tasks, Work, in_thread
 
 try:
     import procrastinate
@@ -18,18 +18,21 @@ try:
     from procrastinate.exceptions import AlreadyEnqueued
     from procrastinate.jobs import Status
     from psycopg import sql
+    from psycopg.conninfo import conninfo_to_dict
 except ImportError as error:
     raise ImportError(
         "The queue needs an extra. Install 'agentdock-server[queue]' from the same path, wheel folder or "
         "git URL as before."
     ) from error
 
+logger = logging.getLogger("agentdock.server")
+
 _NAME = "agentdock_run"
 _STALLED_SECONDS = 30
 
 
 class ProcrastinateQueue:
-    """A `RunQueue` in the PostgreSQL database at `url`, which makes its own tables.
+    """A queue for servers and agents in the PostgreSQL database at `url`, which makes its own tables.
 
     This process does up to `concurrency` runs at once. With 0 it only submits them.
     """
@@ -44,13 +47,31 @@ class ProcrastinateQueue:
         # Its own schema, so that it never meets an application's Procrastinate, and can be dropped.
         self.schema = f"{schema or 'agentdock'}_queue"
         self._concurrency = concurrency
-        self._options: Json = {"options": f'-c search_path="{self.schema}"', "application_name": self.schema}
+        self._channel = _NAME
+        try:
+            given = conninfo_to_dict(self._url).get("options") or ""
+        except psycopg.ProgrammingError as error:
+            raise ValueError(f"The queue's URL must be one that libpq reads: {error}") from None
+        self._options: dict[str, Any] = {
+            "options": f'{given} -c search_path="{self.schema}"',
+            "application_name": self.schema,
+        }
 
-    async def submit(self, thread_id: str) -> None:
-        """Add a job for the thread, unless one is waiting already."""
-        # No `lock`: the thread's record keeps the order, and a dead worker's lock would hold the thread up.
+    def channel(self, name: str, *, concurrency: int) -> Self:
+        """A separate line of jobs in the same tables, done up to `concurrency` or this queue's at once."""
+        if concurrency < 0:
+            raise ValueError("concurrency can't be negative.")
+        channel = copy.copy(self)
+        channel._channel = _digest(self._channel, name)
+        channel._concurrency = min(concurrency, self._concurrency)
+        return channel
+
+    async def submit(self, key: str) -> None:
+        """Add a job for the key, unless one is waiting already."""
+        # No `lock`: the database keeps the order, and a dead worker's lock would hold the thread up.
+        job = self._job.configure(queueing_lock=_digest(self._channel, key))
         with suppress(AlreadyEnqueued):
-            await self._job.configure(queueing_lock=thread_id).defer_async(thread_id=thread_id)
+            await job.defer_async(thread_id=key)
 
     @asynccontextmanager
     async def serve(self, work: Work) -> AsyncIterator[None]:
@@ -62,8 +83,8 @@ class ProcrastinateQueue:
         connector = procrastinate.PsycopgConnector(
             conninfo=self._url, kwargs=self._options, min_size=1, max_size=4, timeout=5
         )
-        app, tasks = procrastinate.App(connector=connector), Tasks()
-        self._job = app.task(name=_NAME, queue=_NAME)(job)
+        app, tasks = procrastinate.App(connector=connector), Tasks(logger)
+        self._job = app.task(name=_NAME, queue=self._channel)(job)
         try:
             await self._create_tables(app)
         except psycopg.Error as error:
@@ -71,16 +92,16 @@ class ProcrastinateQueue:
         async with app.open_async():
             if self._concurrency:
                 # A worker ends when it loses the database.
-                tasks.spawn(repeat(1, partial(self._work, app)))
-                tasks.spawn(repeat(_STALLED_SECONDS, partial(_drop_stalled_jobs, app)))
+                tasks.repeat("queue worker", partial(self._work, app), seconds=1)
+                tasks.repeat("stalled jobs", partial(_drop_stalled_jobs, app), seconds=_STALLED_SECONDS)
             try:
                 yield
             finally:
-                await tasks.close()
+                await tasks.cancel(timeout=5)
 
     async def _work(self, app: procrastinate.App) -> None:
         await app.run_worker_async(
-            queues=[_NAME],
+            queues=[self._channel],
             concurrency=self._concurrency,
             install_signal_handlers=False,
             delete_jobs="always",
@@ -99,7 +120,12 @@ class ProcrastinateQueue:
             if not await found.fetchone():
                 name = sql.Identifier(self.schema)
                 await connection.execute(sql.SQL("CREATE SCHEMA IF NOT EXISTS {}").format(name))
-                await connection.execute((await asyncio.to_thread(app.schema_manager.get_schema)).encode())
+                await connection.execute((await in_thread(app.schema_manager.get_schema)).encode())
+
+
+def _digest(channel: str, text: str) -> str:
+    """A name for any text within a channel. It is short, because PostgreSQL's names for NOTIFY are."""
+    return hashlib.sha256(f"{channel}/{text}".encode(errors="surrogatepass")).hexdigest()[:32]
 
 
 async def _drop_stalled_jobs(app: procrastinate.App) -> None:

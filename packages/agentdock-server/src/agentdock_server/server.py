@@ -10,6 +10,7 @@ from starlette.middleware import Middleware
 from starlette.routing import BaseRoute
 
 from agentdock_checkpoint import CheckpointAdapter
+from agentdock_checkpoint.coordination import RunQueue
 
 from .assistants import Assistants
 from .auth import Authority
@@ -17,7 +18,7 @@ from .editor import Editor
 from .engine.changes import Changes
 from .engine.dispatch import Engine
 from .engine.events import Events
-from .engine.queue import LocalQueue, RunQueue
+from .engine.queue import LocalQueue
 from .engine.run import Run
 from .engine.runs import Runs
 from .expiry import Expiry

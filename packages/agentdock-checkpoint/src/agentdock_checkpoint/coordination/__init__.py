@@ -4,6 +4,7 @@ from .agenda import Agenda, due
 from .calling import call, in_thread
 from .flags import Flags
 from .leases import HeldLease, LeaseLostError, Leases
+from .queues import RunQueue, Work, WorkQueue
 from .records import Codec, Records, Versioned, add_format, split_format
 from .tasks import Tasks, run_all
 from .watching import Watcher
@@ -16,9 +17,12 @@ __all__ = [
     "LeaseLostError",
     "Leases",
     "Records",
+    "RunQueue",
     "Tasks",
     "Versioned",
     "Watcher",
+    "Work",
+    "WorkQueue",
     "add_format",
     "call",
     "due",

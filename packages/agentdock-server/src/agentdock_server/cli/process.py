@@ -19,8 +19,8 @@ import uvicorn
 from starlette.applications import Starlette
 
 from agentdock_checkpoint import CheckpointAdapter, CheckpointError, open_checkpoint
+from agentdock_checkpoint.coordination import RunQueue
 
-from ..engine.queue import RunQueue
 from ..guards import Guards, is_loopback
 from ..project.assembly import running
 from ..project.config import Config, ConfigError

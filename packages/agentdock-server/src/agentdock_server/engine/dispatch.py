@@ -4,13 +4,14 @@ import asyncio
 import time
 from typing import TYPE_CHECKING
 
+from agentdock_checkpoint.coordination import RunQueue
+
 from ..records import get_many
 from ..tasks import logger
 from ..threads import UNSETTLED, Thread, Ticket
 from .claims import Claim, ClaimLostError, Claims
 from .execution import Execution
 from .log import EVENTS
-from .queue import RunQueue
 from .run import Run
 
 if TYPE_CHECKING:

@@ -1,27 +1,12 @@
-"""How background runs get to a process that does them."""
+"""The queue of a server that was given none."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Protocol
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from agentdock_checkpoint.coordination import Work
 
 from ..tasks import Tasks
-
-Work = Callable[[str], Awaitable[None]]
-"""Does the next run of the thread with this id, if there is one that no process holds."""
-
-
-class RunQueue(Protocol):
-    """Carries the ids of threads that have a run to do.
-
-    Order, delays, cancels and retries are in the thread's record, so a job may be doubled or lost.
-    """
-
-    async def submit(self, thread_id: str) -> None:
-        """Have some process call `work(thread_id)`. It is called again while the run waits."""
-
-    def serve(self, work: Work) -> AbstractAsyncContextManager[object]:
-        """Entered for the server's life. A process that only submits doesn't call `work`."""
 
 
 class LocalQueue:

@@ -14,10 +14,10 @@ from starlette.applications import Starlette
 from starlette.routing import BaseRoute, Mount
 
 from agentdock_checkpoint import CheckpointAdapter
+from agentdock_checkpoint.coordination import RunQueue
 
 from .. import health
 from ..app import create_app
-from ..engine.queue import RunQueue
 from ..guards import Guards
 from ..memory.items import ItemStore
 from ..server import Server
