@@ -1,15 +1,18 @@
 """Who may reach a session over the native API, and how much one request can cost."""
 
 import asyncio
+import json
 import tracemalloc
+from contextlib import AsyncExitStack
 
 import pytest
+from sse_starlette import EventSourceResponse
 from starlette.exceptions import HTTPException
 
 from agentdock import tool
 from agentdock_models import ScriptedModel
 from support.agents import call
-from support.native import as_user, hosted
+from support.native import as_user, frames, hosted
 
 REFUND = call("refund", {"order_id": "A17", "amount": 25})
 ASK = {"sessionId": "s1", "runId": "r1", "prompt": "My secret."}
@@ -156,3 +159,38 @@ async def test_a_reader_that_stalls_holds_a_small_part_of_a_large_run(dock, sqli
     finally:
         tracemalloc.stop()
     assert peak < 5_000_000
+
+
+@pytest.mark.parametrize("accept", ["text/event-stream", "application/x-ndjson"])
+async def test_readers_that_stall_at_one_large_message_share_it(dock, sqlite, accept, monkeypatch):
+    text = ("x" * 9_999 + " ") * 800
+    agent = dock([text], checkpoint=sqlite.open())
+    run = await agent.stream("Go.", session_id="s", run_id="r", session_namespace="acme", principal="ann")
+    (completed,) = [event.logical_sequence async for event in run if event.type == "message.completed"]
+    replayed = agent.events("r", session_id="s", session_namespace="acme")
+    assert "".join([each.part.text async for each in replayed if each.type == "message.part.delta"]) == text
+    # A ping must not land between the slices of an event.
+    monkeypatch.setattr(EventSourceResponse, "DEFAULT_PING_INTERVAL", 0.002)
+
+    async with hosted(agent) as http, AsyncExitStack() as stack:
+
+        async def stall():
+            path = f"/runs/r/events?after={completed - 1}"
+            response = await stack.enter_async_context(http.stream("GET", path, headers={"accept": accept}))
+            chunks, received = response.aiter_raw(), b""
+            while b"xxx" not in received:
+                received += await anext(chunks)
+            return received, chunks
+
+        received, rest = await stall()
+        tracemalloc.start()
+        try:
+            others = [await stall() for _ in range(5)]
+            held, _ = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+        body = (received + b"".join([chunk async for chunk in rest])).decode()
+
+    assert held / len(others) < len(text) / 2
+    events = frames(body) or [json.loads(line) for line in body.splitlines() if line]
+    assert [event["content"][0]["text"] == text for event in events if "content" in event] == [True, True]

@@ -26,7 +26,7 @@ from .bodies import ResumeRequest, RunRequest, RunResponse, Stopped
 from .callers import Caller
 from .errors import Problem
 from .service import Service
-from .streams import NDJSON, SEND_TIMEOUT, SSE, event_stream
+from .streams import NDJSON, SEND_TIMEOUT, SSE
 
 _CALLER = "agentdock.caller"
 
@@ -100,7 +100,7 @@ async def stream(
 ) -> Response:
     """Run a prompt, and follow its events."""
     events = await runs.start(caller, body)
-    return event_stream(request, events.run_id, events, last_event_id)
+    return runs.streams.respond(request, events.run_id, events, last_event_id)
 
 
 @router.post("/runs/{run_id}/resume")
@@ -119,7 +119,9 @@ async def resume_stream(
     last_event_id: LastEventId = 0,
 ) -> Response:
     """Answer a run's approval requests, and follow its events."""
-    return event_stream(request, run_id, await runs.resume(caller, run_id, body.decisions), last_event_id)
+    return runs.streams.respond(
+        request, run_id, await runs.resume(caller, run_id, body.decisions), last_event_id
+    )
 
 
 @router.get("/runs/{run_id}/events", **_STREAM)
@@ -136,7 +138,7 @@ async def rejoin(
     # A browser's EventSource reconnects whenever a stream ends, until it gets another status than 200.
     if found.status != "running" and await anext(runs.events(found, after), None) is None:
         return Response(status_code=204)
-    return event_stream(request, run_id, runs.events(found, after))
+    return runs.streams.respond(request, run_id, runs.events(found, after))
 
 
 @router.post("/runs/{run_id}/stop")

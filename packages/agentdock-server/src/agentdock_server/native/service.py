@@ -28,6 +28,7 @@ from agentdock_contracts import (
 
 from .bodies import Decision, RunRequest
 from .callers import Caller, ContextFor
+from .streams import Streams
 
 _T = TypeVar("_T")
 
@@ -40,6 +41,7 @@ class Service:
 
     def __init__(self, agent: Agent, context_for: ContextFor | None) -> None:
         self.agent = agent
+        self.streams = Streams()
         self._context_for = context_for
         self._tasks = Tasks()
 

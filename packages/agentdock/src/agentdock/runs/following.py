@@ -7,7 +7,6 @@ from agentdock_checkpoint import Document
 from agentdock_contracts import AgentEvent, RunNotFoundError, RunOrphanedError
 
 from ..errors import storage_errors
-from ..journal.codec import read_commits
 from ..journal.entries import Entry
 from ..journal.feed import BATCH, Feed
 from ..journal.narrator import Narrator, Told
@@ -86,7 +85,7 @@ async def _stored_entries(
     with storage_errors():
         session = await _session_now(storage, record)
         while session and is_of(session, record):
-            async for commit in read_commits(storage.store, session, position):
+            async for commit in storage.shared_reads.commits(session, position):
                 for entry in commit.entries:
                     if entry.kind == "run":
                         run = RunState(entry, commit.start)

@@ -10,6 +10,7 @@ from agentdock_checkpoint import CheckpointAdapter, Document
 from agentdock_checkpoint.coordination import Flags, Leases, Tasks, Watcher
 from agentdock_contracts import AgentClosedError
 
+from ..journal.shared_reads import SharedReads
 from .cache import SessionCache
 from .catalog import SESSIONS, Address, head_of, with_owner
 from .lease import SessionLease, release, taken_over
@@ -29,6 +30,7 @@ class SessionStorage:
         self.watcher = Watcher(self.store, self.tasks, interval=0.04)
         self.stops = Flags(self.store, self.tasks, "stops", ttl=600, interval=0.25)
         self.cache = SessionCache(self.store)
+        self.shared_reads = SharedReads(self.store)
         self.next_sweep = 0.0
         self.indexed = False
         """The lists by principal are known to have the sessions of 0.5.0 too."""
