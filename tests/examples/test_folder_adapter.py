@@ -1,5 +1,6 @@
 """The example of a custom storage adapter."""
 
+import json
 import os
 import runpy
 import subprocess
@@ -49,3 +50,20 @@ async def test_a_run_that_waits_in_the_folder_is_resumed_by_another_agent(tmp_pa
         result = await second.resume(run.run_id, [decision], session_id="../s1")
 
     assert (result.text, result.tool_results[0].output) == ("Done.", "Refunded.")
+
+
+async def test_users_of_every_namespace_find_what_was_stored_before_sessions_had_owners(tmp_path):
+    adapter = runpy.run_path(str(EXAMPLE))["FolderCheckpoint"]
+    tenants = ("acme", "globex", None)
+    async with AgentDock(ScriptedModel(lambda request: "Noted."), checkpoint=adapter(tmp_path)) as agent:
+        for tenant in tenants:
+            await agent.run("Hi.", session_id="s1", session_namespace=tenant, principal="ann")
+    # Release 0.5.0 had no tags that name a principal.
+    for path in tmp_path.glob("*/*/row"):
+        row = json.loads(path.read_text())
+        path.write_text(json.dumps(row | {"tags": [tag for tag in row["tags"] if not tag.endswith("/ann")]}))
+
+    async with AgentDock(ScriptedModel([]), checkpoint=adapter(tmp_path)) as agent:
+        for tenant in tenants:
+            for listing in (agent.list_sessions, agent.list_runs):
+                assert len((await listing(principal="ann", session_namespace=tenant)).items) == 1

@@ -33,13 +33,14 @@ class _Progress(NamedTuple):
 async def reindex(
     store: _Documents,
     collection: str,
+    name: str,
     version: int,
     keys_after: Callable[[str | None], AsyncIterator[list[str]]],
     rebuild: Callable[[Document], Awaitable[bool]],
 ) -> None:
-    """Rebuild each document in order of key. Processes that do so at once skip what another has done."""
+    """Rebuild each document in order of key. Passes of the same `name` skip what another has done."""
     finished = _Progress(version, True, None)
-    progress = await _advance(store, collection, _Progress(version, False, None))
+    progress = await _advance(store, name, _Progress(version, False, None))
     if progress.rank() >= finished.rank():
         return
     async for keys in keys_after(progress.reached):
@@ -47,10 +48,10 @@ async def reindex(
             reached = progress.reached
             if batch := [key for key in keys[start : start + _BATCH] if reached is None or key > reached]:
                 await _rebuild_all(store, collection, batch, rebuild)
-                progress = await _advance(store, collection, _Progress(version, False, batch[-1]))
+                progress = await _advance(store, name, _Progress(version, False, batch[-1]))
                 if progress.rank() >= finished.rank():
                     return
-    await _advance(store, collection, finished)
+    await _advance(store, name, finished)
 
 
 async def _rebuild_all(
@@ -67,12 +68,12 @@ async def _rebuild_all(
         keys = [each.key for each, rebuilt in zip(documents, outcomes, strict=True) if not rebuilt]
 
 
-async def _advance(store: _Documents, collection: str, progress: _Progress) -> _Progress:
+async def _advance(store: _Documents, name: str, progress: _Progress) -> _Progress:
     """Store `progress` unless another process has come further, and return the furthest."""
     while True:
-        document = (await store.get_many(_PROGRESS, [collection])).get(collection)
+        document = (await store.get_many(_PROGRESS, [name])).get(name)
         if document and (stored := _Progress(*json.loads(document.body))).rank() >= progress.rank():
             return stored
         content = Content(body=json.dumps(progress).encode())
-        if await store.put(_PROGRESS, collection, content, expected=document.version if document else None):
+        if await store.put(_PROGRESS, name, content, expected=document.version if document else None):
             return progress

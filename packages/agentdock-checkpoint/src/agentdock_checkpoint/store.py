@@ -9,7 +9,7 @@ from dataclasses import replace
 from secrets import token_urlsafe
 from typing import TypeVar
 
-from .documents import Acquisition, Content, Cursor, Document, Lease
+from .documents import Acquisition, Content, Cursor, Document, Lease, make_key
 from .errors import CheckpointError, CheckpointUnavailableError
 from .limits import check_content, check_names, check_size, select
 from .listener import Listener
@@ -258,7 +258,7 @@ class Store:
 
         `index` gives a document's content as it would be written now, or `None` to leave it. Documents with
         no body are skipped. A pass that is cut short goes on from there, and processes may run it at once.
-        `listed_under` names old tags that cover the collection, for an adapter that can't list its keys.
+        An adapter that can't list its keys covers only the documents with an old tag in `listed_under`.
         """
         check_names(collection, *listed_under)
 
@@ -274,7 +274,10 @@ class Store:
                 "listing keys",
             )
 
-        await reindex(self, collection, version, keys_after, rebuild)
+        # A pass that found its documents by their tags says nothing of those with other tags.
+        by_tags = type(self._adapter).list_keys is Primitives.list_keys
+        name = make_key(collection, *listed_under) if by_tags else collection
+        await reindex(self, collection, name, version, keys_after, rebuild)
 
     async def purge(self) -> None:
         """Reclaim the space of expired documents. `outage_timeout` applies to each batch."""

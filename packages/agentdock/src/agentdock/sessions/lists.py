@@ -24,7 +24,6 @@ from agentdock_contracts import (
 
 from ..journal.codec import read_commits
 from .catalog import (
-    ALL_IDLE,
     RUNS,
     SESSIONS,
     FoundRun,
@@ -159,7 +158,7 @@ async def _requests(store: Store, run: FoundRun) -> list[ApprovalRequest]:
 
 
 async def _index_by_principal(storage: SessionStorage, namespace: str | None) -> None:
-    """List what 0.5.0 stored under its principals too. One pass does that for the whole database."""
+    """List what 0.5.0 stored under its principals too. Our adapters do all namespaces in one pass."""
     store = storage.store
 
     async def sessions(documents: list[Document]) -> list[Content | None]:
@@ -173,10 +172,10 @@ async def _index_by_principal(storage: SessionStorage, namespace: str | None) ->
     async def index(document: Document) -> Content | None:
         return (await _readable(sessions if document.collection == SESSIONS else runs, [document]))[0]
 
-    if not storage.indexed:
+    if namespace not in storage.indexed:
         for collection in (RUNS, SESSIONS):
-            await store.reindex(collection, index, version=2, listed_under=[ALL_IDLE, list_tag(namespace)])
-        storage.indexed = True
+            await store.reindex(collection, index, version=2, listed_under=[list_tag(namespace)])
+        storage.indexed.add(namespace)
 
 
 async def _page(

@@ -32,8 +32,8 @@ class SessionStorage:
         self.cache = SessionCache(self.store)
         self.shared_reads = SharedReads(self.store)
         self.next_sweep = 0.0
-        self.indexed = False
-        """The lists by principal are known to have the sessions of 0.5.0 too."""
+        self.indexed: set[str | None] = set()
+        """The namespaces whose lists by principal are known to have the sessions of 0.5.0 too."""
         self.closed = False
 
     @asynccontextmanager
