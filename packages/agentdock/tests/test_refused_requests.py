@@ -5,6 +5,8 @@ import json
 import pytest
 
 from agentdock import tool
+from agentdock_models import ModelError, ScriptedModel
+from support.agents import approve, call
 from support.provider import Call, HttpError, Reply
 
 FILLER = "lorem ipsum " * 50
@@ -80,3 +82,19 @@ async def test_a_summary_survives_the_refusal_that_it_didnt_cure(dock, provider)
     for prompt in (FILLER, FILLER, "poison " * 300, "Hi."):
         result = await agent.run(prompt, session_id="s")
     assert (result.text, "Gist." in json.dumps(provider.requests[-1])) == ("Fine.", True)
+
+
+async def test_a_result_that_is_left_out_still_tells_of_an_edit_and_of_a_possible_effect(dock, sqlite):
+    @tool(requires_approval=True)
+    def pay(cents: int) -> None:
+        raise TimeoutError
+
+    first = dock(
+        [call("pay", {"cents": 900}), ModelError("No.", refused=True)], pay, checkpoint=sqlite.open()
+    )
+    waiting = await first.run("Pay.", session_id="s")
+    await first.resume(waiting.run_id, approve(waiting, input={"cents": 90}), session_id="s")
+    await dock(model := ScriptedModel(["Fine."]), checkpoint=sqlite.open()).run("Hi.", session_id="s")
+
+    told = model.requests[0].messages[-2].content[0].output
+    assert all(words in told for words in ("left out", "a reviewer changed", "may have taken effect"))

@@ -43,6 +43,8 @@ class SessionState:
         """The latest options that were stored in full, and their position."""
         self.sent: Sent | None = None
         self.run: RunState | None = None
+        self._last_turn: dict[str, CallState] = {}
+        """The calls whose results are the newest."""
 
     def apply(self, entry: Entry, position: int) -> None:
         if entry.kind == "run":
@@ -92,6 +94,7 @@ class SessionState:
             # Unless the child got to give its answer, the model doesn't know what it did.
             self._note(call, certain=succeeded and call.settled)
         if not run.unanswered:
+            self._last_turn = run.turn
             results = [_as_shown(state) for state in run.turn.values()]
             self._show(run, Message(message_id=state.message_id, role="tool", content=list(results)))
 
@@ -110,7 +113,7 @@ class SessionState:
         while messages and messages[-1].role == "user" and messages[-1].message_id != SUMMARY_ID:
             messages.pop()
         if messages and messages[-1].role == "tool":
-            results = [_left_out(part) for part in messages[-1].content if part.type == "tool-result"]
+            results = [_left_out(state) for state in self._last_turn.values()]
             messages[-1] = messages[-1].model_copy(update={"content": results})
         call_ids, self.conversation = self.conversation.call_ids, Conversation(messages)
         self.conversation.call_ids |= call_ids
@@ -131,9 +134,13 @@ class SessionState:
         self.base, self.uncertain, self.anchor, self.size = entry.base, dict(entry.uncertain), None, 0
 
 
-def _left_out(result: ToolResult) -> ToolResult:
-    """The model must still know what was done."""
+def _left_out(state: CallState) -> ToolResult:
+    """The model must still know what was done, or it may do it again."""
+    assert state.answer is not None
+    result = state.answer.result
     outcome = f"failed with {result.error_code}" if result.error_code else "succeeded"
+    outcome += ", after a reviewer changed its arguments" if state.edited else ""
+    outcome += ". It may have taken effect, so check before you repeat it" if state.answer.uncertain else ""
     text = f"[The call {outcome}. Its result is left out, because a request that held it was refused.]"
     return result.model_copy(update={"output": text, "media": []})
 
