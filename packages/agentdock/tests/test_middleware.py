@@ -452,3 +452,33 @@ async def test_a_prompt_that_middleware_refuses_is_left_out_of_later_requests(do
     agent = dock(["Fine."], middleware=[using(wrap_model=wrap_model)])
     assert (await agent.run("Some poison.", session_id="s")).error_code == "content_refused"
     assert (await agent.run("Hi.", session_id="s")).text == "Fine."
+
+
+async def test_a_pause_and_a_failure_pass_through_a_middlewares_task_group(dock, desk):
+    async def in_group(work):
+        async with asyncio.TaskGroup() as group:
+            task = group.create_task(work)
+        return task.result()
+
+    async def wrap_tool(call, run, call_next):
+        return await in_group(call_next())
+
+    async def wrap_model(request, run, call_next):
+        return await in_group(call_next(request))
+
+    def absent() -> None:
+        raise ToolError("No such order.")
+
+    child = dock([REFUND, "Refunded."], *desk.tools).as_tool(name="billing", description="Refunds.")
+    replies = [
+        call("billing", {"task": "Refund."}),
+        call("absent"),
+        ModelError("Busy.", code="model_rate_limited"),
+    ]
+    agent = dock(replies, child, tool(absent), middleware=[using(wrap_tool=wrap_tool, wrap_model=wrap_model)])
+
+    waiting = await agent.run("Go.", session_id="s")
+    assert waiting.status == "waiting_for_approval"
+    result = await agent.resume(waiting.run_id, approve(waiting), session_id="s")
+    assert (result.tool_results[0].output, result.tool_errors[0].message) == ("Refunded.", "No such order.")
+    assert result.error_code == "model_rate_limited"

@@ -33,7 +33,7 @@ from ..values import MEDIA, normalize
 from .checks import CheckedCall
 from .repeats import choose_key, note_settled, note_start
 from .run import Run
-from .supervision import MiddlewareError, MiddlewareTimeout, raised
+from .supervision import MiddlewareError, MiddlewareTimeout, raised, ungrouped
 
 logger = logging.getLogger("agentdock")
 
@@ -66,7 +66,9 @@ async def execute(run: Run, call: CheckedCall) -> None:
     await writer.commit()
     writer.add(await execution.outcome())
     writer.flush()
-    if (task := asyncio.current_task()) and task.cancelling():
+    # In Python 3.11, `cancelling` also stays true after a middleware's task group has failed.
+    task = asyncio.current_task()
+    if task and task.cancelling() and (execution.cancelled or run.stop_reason is not None):
         raise asyncio.CancelledError
     # A repeat that fails says nothing of the call that it repeated.
     answer = state.answer
@@ -85,7 +87,7 @@ class _Execution:
         self._timeout = call.tool.timeout or run.settings.tool_timeout or math.inf
         self._elapsed = state.suspended.elapsed if state.suspended else 0
         self._no_effect = state.started is None
-        self._succeeded = self._over = False
+        self._succeeded = self._over = self.cancelled = False
 
     async def outcome(self) -> CallAnswered | CallSuspended:
         state, shown = self._state, self._run.settings.max_tool_result_chars
@@ -137,9 +139,9 @@ class _Execution:
         timeout.hand_to(middleware)
         try:
             return await middleware.wrap_tool(call, self._run.view, call_next)
-        except ToolError:
-            raise
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, BaseExceptionGroup) as caught:
+            if isinstance(error := ungrouped(caught), ToolError | Suspension):
+                raise error from error.__cause__
             raise _CallError("tool_execution_failed", str(raised(middleware, error))) from error
 
     async def _invoke(self) -> ToolResult:
@@ -155,6 +157,7 @@ class _Execution:
             # A result that exists is kept, also when the run is cancelled at this moment.
             if not task.done():
                 raise
+            self.cancelled = True
         finally:
             self._elapsed += time.monotonic() - began
             if not task.done():

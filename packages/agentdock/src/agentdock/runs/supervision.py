@@ -22,9 +22,16 @@ class MiddlewareError(AgentDockError):
         super().__init__(f"The middleware {type(middleware).__name__} {fault}.")
 
 
+def ungrouped(error: BaseException) -> BaseException:
+    """A middleware that calls on inside a task group gets what that raises in an exception group."""
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    return error
+
+
 def raised(middleware: Middleware, error: BaseException) -> AgentDockError:
     """An exception's text may hold secrets, so only the log gets it. Ours are meant for the caller."""
-    if isinstance(error, AgentDockError):
+    if isinstance(error := ungrouped(error), AgentDockError):
         return error
     logger.error("The middleware %s failed.", type(middleware).__name__, exc_info=error)
     failure = MiddlewareError(middleware, f"raised {type(error).__name__}")
