@@ -1,4 +1,5 @@
 import asyncio
+from copy import deepcopy
 from dataclasses import dataclass, replace
 
 import pytest
@@ -482,3 +483,46 @@ async def test_a_pause_and_a_failure_pass_through_a_middlewares_task_group(dock,
     result = await agent.resume(waiting.run_id, approve(waiting), session_id="s")
     assert (result.tool_results[0].output, result.tool_errors[0].message) == ("Refunded.", "No such order.")
     assert result.error_code == "model_rate_limited"
+
+
+async def test_a_message_cant_be_changed_in_place_and_a_copy_can(dock):
+    async def wrap_model(request, run, call_next):
+        *earlier, last = request.messages
+        last = last if run.context == "in place" else deepcopy(last)
+        last.content.append(TextPart(text=" Added."))
+        return await call_next(request.replace(messages=[*earlier, last]))
+
+    agent = dock(model := ScriptedModel(["Fine."]), middleware=[using(wrap_model=wrap_model)])
+
+    failed = await agent.run("One.", "in place", session_id="s")
+    assert (failed.error_code, "in place" in failed.error) == ("middleware_failed", True)
+    await agent.run("Two.", session_id="s")
+    assert [message.text for message in model.requests[0].messages] == ["One.", "Two. Added."]
+
+
+async def test_a_reply_that_is_changed_in_place_is_withdrawn_and_streamed_again(dock):
+    async def wrap_model(request, run, call_next):
+        reply = await call_next(request)
+        reply.content[0] = TextPart(text="New.")
+        return reply
+
+    events = await collect(
+        await dock(["Old."], middleware=[using(wrap_model=wrap_model)]).stream("Go.", session_id="s")
+    )
+
+    assert streamed(events) == "Old.New."
+    assert [event.status for event in events if event.type == "message.completed"] == [
+        "discarded",
+        "complete",
+    ]
+
+
+@pytest.mark.parametrize("kept", [slice(-1, None), slice(2), slice(None, None, 2)])
+async def test_trimming_that_parts_a_call_from_its_result_is_named_as_the_fault(dock, desk, kept):
+    async def wrap_model(request, run, call_next):
+        return await call_next(request.replace(messages=request.messages[kept]))
+
+    agent = dock([LOOKUP, "Done."], *desk.tools, middleware=[using(wrap_model=wrap_model)])
+    result = await agent.run("Go.", session_id="s")
+
+    assert (result.error_code, "without its result" in result.error) == ("middleware_failed", True)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from operator import is_
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from ..journal.entries import Replied, Summarized
 from ..middleware import Middleware, ModelCall
 from ..tokens import message_tokens, overhead_of
 from ..tools.definition import Tool
+from .lent_messages import parts_a_call_from_its_result, read_only
 from .limits import Limits
 from .run import Run
 from .supervision import MiddlewareError, MiddlewareTimeout, raised
@@ -42,7 +44,7 @@ class ModelChain:
         limits = [Limits(run)] if run.parent or run.settings.usage_limits else []
         self._chain: Sequence[Middleware] = [*hooks.model, *limits, *hooks.provider]
         self._timeout = MiddlewareTimeout(run.settings.middleware_timeout)
-        self._messages = tuple(run.writer.session.conversation.messages)
+        self._messages = self._session_messages()
         self._tools = tuple(run.tools.get_tools())
         self._calls = 0
         self._streaming = self._over = False
@@ -102,10 +104,16 @@ class ModelChain:
             uncertain=dict(writer.session.uncertain),
         )
         writer.add(summary)
-        self._messages = tuple(writer.session.conversation.messages)
+        self._messages = self._session_messages()
         with self._timeout:
             await writer.commit()
         return request.replace(messages=self._messages)
+
+    def _session_messages(self) -> tuple[Message, ...]:
+        conversation = self._run.writer.session.conversation
+        return tuple(
+            conversation.converted(read_only) if self._run.agent.hooks.model else conversation.messages
+        )
 
     def _first_request(self) -> ModelCall:
         run = self._run
@@ -155,6 +163,8 @@ class ModelChain:
             return "passed on a model that is no Model, or a system prompt that is no text"
         if request.messages is not self._messages and not _all_are(Message, request.messages):
             return "passed on messages that are no list of Message"
+        if request.messages is not self._messages and parts_a_call_from_its_result(request.messages):
+            return "passed on a tool call without its result, or a result without its call"
         if request.tools is not self._tools:
             if not _all_are(Tool, request.tools):
                 return "passed on tools that are no list of Tool"
@@ -185,7 +195,8 @@ class ModelChain:
         self.store_usage()
         self._run.unstored_usage = reply.usage
         self.exchanges.append(Exchange(call, reply))
-        self.streamed = reply if stream else self.streamed
+        # A copy, since a middleware may change the reply's list in place.
+        self.streamed = replace(reply, content=list(reply.content)) if stream else self.streamed
         return reply
 
     def _publish(self, kind: DeltaKind, text: str) -> None:
