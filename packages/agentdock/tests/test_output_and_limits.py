@@ -4,8 +4,8 @@ from typing import Annotated
 import pytest
 from pydantic import AfterValidator, BaseModel
 
-from agentdock import Usage, UsageLimits
-from agentdock_models import ScriptedModel
+from agentdock import ToolCall, Usage, UsageLimits
+from agentdock_models import Model, ModelReply, ScriptedModel
 from support.agents import approve, call, collect
 from support.provider import Reply
 
@@ -147,3 +147,17 @@ async def test_a_schema_that_is_changed_between_runs_applies_as_it_now_is(dock):
     await agent.run("Go.", session_id="s", output_type=schema)
     schema["enum"] = ["b"]
     assert (await agent.run("Go.", session_id="s", output_type=schema)).output == "b"
+
+
+@pytest.mark.parametrize(
+    ("limits", "requests"), [({"max_requests": 2}, 2), ({"max_total_tokens": 250}, 3), ({"max_cost": 1}, 1)]
+)
+async def test_limits_hold_for_a_model_that_reports_only_its_tokens(dock, limits, requests):
+    class Own(Model):
+        async def generate(self, request, on_delta):
+            search = ToolCall(tool_call_id="c", name="search", input={})
+            return ModelReply(content=[search], usage=Usage(input_tokens=90, output_tokens=10))
+
+    result = await dock(Own()).run("Go.", session_id="s", usage_limits=limits)
+
+    assert (result.error_code, result.usage.requests) == ("agent_usage_limit", requests)

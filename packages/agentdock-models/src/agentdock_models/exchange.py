@@ -10,6 +10,7 @@ from agentdock_contracts import AgentDockError, FinishReason, Json, Message, Par
 _T = TypeVar("_T")
 
 _MAX_CONVERSIONS = 8
+_NOTHING = Usage()
 _UNREPORTED = Usage(requests=1, unreported_requests=1)
 
 DeltaKind: TypeAlias = Literal["text", "reasoning"]
@@ -94,6 +95,16 @@ class ModelReply:
             object.__setattr__(self, "content", kept)
         elif any(part.type == "tool-call" for part in self.content):
             object.__setattr__(self, "finish_reason", "tool_calls")
+        if isinstance(self.usage, Usage) and not self.usage.requests and self.usage != _NOTHING:
+            object.__setattr__(self, "usage", _of_one_call(self.usage))
+
+
+def _of_one_call(usage: Usage) -> Usage:
+    """An application's model may give only its tokens. Limits must hold for it all the same."""
+    given = usage.model_dump(exclude_unset=True, by_alias=False) | {"requests": 1}
+    if usage.total_tokens is None and usage.input_tokens is not None and usage.output_tokens is not None:
+        given["total_tokens"] = usage.input_tokens + usage.output_tokens
+    return Usage(**given)
 
 
 class ModelError(AgentDockError):
