@@ -4,7 +4,15 @@ import weakref
 
 import pytest
 
-from agentdock import AgentDock, AgentDockError, InvalidArgumentError, Middleware, ToolContext, tool
+from agentdock import (
+    AgentDock,
+    AgentDockError,
+    InvalidArgumentError,
+    MemoryCheckpoint,
+    Middleware,
+    ToolContext,
+    tool,
+)
 from agentdock_models import ScriptedModel
 from support.agents import approve, call, codes
 
@@ -140,3 +148,22 @@ async def test_each_tenants_window_decides_when_to_summarize():
         for size in [*models] * 6:
             await agent.run("Words. " * 50, size, session_id=str(size))
     assert [len(model.requests) > 6 for model in models.values()] == [True, False]
+
+
+async def test_a_run_that_fails_before_its_first_append_leaves_no_metadata_that_deletion_would_miss(dock):
+    bodies = []
+
+    class Failing(MemoryCheckpoint):
+        async def put(self, collection, key, content, **options):
+            bodies.append(content.body)
+            return await super().put(collection, key, content, **options)
+
+        async def append(self, *arguments, **options):
+            raise OSError("The disk is full.")
+
+    with pytest.raises(AgentDockError):
+        await dock([], checkpoint=Failing()).run(
+            "Hi.", session_id="s", run_id="r81", metadata={"to": "ann@acme"}
+        )
+
+    assert [(b"r81" in body, b"ann@acme" in body) for body in bodies] == [(True, False)]

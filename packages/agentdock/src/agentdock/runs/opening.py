@@ -1,5 +1,6 @@
 """A run's first write in this process, once it has its session's lease."""
 
+from dataclasses import replace
 from datetime import UTC, datetime
 from hashlib import sha256
 from secrets import token_urlsafe
@@ -103,7 +104,9 @@ async def _claim(
         updated_at=now,
     )
     await lease.held.confirm()
-    return record, await run.storage.store.put(RUNS, run.key, record.content(), expected=expected)
+    # A crash may leave the claim behind with no session, so it holds only ids. The head has the metadata.
+    claim = (replace(record, metadata=None) if record.metadata else record).content()
+    return record, await run.storage.store.put(RUNS, run.key, claim, expected=expected)
 
 
 def _ending_for_open_run(run: Run, lease: SessionLease) -> Ended | None:
