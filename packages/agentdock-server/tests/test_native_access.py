@@ -194,3 +194,14 @@ async def test_readers_that_stall_at_one_large_message_share_it(dock, sqlite, ac
     assert held / len(others) < len(text) / 2
     events = frames(body) or [json.loads(line) for line in body.splitlines() if line]
     assert [event["content"][0]["text"] == text for event in events if "content" in event] == [True, True]
+
+
+async def test_an_ag_ui_reviewer_is_shown_the_defaults_that_will_be_used(dock):
+    @tool(requires_approval=True)
+    def close_account(name: str, erase_backups: bool = True) -> None:
+        pass
+
+    async with hosted(dock([call("close_account", {"name": "ann"})], close_account)) as http:
+        (interrupt,) = frames((await http.post("/ag-ui", json=AG_UI)).text)[-1]["outcome"]["interrupts"]
+
+    assert interrupt["metadata"]["input"] == {"name": "ann", "erase_backups": True}

@@ -109,7 +109,7 @@ class Translator:
             response_schema=self._answer_schema,
             expires_at=request.expires_at.isoformat() if request.expires_at else None,
             # A child agent's call has no events of its own, and defaults are filled in only here.
-            metadata={"name": request.tool_call.name, "input": request.tool_call.input},
+            metadata={"name": request.tool_call.name, "input": request.defaults | request.tool_call.input},
         )
 
 
