@@ -526,3 +526,20 @@ async def test_trimming_that_parts_a_call_from_its_result_is_named_as_the_fault(
     result = await agent.run("Go.", session_id="s")
 
     assert (result.error_code, "without its result" in result.error) == ("middleware_failed", True)
+
+
+@pytest.mark.parametrize("made_up", [True, False])
+async def test_a_summary_may_be_edited_but_a_stock_answer_in_its_place_isnt_kept(dock, made_up):
+    async def wrap_model(request, run, call_next):
+        reply = await call_next(request, stream=False)
+        if request.purpose == "step":
+            return reply
+        return says("Ask a colleague.") if made_up else replace(reply, content=[TextPart(text="Edited.")])
+
+    model = ScriptedModel(lambda request: ["word " * 50, Usage(input_tokens=200, output_tokens=50)])
+    management = {"summarization": {"trigger": {"tokens": 150}}}
+    agent = dock(model, middleware=[using(wrap_model=wrap_model)], context_management=management)
+    for prompt in ("First.", "Second."):
+        await agent.run(prompt, session_id="s")
+
+    assert model.requests[-1].messages[0].text.endswith("First." if made_up else "Edited.")

@@ -185,7 +185,9 @@ async def _ask(request: ModelCall, run: RunContext, call_next: CallModel) -> str
     before = run.usage
     reply = await call_next(request, stream=False)
     summary = text_of(reply.content).strip()
-    if run.usage == before:
+    # A reply that a middleware made up, before or after it called on, lacks the call's tokens.
+    counted = run.usage.input_tokens != before.input_tokens
+    if run.usage == before or (counted and reply.usage.input_tokens is None):
         raise ModelError("A middleware answered in the model's place.", code="model_empty_reply")
     if not summary or reply.finish_reason in ("length", "content_filter"):
         raise ModelError("The summary is empty or was cut off.", code="model_empty_reply")
