@@ -17,13 +17,13 @@ from agentdock_contracts import (
     RunStream,
     StorageError,
 )
+from agentdock_contracts.langchain_format import decide, interrupt_of, transcript
 from agentdock_server import AgentGraph, ApiError, Chunk, GraphRun, Json, Scope, Storage, User, public_failure
 
-from .approvals import decide, interrupt_of, read_resume
 from .history import states
 from .links import Link, Links
-from .messages import read_input, transcript
 from .narration import MODES, Narration
+from .reading import read_input, read_resume
 
 _OPEN = ("running", "orphaned", "waiting_for_approval")
 

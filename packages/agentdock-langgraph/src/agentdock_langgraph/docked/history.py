@@ -4,11 +4,10 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 
 from agentdock_contracts import Agent, ApprovalRequest, InvalidArgumentError, Message, SessionCheckpoint
+from agentdock_contracts.langchain_format import interrupt_of, transcript
 from agentdock_server import ApiError, Json
 
-from .approvals import interrupt_of
 from .links import Link
-from .messages import transcript
 
 _RUNNING = "running"
 """The checkpoint id of the state during a run."""

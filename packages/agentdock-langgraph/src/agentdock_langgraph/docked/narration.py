@@ -1,13 +1,16 @@
 """From an agent's events to the protocol's."""
 
-import json
 from collections.abc import Iterator, Sequence
 
 from agentdock_contracts import AgentEvent, ApprovalRequest, Part, ToolResult, text_of
+from agentdock_contracts.langchain_format import (
+    chat_message,
+    interrupt_of,
+    last_chunk,
+    text_chunk,
+    tool_message,
+)
 from agentdock_server import Chunk, GraphRun, Json
-
-from .approvals import interrupt_of
-from .messages import chat_message, message_chunk, tool_message
 
 MODES = ("values", "updates", "messages", "messages-tuple", "tools", "custom", "lifecycle")
 """There are no subgraphs, so `lifecycle` has nothing to tell."""
@@ -38,7 +41,8 @@ class Narration:
                 yield from self._delta(event.message_id, event.part)
             case "message.completed" if event.status != "discarded":
                 self._reply = chat_message(event.message_id, event.role, event.content, event.status)
-                yield from self._last_chunk(self._reply)
+                if "messages-tuple" in self._modes:
+                    yield Chunk("messages", (last_chunk(self._reply), self._source("ai")))
                 yield from self._add(self._reply, streamed=True)
             case "tool.called":
                 yield from self._tool(
@@ -85,22 +89,10 @@ class Narration:
         if part.type != "text" and part.type != "reasoning":
             return
         if "messages-tuple" in self._modes:
-            yield Chunk("messages", (_chunk(message_id, **{part.type: part.text}), self._source("ai")))
+            yield Chunk("messages", (text_chunk(message_id, **{part.type: part.text}), self._source("ai")))
         if "messages" in self._modes:
             self._draft[part.type] += part.text
-            yield from self._whole("messages/partial", _chunk(message_id, **self._draft) | {"type": "ai"})
-
-    def _last_chunk(self, reply: Json) -> Iterator[Chunk]:
-        if "messages-tuple" in self._modes:
-            calls = reply["tool_calls"]
-            pieces = [
-                {**call, "type": "tool_call_chunk", "args": json.dumps(call["args"]), "index": index}
-                for index, call in enumerate(calls)
-            ]
-            last = message_chunk(
-                reply["id"], tool_calls=calls, tool_call_chunks=pieces, chunk_position="last"
-            )
-            yield Chunk("messages", (last, self._source("ai")))
+            yield from self._whole("messages/partial", text_chunk(message_id, **self._draft) | {"type": "ai"})
 
     def _add(self, message: Json, *, streamed: bool = False) -> Iterator[Chunk]:
         self._messages[message["id"]] = message
@@ -125,8 +117,3 @@ class Narration:
 
     def _source(self, kind: str) -> Json:
         return {**self._metadata, "langgraph_node": _NODES[kind]}
-
-
-def _chunk(message_id: str, text: str = "", reasoning: str = "") -> Json:
-    extra = {"reasoning_content": reasoning} if reasoning else {}
-    return message_chunk(message_id, content=text, additional_kwargs=extra)

@@ -6,13 +6,13 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, StrictBool, TypeAdapter, ValidationError, model_validator
 
-from agentdock_contracts import ApprovalDecision, ApprovalRequest, InvalidResumeError
-from agentdock_server import ApiError, Json
+from ..approvals import ApprovalDecision, ApprovalRequest
+from ..errors import InvalidResumeError
 
 
 class _Action(BaseModel, extra="forbid"):
     name: str
-    args: Json
+    args: dict[str, Any]
 
 
 class _Decision(BaseModel, extra="forbid"):
@@ -38,7 +38,8 @@ Answer = StrictBool | _Decisions
 _ANSWER: TypeAdapter[Answer] = TypeAdapter(Answer)
 
 
-def interrupt_of(requests: Sequence[ApprovalRequest]) -> Json:
+def interrupt_of(requests: Sequence[ApprovalRequest]) -> dict[str, Any]:
+    """The `id` and the `value` of the interrupt that asks about these requests."""
     actions = [
         {
             "name": request.tool_call.name,
@@ -60,24 +61,19 @@ def interrupt_of(requests: Sequence[ApprovalRequest]) -> Json:
     }
 
 
-def read_resume(resume: Any) -> tuple[str | None, Answer]:
-    """The id of the interrupt, if it is named, and the answer. Otherwise 422."""
-    interrupt_id = None
-    if isinstance(resume, dict) and len(resume) == 1 and "decisions" not in resume:
-        ((interrupt_id, resume),) = resume.items()
+def read_answer(answer: object) -> Answer:
+    """The answer to an approval's interrupt, or an `InvalidResumeError`."""
     try:
-        if interrupt_id is None or len(interrupt_id) == 32:
-            return interrupt_id, _ANSWER.validate_python(resume)
+        return _ANSWER.validate_python(answer)
     except ValidationError:
-        pass
-    raise ApiError(
-        422,
-        'command.resume: It must be true, false or {"decisions": [...]}, alone or under the interrupt\'s id. '
-        'A decision has the type approve, reject (with a "message") or edit (with an "edited_action").',
-    )
+        raise InvalidResumeError(
+            'The answer must be true, false or {"decisions": [...]}, alone or under the interrupt\'s id. '
+            'A decision has the type approve, reject (with a "message") or edit (with an "edited_action").'
+        ) from None
 
 
 def decide(requests: Sequence[ApprovalRequest], answer: Answer, by: str | None) -> list[ApprovalDecision]:
+    """One decision for each request, or an `InvalidResumeError`."""
     if isinstance(answer, bool):
         answer = _Decisions(decisions=[_Decision(type="approve" if answer else "reject")] * len(requests))
     if len(answer.decisions) != len(requests):

@@ -1,53 +1,26 @@
-"""Between Agentdock's messages and LangChain's, which is what the protocol's clients send and read."""
+"""Between Agentdock's messages and LangChain's."""
 
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-from langchain_core.messages import HumanMessage, convert_to_messages
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
-from agentdock_contracts import MediaPart, Message, Part, TextPart, ToolResult, text_of
-from agentdock_server import ApiError, Json
+from ..messages import Message
+from ..parts import MediaPart, Part, TextPart, ToolResult, text_of
 
 _TYPES = {"user": "human", "assistant": "ai", "system": "system"}
 _MEDIA = ("image", "audio", "video", "file")
 _PARTS: TypeAdapter[list[TextPart | MediaPart]] = TypeAdapter(list[TextPart | MediaPart])
 
 
-class Asked(NamedTuple):
-    """A run's input."""
-
-    prompt: list[TextPart | MediaPart]
-    message_id: str | None
+def parts_of(blocks: Iterable[Mapping[str, Any]]) -> list[TextPart | MediaPart]:
+    """Standard content blocks as parts. Anything but text and media raises a `ValidationError`."""
+    return _PARTS.validate_python([_part(block) for block in blocks])
 
 
-def read_input(given: Any) -> Asked:
-    """The one new message of the user, or 422."""
-    if not isinstance(given, dict) or given.keys() != {"messages"}:
-        raise ApiError(422, 'input: An agent takes {"messages": [one message of the user]} and nothing else.')
-    listed = given["messages"] if isinstance(given["messages"], list) else [given["messages"]]
-    if len(listed) != 1:
-        raise ApiError(422, "input.messages: Send only the new message. The agent keeps the earlier ones.")
-    try:
-        (message,) = convert_to_messages(listed)
-        blocks = message.content_blocks
-    except (ValueError, TypeError, KeyError, AttributeError, NotImplementedError):
-        raise ApiError(422, "input.messages: A message needs a role or type, and content.") from None
-    if not isinstance(message, HumanMessage):
-        raise ApiError(422, "input.messages: It must be a message of the user.")
-    if len(message.id or "") > 200:
-        raise ApiError(422, "input.messages: An id may have at most 200 characters.")
-    try:
-        prompt = _PARTS.validate_python([_part(block) for block in blocks])
-    except ValidationError:
-        raise ApiError(422, "input.messages: Content is text, or media with a URL or typed data.") from None
-    if all(part.type == "text" and not part.text.strip() for part in prompt):
-        raise ApiError(422, "input.messages: The message is empty.")
-    return Asked(prompt, message.id)
-
-
-def transcript(messages: Iterable[Message], client_ids: Mapping[str, str]) -> list[Json]:
+def transcript(messages: Iterable[Message], client_ids: Mapping[str, str]) -> list[dict[str, Any]]:
+    """The messages. Those in `client_ids` get the id that their sender gave them."""
     shown, reply_id = [], ""
     for message in messages:
         if message.role == "tool":
@@ -58,7 +31,8 @@ def transcript(messages: Iterable[Message], client_ids: Mapping[str, str]) -> li
     return shown
 
 
-def chat_message(message_id: str, role: str, parts: list[Part], status: str) -> Json:
+def chat_message(message_id: str, role: str, parts: list[Part], status: str) -> dict[str, Any]:
+    """Any message but a tool's."""
     message = _message(_TYPES[role], message_id, text_of(parts), parts)
     if reasoning := "".join([part.text for part in parts if part.type == "reasoning"]):
         message["additional_kwargs"] = {"reasoning_content": reasoning}
@@ -73,7 +47,7 @@ def chat_message(message_id: str, role: str, parts: list[Part], status: str) -> 
     return message
 
 
-def tool_message(result: ToolResult, reply_id: str) -> Json:
+def tool_message(result: ToolResult, reply_id: str) -> dict[str, Any]:
     """Events don't give a result's message an id, so it gets one that both they and the session lead to."""
     text = result.output if isinstance(result.output, str) else json.dumps(result.output, ensure_ascii=False)
     return _message("tool", f"{reply_id}-tool-{result.tool_call_id}", text, result.media) | {
@@ -84,11 +58,27 @@ def tool_message(result: ToolResult, reply_id: str) -> Json:
     }
 
 
-def message_chunk(message_id: str, **fields: Any) -> Json:
+def text_chunk(message_id: str, text: str = "", reasoning: str = "") -> dict[str, Any]:
+    """A piece of a reply that is being streamed."""
+    extra = {"reasoning_content": reasoning} if reasoning else {}
+    return _chunk(message_id, content=text, additional_kwargs=extra)
+
+
+def last_chunk(reply: dict[str, Any]) -> dict[str, Any]:
+    """The piece that ends a streamed reply, with its calls."""
+    calls = reply["tool_calls"]
+    pieces = [
+        {**call, "type": "tool_call_chunk", "args": json.dumps(call["args"]), "index": index}
+        for index, call in enumerate(calls)
+    ]
+    return _chunk(reply["id"], tool_calls=calls, tool_call_chunks=pieces, chunk_position="last")
+
+
+def _chunk(message_id: str, **fields: Any) -> dict[str, Any]:
     return _message("AIMessageChunk", message_id, "", ()) | fields
 
 
-def _message(kind: str, message_id: str, text: str, parts: Iterable[Any]) -> Json:
+def _message(kind: str, message_id: str, text: str, parts: Iterable[Any]) -> dict[str, Any]:
     media = [_block(part) for part in parts if part.type in _MEDIA]
     content = [*([{"type": "text", "text": text}] if text else []), *media] if media else text
     return {
@@ -100,7 +90,7 @@ def _message(kind: str, message_id: str, text: str, parts: Iterable[Any]) -> Jso
     }
 
 
-def _part(block: Mapping[str, Any]) -> Json:
+def _part(block: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "type": block["type"],
         "text": block.get("text"),
@@ -111,7 +101,7 @@ def _part(block: Mapping[str, Any]) -> Json:
     }
 
 
-def _block(part: MediaPart) -> Json:
+def _block(part: MediaPart) -> dict[str, Any]:
     block = {"type": part.type, "url": part.url, "base64": part.data, "mime_type": part.media_type}
     block["filename"] = part.filename if part.type == "file" else None
     return {name: value for name, value in block.items() if value is not None}

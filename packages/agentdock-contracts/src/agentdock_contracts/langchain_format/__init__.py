@@ -1,0 +1,17 @@
+"""Messages and approvals as the JSON that LangChain's and LangGraph's clients know. It imports neither."""
+
+from .approvals import Answer, decide, interrupt_of, read_answer
+from .messages import chat_message, last_chunk, parts_of, text_chunk, tool_message, transcript
+
+__all__ = [
+    "Answer",
+    "chat_message",
+    "decide",
+    "interrupt_of",
+    "last_chunk",
+    "parts_of",
+    "read_answer",
+    "text_chunk",
+    "tool_message",
+    "transcript",
+]
