@@ -48,6 +48,7 @@ nav:
       - context.md
       - output-and-limits.md
       - child-agents.md
+      - graphs.md
       - mcp.md
       - blocking.md
       - testing.md

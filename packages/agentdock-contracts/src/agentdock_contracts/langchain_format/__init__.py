@@ -1,7 +1,7 @@
 """Messages and approvals as the JSON that LangChain's and LangGraph's clients know. It imports neither."""
 
 from .approvals import Answer, decide, interrupt_of, read_answer
-from .messages import chat_message, last_chunk, parts_of, text_chunk, tool_message, transcript
+from .messages import chat_message, last_chunk, parts_of, result_of, text_chunk, tool_message, transcript
 
 __all__ = [
     "Answer",
@@ -11,6 +11,7 @@ __all__ = [
     "last_chunk",
     "parts_of",
     "read_answer",
+    "result_of",
     "text_chunk",
     "tool_message",
     "transcript",

@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 
 from ..messages import Message
 from ..parts import MediaPart, Part, TextPart, ToolResult, text_of
+from ..results import ToolFailure
 
 _TYPES = {"user": "human", "assistant": "ai", "system": "system"}
 _MEDIA = ("image", "audio", "video", "file")
@@ -56,6 +57,13 @@ def tool_message(result: ToolResult, reply_id: str) -> dict[str, Any]:
         "status": "error" if result.error_code else "success",
         "response_metadata": {"error_code": result.error_code} if result.error_code else {},
     }
+
+
+def result_of(failure: ToolFailure) -> ToolResult:
+    """A failed call's result, as the session has it."""
+    return ToolResult(
+        tool_call_id=failure.tool_call_id, name=failure.name, output=failure.message, error_code=failure.code
+    )
 
 
 def text_chunk(message_id: str, text: str = "", reasoning: str = "") -> dict[str, Any]:

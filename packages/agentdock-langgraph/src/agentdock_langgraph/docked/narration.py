@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from agentdock_contracts import AgentEvent, ApprovalRequest, Part, ToolResult, text_of
+from agentdock_contracts import AgentEvent, ApprovalRequest, Part, text_of
 from agentdock_contracts.langchain_format import (
     chat_message,
     interrupt_of,
     last_chunk,
+    result_of,
     text_chunk,
     tool_message,
 )
@@ -63,13 +64,7 @@ class Narration:
             case "tool.failed":
                 error = event.error
                 yield from self._tool("on_tool_error", error.tool_call_id, error=error.message)
-                result = ToolResult(
-                    tool_call_id=error.tool_call_id,
-                    name=error.name,
-                    output=error.message,
-                    error_code=error.code,
-                )
-                yield from self._add(tool_message(result, self._reply["id"]))
+                yield from self._add(tool_message(result_of(error), self._reply["id"]))
 
     def conclude(self, messages: list[Json], pending: Sequence[ApprovalRequest]) -> Iterator[Chunk]:
         """Bring the client to the stored transcript, whatever the events left out."""

@@ -5,11 +5,12 @@ crash, or after the database expired the session on its own.
 """
 
 import asyncio
+import json
 import logging
 import math
 import time
 
-from agentdock_checkpoint import CheckpointError, Content, Document, time_key
+from agentdock_checkpoint import CheckpointError, Content, Document, make_key, time_key
 from agentdock_checkpoint.coordination import HeldLease, due
 from agentdock_contracts import SessionBusyError
 
@@ -20,6 +21,8 @@ from .storage import SessionStorage
 
 logger = logging.getLogger("agentdock")
 
+GRAPH_THREADS = "graph_threads"
+"""Names the threads of the graphs that a session has run as tools."""
 _REMINDERS = "reminders"
 
 
@@ -122,8 +125,22 @@ async def _remove_belongings(storage: SessionStorage, incarnation: str) -> None:
         await store.delete(RUNS, record.key, expected=record.version)
     async for value in store.scan(KEPT, tag):
         await store.delete(KEPT, value.key)
+    async for thread in store.scan(GRAPH_THREADS, tag):
+        await _remove_graph_thread(storage, thread.key)
     await _remove_graph_checkpoints(storage, incarnation)
     await store.delete(_REMINDERS, incarnation)
+
+
+def thread_tag(thread: str) -> str:
+    """Lists the records of the sessions that agents have as nodes in a graph's thread."""
+    return make_key("thread", thread)
+
+
+async def _remove_graph_thread(storage: SessionStorage, thread: str) -> None:
+    async for node in storage.store.scan(KEPT, thread_tag(thread)):
+        await delete_session(storage, Address(**json.loads(node.body)["address"]), None)
+    await storage.checkpoint.saver.adelete_thread(thread)
+    await storage.store.delete(GRAPH_THREADS, thread)
 
 
 async def _remove_graph_checkpoints(storage: SessionStorage, incarnation: str) -> None:
