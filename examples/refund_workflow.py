@@ -60,8 +60,12 @@ async def main() -> None:
     async with AgentDock(ScriptedModel(script), tools=[refund], checkpoint=checkpoint, lease_ttl=2) as agent:
         workflow = (
             StateGraph(MessagesState)
-            .add_sequence([triage, ("agent", as_node(agent)), close_ticket])
+            .add_node(triage)
+            .add_node("agent", as_node(agent))
+            .add_node(close_ticket)
             .add_edge(START, "triage")
+            .add_edge("triage", "agent")
+            .add_edge("agent", "close_ticket")
             .compile(checkpointer=checkpoint.saver)
         )
         inputs: dict[str, Any] = {

@@ -6,9 +6,14 @@ from dataclasses import dataclass
 from typing import Annotated, NotRequired, TypedDict
 
 import pytest
+from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain_core.language_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.config import get_stream_writer
 from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.managed import RemainingSteps
 from langgraph.runtime import get_runtime
 from langgraph.types import Command, interrupt
 from pydantic import BaseModel
@@ -162,6 +167,7 @@ async def test_nodes_get_the_context_and_report_progress(dock):
 
 class Typed(TypedDict):
     count: int
+    remaining_steps: RemainingSteps
     unit: NotRequired[str]
 
 
@@ -208,6 +214,30 @@ async def test_agents_and_graphs_nest_both_ways(dock, desk, sqlite):
     assert desk.effects == [("refund", "A17", 5)]
     await outer.delete_session("t")
     assert b"A17" not in await asyncio.to_thread(sqlite.dump)
+
+
+async def test_a_langchain_agents_review_arrives_as_an_approval(dock):
+    class Model(GenericFakeChatModel):
+        def bind_tools(self, tools, **options):
+            return self
+
+    def pay(amount: int) -> str:
+        """Pays."""
+        paid.append(amount)
+        return "Paid."
+
+    paid, asks = [], AIMessage("", tool_calls=[{"id": "1", "name": "pay", "args": {"amount": 9}}])
+    review = HumanInTheLoopMiddleware({"pay": True})
+    graph = create_agent(Model(messages=iter([asks, "Settled."])), [pay], middleware=[review])
+    agent = dock(
+        [call("bills", {"task": "Pay."}), "Done."], graph_tool(graph, name="bills", description="Pays.")
+    )
+
+    waiting = await agent.run("Go.", session_id="s")
+    assert (waiting.approval_requests[0].tool_call.name, paid) == ("pay", [])
+    done = await agent.resume(waiting.run_id, approve(waiting, input={"amount": 2}), session_id="s")
+
+    assert (done.tool_results[0].output, paid) == ("Settled.", [2])
 
 
 async def test_a_subgraph_may_do_without_checkpoints(dock):

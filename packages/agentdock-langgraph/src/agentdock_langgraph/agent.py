@@ -9,11 +9,13 @@ from langchain_core.utils.pydantic import create_model_v2 as create_model
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.errors import InvalidUpdateError
 from langgraph.pregel import Pregel
+from langgraph.pregel._loop import PregelLoop
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import StateUpdate
 from langgraph_sdk.runtime import _ExecutionRuntime, _ReadRuntime
 
 from agentdock_checkpoint import CheckpointError, MemoryCheckpoint
+from agentdock_checkpoint.saver.durability import allow_unsaved_subgraphs
 from agentdock_server import (
     AgentGraph,
     ApiError,
@@ -28,7 +30,6 @@ from agentdock_server import (
 
 from . import cloning, running
 from .commands import to_command
-from .durability import allow_unsaved_subgraphs
 from .factories import Compiled, Factory, compiled
 from .fencing import fenced
 from .overwrites import check_command, check_overwrites
@@ -56,7 +57,7 @@ class LangGraphAgent:
         self._source = source
 
     def attach(self, storage: Storage) -> AgentGraph:
-        allow_unsaved_subgraphs()
+        allow_unsaved_subgraphs(PregelLoop)
         agent = LangGraphAgent(self._source)
         # LangGraph's own serializer, so that a graph can store all that it can on LangGraph's server.
         agent._saver = storage.checkpointer

@@ -1,6 +1,6 @@
 """Messages and approvals as the JSON that LangChain's and LangGraph's clients know. It imports neither."""
 
-from .approvals import Answer, decide, interrupt_of, read_answer
+from .approvals import Answer, decide, interrupt_of, read_answer, warning_of
 from .messages import chat_message, last_chunk, parts_of, result_of, text_chunk, tool_message, transcript
 
 __all__ = [
@@ -15,4 +15,5 @@ __all__ = [
     "text_chunk",
     "tool_message",
     "transcript",
+    "warning_of",
 ]

@@ -34,6 +34,8 @@ class _Decisions(BaseModel, extra="forbid"):
     decisions: list[_Decision]
 
 
+_DESCRIPTION = "The tool {} needs approval."
+
 Answer = StrictBool | _Decisions
 _ANSWER: TypeAdapter[Answer] = TypeAdapter(Answer)
 
@@ -44,7 +46,7 @@ def interrupt_of(requests: Sequence[ApprovalRequest]) -> dict[str, Any]:
         {
             "name": request.tool_call.name,
             "args": request.tool_call.input,
-            "description": request.warning or f"The tool {request.tool_call.name} needs approval.",
+            "description": request.warning or _DESCRIPTION.format(request.tool_call.name),
             "tool_call_id": request.tool_call.tool_call_id,
             "approval_id": request.approval_id,
             "expires_at": request.expires_at,
@@ -59,6 +61,12 @@ def interrupt_of(requests: Sequence[ApprovalRequest]) -> dict[str, Any]:
         "id": sha256(requests[0].approval_id.encode()).hexdigest()[:32],
         "value": {"action_requests": actions, "review_configs": reviews},
     }
+
+
+def warning_of(action: dict[str, Any]) -> str | None:
+    """The warning of the request from which `interrupt_of` made this action."""
+    described = action.get("description") if "approval_id" in action else None
+    return None if described == _DESCRIPTION.format(action["name"]) else described
 
 
 def read_answer(answer: object) -> Answer:

@@ -1,7 +1,7 @@
 """An application's graph as a tool."""
 
 import copy
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
 from dataclasses import MISSING, fields, is_dataclass
 from typing import (
     Annotated,
@@ -21,6 +21,7 @@ from langgraph.errors import is_invalid_resume
 from langgraph.graph.state import CompiledStateGraph, StateGraph
 from langgraph.types import Command, StateSnapshot
 from pydantic import BaseModel, Field, PydanticUserError, ValidationError, create_model
+from pydantic_core import to_json
 
 from agentdock_checkpoint import Content
 from agentdock_checkpoint.saver import CheckpointSaver, langgraph_serializer
@@ -31,9 +32,10 @@ from ..sessions.catalog import belongs_tag
 from ..sessions.deletion import GRAPH_THREADS
 from ..tools.context import ToolContext, ToolError
 from ..tools.definition import Tool, ToolOptions, define_tool
-from ..values import as_text, describe
+from ..values import describe
 from .failures import PartlyDoneError
 from .isolation import outside_any_graph
+from .langgraph_internals import prepare_sync_durability
 from .questions import BadAnswerError, Questions
 
 _Graph: TypeAlias = CompiledStateGraph[Any, Any, Any, Any]
@@ -58,7 +60,8 @@ def graph_tool(
         raise InvalidArgumentError(f"graph_tool takes a StateGraph, not a {type(graph).__name__}.")
     if compiled.interrupt_before_nodes or compiled.interrupt_after_nodes:
         raise InvalidArgumentError(f"The graph of tool {name!r} has breakpoints. Pause with interrupt().")
-    model = _input_model(name, compiled.builder.input_schema)
+    model = _input_model(name, compiled.builder.input_schema, compiled.builder.managed)
+    prepare_sync_durability()
 
     async def run(parsed: BaseModel, ctx: ToolContext) -> object:
         given = {key: value for key, value in parsed if value is not None or key in parsed.model_fields_set}
@@ -70,9 +73,11 @@ def graph_tool(
     return define_tool(name=name, description=description, input=model, run=run, **options)
 
 
-def _input_model(name: str, schema: type) -> type[BaseModel]:
+def _input_model(name: str, schema: type, managed: Container[str]) -> type[BaseModel]:
     is_model = issubclass(schema, BaseModel)
-    declared = {} if is_model else _fields_of(schema)
+    declared = (
+        {} if is_model else {key: each for key, each in _fields_of(schema).items() if key not in managed}
+    )
     names = schema.model_fields if issubclass(schema, BaseModel) else declared
     if "messages" in names:
         if "task" in names:
@@ -143,8 +148,9 @@ class _GraphCall:
                 state = await self._advance(given)
             elif answers := Questions(self._name, state.interrupts, self._ctx).answers():
                 state = await self._advance(Command(resume=answers))
-            elif state.next:
-                state = await self._continue(state)
+            elif not state.interrupts:
+                # `next` is also empty when a step's nodes had finished and its checkpoint wasn't yet stored.
+                state = await self._advance(None)
         except BadAnswerError as error:
             state, warning = await self._graph.aget_state(self._config), str(error)
         if state.interrupts:
@@ -153,10 +159,6 @@ class _GraphCall:
             raise PartlyDoneError("The graph stopped at a breakpoint, which nobody can pass.")
         return self._output(state)
 
-    async def _continue(self, state: StateSnapshot) -> StateSnapshot:
-        """A node that waits would start again from its first line, only to ask the same."""
-        return state if state.interrupts else await self._advance(None)
-
     async def _advance(self, given: Any) -> StateSnapshot:
         # With "sync", a node starts only when all that came before it is stored.
         steps = self._graph.astream(
@@ -164,7 +166,9 @@ class _GraphCall:
         )
         try:
             async for written in steps:
-                self._ctx.progress(written if isinstance(written, str) else as_text(written))
+                self._ctx.progress(
+                    written if isinstance(written, str) else to_json(written, fallback=str).decode()
+                )
         except ToolError as error:
             raise PartlyDoneError(str(error)) from error
         except ValidationError as error:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Unpack, get_args, get_origin, get_type_hints
+from typing import Any, TypeAlias, Unpack, get_args, get_origin, get_type_hints
 
 from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableConfig
@@ -28,6 +28,7 @@ from .isolation import outside_any_graph
 _MARKS = (InjectedToolCallId, InjectedState, InjectedStore, ToolRuntime, InjectedToolArg)
 _OPEN_ENDED = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "if", "$ref"}
 _ABSENT = object()
+_Hidden: TypeAlias = SkipJsonSchema[None]
 
 
 def from_langchain_tool(tool: BaseTool, **options: Unpack[ToolOptions]) -> Tool:
@@ -118,7 +119,7 @@ def _input(tool: BaseTool, injected: Mapping[str, type]) -> type[BaseModel] | di
     if not issubclass(model, BaseModel):
         return _closed(model.schema(), injected)
     # LangChain's own copy without the injected fields lacks the validators, whose results the rules judge.
-    absent = (SkipJsonSchema[None], Field(default=None, exclude=True, validate_default=False))
+    absent = (_Hidden, Field(default=None, exclude=True, validate_default=False))
     hidden: dict[str, Any] = dict.fromkeys(injected.keys() & model.model_fields.keys(), absent)
     return create_model(tool.name, __base__=model, **hidden)
 

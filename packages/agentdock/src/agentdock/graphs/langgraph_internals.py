@@ -22,10 +22,16 @@ from langgraph._internal._constants import (
 )
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from langgraph.errors import GraphInterrupt
+from langgraph.pregel._loop import PregelLoop
 from langgraph.types import Interrupt
 
 from agentdock_checkpoint.coordination import call
+from agentdock_checkpoint.saver.durability import allow_unsaved_subgraphs
 from agentdock_contracts import InvalidArgumentError, Json
+
+
+def prepare_sync_durability() -> None:
+    allow_unsaved_subgraphs(PregelLoop)
 
 
 class NodeTask:

@@ -5,11 +5,16 @@ from collections.abc import Sequence
 from langgraph.types import Interrupt
 
 from agentdock_contracts import ApprovalRequest, Json, RecordedDecision, ToolCall
+from agentdock_contracts.langchain_format import warning_of
 
 from ..tools.context import ToolContext
 from ..values import normalize
 from .failures import PartlyDoneError
 from .node_sessions import digest
+
+
+class BadAnswerError(Exception):
+    """The question has to be asked again."""
 
 
 class Questions:
@@ -51,7 +56,7 @@ class Questions:
         for index, action in enumerate(actions):
             name = digest(ctx.run_id, ctx.tool_call_id, interrupt.id, index, asked)
             call = ToolCall(tool_call_id=f"call_{name}", name=action["name"], input=normalize(action["args"]))
-            calls.append((f"apr_{name}", call, _warning(action)))
+            calls.append((f"apr_{name}", call, warning_of(action)))
         return calls
 
 
@@ -61,12 +66,6 @@ def _actions(interrupt: Interrupt) -> list[Json]:
         case {"action_requests": [*actions], "review_configs": _}:
             return actions
     return []
-
-
-def _warning(action: Json) -> str | None:
-    """An agent's own interrupt has its warning in place of the usual description."""
-    described = action.get("description") if "approval_id" in action else None
-    return described if described and not described.endswith(" needs approval.") else None
 
 
 def _review(decision: RecordedDecision, call: ToolCall) -> Json:
@@ -87,7 +86,3 @@ def _answer(decision: RecordedDecision) -> Json:
     if decision.input.keys() != {"answer"}:
         raise BadAnswerError('Give the answer as input={"answer": ...}.')
     return decision.input["answer"]
-
-
-class BadAnswerError(Exception):
-    """The question has to be asked again."""

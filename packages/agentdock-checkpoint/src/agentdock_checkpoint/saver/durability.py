@@ -1,12 +1,10 @@
 """Lets a graph with `durability="sync"` have a subgraph that was compiled with `checkpointer=False`.
 
 The subgraph inherits the durability, and LangGraph then waits for a write that it never began, which raises
-`AttributeError`. A node can call any graph, so this can't be put right on the graphs that are served.
+`AttributeError`. A node can call any graph, so this can't be put right on the graphs that are run.
 """
 
 from collections.abc import Iterator
-
-from langgraph.pregel._loop import PregelLoop
 
 
 class _NoWrite:
@@ -19,6 +17,7 @@ class _NoWrite:
         return iter(())
 
 
-def allow_unsaved_subgraphs() -> None:
-    if not hasattr(PregelLoop, "_put_checkpoint_fut"):
-        PregelLoop._put_checkpoint_fut = _NoWrite()  # type: ignore[assignment]
+def allow_unsaved_subgraphs(loop: type) -> None:
+    """`loop` is LangGraph's `PregelLoop`, from a package on which this one doesn't depend."""
+    if not hasattr(loop, "_put_checkpoint_fut"):
+        loop._put_checkpoint_fut = _NoWrite()  # type: ignore[attr-defined]
