@@ -29,7 +29,7 @@ def remains(site, marks):
     return [mark for mark in marks if mark in stored]
 
 
-async def test_retention_spares_sessions_that_run_wait_or_can_be_recovered(site):
+async def test_retention_spares_sessions_that_run_or_wait_and_takes_an_orphan_that_nothing_continues(site):
     victim, owner = await site.victim("orphaned"), await site.replica()
     victim.run("o1 ship", session_id="orphaned", run_id="r1")
     await owner.run("hello", session_id="running")
@@ -43,11 +43,11 @@ async def test_retention_spares_sessions_that_run_wait_or_can_be_recovered(site)
     await site.orphaned("r1")
 
     assert await site.agent.delete_idle_sessions(3600) == 0
-    assert await site.agent.delete_idle_sessions(0) == 1
+    assert await site.agent.delete_idle_sessions(0) == 2
     assert await site.agent.delete_idle_sessions(0, all_namespaces=True) == 1
 
     statuses = {each.session_id: each.status for each in (await site.agent.list_sessions()).items}
-    assert statuses == {"orphaned": "orphaned", "running": "running", "waiting": "waiting_for_approval"}
+    assert statuses == {"running": "running", "waiting": "waiting_for_approval"}
     site.ledger.release()
     assert (await running).text == answer("o2")
 

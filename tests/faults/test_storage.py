@@ -188,7 +188,7 @@ DAMAGE = {
     "flipped bit": (lambda data: data[:-3] + bytes([data[-3] ^ 1]) + data[-2:], "storage_damaged"),
     "cut short": (lambda data: data[:3], "storage_damaged"),
     "pickle": (lambda data: b"cthis\ns\n.", "storage_damaged"),
-    "newer format": (lambda data: b"\x02" + data[1:], "storage_format_unsupported"),
+    "newer format": (lambda data: b"\x1f" + data[1:], "storage_format_unsupported"),
 }
 
 

@@ -93,3 +93,23 @@ async def until(condition, seconds=20):
             if value := (await value if asyncio.iscoroutine(value) else value):
                 return value
             await asyncio.sleep(0.01)
+
+
+def worker_options(name="support"):
+    """Makes an agent continue its own runs. Its context says whom and which tenant it was made for."""
+    return {"name": name, "context_for": lambda principal, namespace: (principal, namespace)}
+
+
+async def ended(agent, run_id, namespace=None):
+    """Wait until the run has ended or waits for approval, and return what is known of it."""
+
+    async def info():
+        run = await agent.get_run(run_id, session_namespace=namespace)
+        return run and run.status not in ("queued", "running", "orphaned") and run
+
+    return await until(info)
+
+
+async def said(agent, session_id="s", role="user", namespace=None):
+    session = await agent.get_session(session_id, session_namespace=namespace)
+    return [message.text for message in (session.messages if session else ()) if message.role == role]

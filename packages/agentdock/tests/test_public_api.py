@@ -55,7 +55,14 @@ def test_the_exports_are_these():
         *("AgentEvent", "AgentEventType", "ApprovalDecision", "ApprovalRequest", "Usage", "UsageLimits"),
         *("Message", "AudioPart", "FilePart", "ImagePart", "TextPart", "VideoPart"),
         *("CallModel", "CallRun", "CallTool", "Middleware", "ModelCall", "ModelReply", "RunContext"),
-        *("SessionNotFoundError", "ContextManagement", "MemoryCheckpoint", "open_checkpoint"),
+        *(
+            "SessionNotFoundError",
+            "QueueFullError",
+            "client_tool",
+            "ContextManagement",
+            "MemoryCheckpoint",
+            "open_checkpoint",
+        ),
         *(
             "AgentClosedError",
             "AgentDockError",

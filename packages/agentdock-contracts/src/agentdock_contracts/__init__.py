@@ -10,6 +10,7 @@ from .errors import (
     ApprovalPendingError,
     InvalidArgumentError,
     InvalidResumeError,
+    QueueFullError,
     RunConflictError,
     RunNotFoundError,
     RunOrphanedError,
@@ -37,7 +38,7 @@ from .events import (
     parse_agent_event,
 )
 from .messages import Message, Role
-from .options import Duration, ResumeOptions, RunOptions
+from .options import Duration, ResumeOptions, RunOptions, SubmitOptions
 from .parts import (
     AudioPart,
     CitationPart,
@@ -56,6 +57,7 @@ from .parts import (
 )
 from .reducer import AgentReducerState, create_agent_reducer_state, reduce_agent_event, reduce_agent_events
 from .results import (
+    BackgroundCall,
     FinishReason,
     Page,
     ResultStatus,
@@ -84,6 +86,7 @@ __all__ = [
     "ApprovalPendingError",
     "ApprovalRequest",
     "AudioPart",
+    "BackgroundCall",
     "CitationPart",
     "Contract",
     "CustomPart",
@@ -107,6 +110,7 @@ __all__ = [
     "Page",
     "Part",
     "Prompt",
+    "QueueFullError",
     "ReasoningPart",
     "RecordedDecision",
     "ResultStatus",
@@ -133,6 +137,7 @@ __all__ = [
     "SessionNotFoundError",
     "StepInfo",
     "StorageError",
+    "SubmitOptions",
     "TextPart",
     "ToolCall",
     "ToolCalledEvent",

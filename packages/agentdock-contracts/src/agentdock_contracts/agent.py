@@ -1,11 +1,12 @@
 """The interface by which a server or dashboard drives an agent without importing the runtime."""
 
 from collections.abc import AsyncIterator, Mapping, Sequence
+from datetime import datetime
 from typing import Any, Protocol, TypeAlias, Unpack
 
 from .approvals import ApprovalDecision
 from .events import AgentEvent
-from .options import ResumeOptions, RunOptions
+from .options import Duration, ResumeOptions, RunOptions, SubmitOptions
 from .parts import MediaPart, TextPart
 from .results import Page, RunInfo, RunResult, RunStatus, Session, SessionHistory, SessionInfo
 
@@ -31,10 +32,35 @@ class RunStream(Protocol):
 class Agent(Protocol):
     """What `agentdock.AgentDock` offers to a host, which documents each method."""
 
+    @property
+    def continues_runs(self) -> bool:
+        """Whether it has a `context_for`, and so continues its own runs and needs no context from a host."""
+
     async def stream(
         self, prompt: Prompt, context: Any = None, *, session_id: str, **options: Unpack[RunOptions]
     ) -> RunStream:
         """Start a run."""
+
+    async def submit(
+        self,
+        prompt: Prompt,
+        *,
+        session_id: str,
+        after: Duration | None = None,
+        at: datetime | None = None,
+        **options: Unpack[SubmitOptions],
+    ) -> str:
+        """Store a run for a worker to start, and return its id."""
+
+    async def cancel_call(
+        self,
+        tool_call_id: str,
+        *,
+        session_id: str,
+        principal: str | None = None,
+        session_namespace: str | None = None,
+    ) -> bool:
+        """End a call in the background. Returns whether it did."""
 
     async def resume_stream(
         self,

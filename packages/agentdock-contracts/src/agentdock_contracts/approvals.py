@@ -10,8 +10,9 @@ from .parts import ToolCall
 
 
 class ApprovalRequest(Contract):
-    """A call that waits for a decision."""
+    """A call that waits for a decision, for the answer to a question, or for the user's program to run it."""
 
+    kind: Literal["approval", "question", "client_tool"] = "approval"
     approval_id: str
     tool_call: ToolCall
     defaults: dict[str, Json] = Field(default_factory=dict)
@@ -19,6 +20,10 @@ class ApprovalRequest(Contract):
     warning: str | None = None
     """Set when an earlier call with the same tool and input may already have taken effect."""
     expires_at: datetime | None = None
+    prompt: str | None = None
+    """The text of a question."""
+    output_schema: dict[str, Json] | None = None
+    """What the answer to a question must fit."""
 
 
 class ApprovalDecision(Contract):
@@ -31,6 +36,8 @@ class ApprovalDecision(Contract):
     approved: StrictBool
     reason: str | None = None
     input: dict[str, Json] | None = None
+    output: Json = None
+    """The answer to a question, or the result of a client's tool."""
     decided_by: str | None = None
 
 

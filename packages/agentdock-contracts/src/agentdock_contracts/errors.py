@@ -65,6 +65,12 @@ class SessionNotFoundError(AgentDockError):
     code = "session_not_found"
 
 
+class QueueFullError(AgentDockError):
+    """The session has as many runs queued as it may."""
+
+    code = "queue_full"
+
+
 class RunOrphanedError(AgentDockError):
     """The run's process died or lost its lease. `recover` continues the run."""
 

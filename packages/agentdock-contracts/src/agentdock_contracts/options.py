@@ -11,9 +11,7 @@ Duration: TypeAlias = float | timedelta
 """Seconds, or a `timedelta`."""
 
 
-class ResumeOptions(TypedDict, total=False):
-    """Options of `resume` and `recover`. Each overrides what the run stored at its start."""
-
+class _StepOptions(TypedDict, total=False):
     session_namespace: str | None
     system_prompt: str | Callable[[Any], str | Awaitable[str | None] | None] | None
     """Text, or a function of the `RunContext`, sync or async."""
@@ -31,15 +29,20 @@ class ResumeOptions(TypedDict, total=False):
     """Calls of one turn that run at once; 1 runs them in the model's order. No limit by default."""
     max_tool_result_chars: int | None
     """How much of a result the model sees. 100,000 by default; the session keeps all of it."""
-    abort_signal: asyncio.Event | None
     usage_limits: UsageLimits | Mapping[str, float] | None
     output_type: Any
     """Any type that pydantic validates, or a JSON Schema."""
+
+
+class ResumeOptions(_StepOptions, total=False):
+    """Options of `resume` and `recover`. Each overrides what the run stored at its start."""
+
+    abort_signal: asyncio.Event | None
     on_busy: Literal["reject", "wait"]
 
 
-class RunOptions(ResumeOptions, total=False):
-    """Options of `run` and `stream`."""
+class SubmitOptions(_StepOptions, total=False):
+    """Options of `submit`."""
 
     run_id: str | None
     """Unique in its namespace. Repeating it with the same session and prompt joins that run."""
@@ -47,6 +50,11 @@ class RunOptions(ResumeOptions, total=False):
     """A non-secret id of whom the run acts for. It is stored; the context never is."""
     metadata: Mapping[str, Any] | None
     """A JSON object of up to 16 KiB, which is stored with the run."""
-    on_pending_approval: Literal["refuse", "supersede"]
     on_other_owner: Literal["allow", "refuse"]
     """`"refuse"` raises `SessionNotFoundError` if the session's first run had another principal."""
+
+
+class RunOptions(ResumeOptions, SubmitOptions, total=False):
+    """Options of `run` and `stream`."""
+
+    on_pending_approval: Literal["refuse", "supersede"]

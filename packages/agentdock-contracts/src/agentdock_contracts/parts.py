@@ -122,6 +122,8 @@ class ToolResult(Contract):
     output: Json = None
     media: list[MediaPart] = Field(default_factory=list)
     error_code: ToolErrorCode | None = None
+    in_background: bool = False
+    """The call goes on, and `output` only tells the model so. A later run has its real result."""
 
 
 class CustomPart(Contract):

@@ -14,7 +14,7 @@ from .usage import Usage
 
 ResultStatus: TypeAlias = Literal["completed", "waiting_for_approval", "failed", "cancelled"]
 """How a run ended or paused."""
-RunStatus: TypeAlias = Literal[ResultStatus, "running", "orphaned"]
+RunStatus: TypeAlias = Literal[ResultStatus, "queued", "running", "orphaned"]
 """Where a listed run stands. An `orphaned` one has lost its process."""
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "content_filter", "other"]
 """Why the model stopped writing. After `length` or `content_filter`, its reply is cut off."""
@@ -65,6 +65,20 @@ class RunResult(Contract):
         return text_of(self.content)
 
 
+class BackgroundCall(Contract):
+    """A call that waits for a signal or a time, while its conversation goes on."""
+
+    tool_call_id: str
+    name: str
+    input: dict[str, Json]
+    run_id: str
+    """The run that last worked on it."""
+    waits_for: str | None = None
+    """The key of the signal."""
+    until: datetime | None = None
+    """When its sleep ends, or its wait for the signal does."""
+
+
 class Session(Contract):
     """A conversation's whole transcript."""
 
@@ -73,6 +87,7 @@ class Session(Contract):
     pending_approvals: list[ApprovalRequest]
     open_run_id: str | None = None
     """The run that has not ended, if there is one."""
+    background_calls: list[BackgroundCall] = Field(default_factory=list)
     owner: str | None = None
     """The principal of its first run."""
 
@@ -124,6 +139,8 @@ class RunInfo(Contract):
     """As of the run's last pause or its end."""
     error_code: str | None = None
     approval_requests: list[ApprovalRequest] = Field(default_factory=list)
+    agent: str | None = None
+    """The `name` of the agent that it belongs to."""
     has_paused: bool = False
     """Whether it waits for approval, or has done so."""
     metadata: dict[str, Json] = Field(default_factory=dict)

@@ -15,6 +15,7 @@ from agentdock_contracts import (
     InvalidArgumentError,
     InvalidResumeError,
     Message,
+    QueueFullError,
     RunConflictError,
     RunNotFoundError,
     RunOptions,
@@ -37,6 +38,7 @@ from .middleware import CallModel, CallRun, CallTool, Middleware, ModelCall, Ref
 from .runs.handle import RunHandle
 from .screening import Screen
 from .summarization import ContextManagement
+from .tools.client import client_tool
 from .tools.context import ToolContext, ToolError
 from .tools.definition import Authorization, Tool, define_tool, tool
 from .tools.registry import ToolRegistry
@@ -67,6 +69,7 @@ __all__ = [
     "Middleware",
     "ModelCall",
     "ModelReply",
+    "QueueFullError",
     "RefusedError",
     "RunConflictError",
     "RunContext",
@@ -88,6 +91,7 @@ __all__ = [
     "Usage",
     "UsageLimits",
     "VideoPart",
+    "client_tool",
     "define_tool",
     "open_checkpoint",
     "tool",

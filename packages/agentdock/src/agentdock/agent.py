@@ -4,19 +4,21 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
 from contextlib import AbstractContextManager
+from datetime import datetime
 from functools import partial
-from secrets import token_hex
 from typing import TYPE_CHECKING, Annotated, Any, Self, Unpack, cast
 
 from pydantic import Field, TypeAdapter
 
 from agentdock_checkpoint import CheckpointAdapter, MemoryCheckpoint
+from agentdock_checkpoint.coordination import WorkQueue
 from agentdock_contracts import (
     AgentClosedError,
     AgentEvent,
     Decisions,
     Duration,
     InvalidArgumentError,
+    Json,
     Page,
     Prompt,
     ResumeOptions,
@@ -29,12 +31,13 @@ from agentdock_contracts import (
     SessionHistory,
     SessionInfo,
     StepInfo,
+    SubmitOptions,
     to_seconds,
 )
 from agentdock_models import Model, ToolSchema
 
 from .children import agent_tool
-from .definition import AgentDefinition, ForRun, hooks_of, is_function_of_run
+from .definition import AgentDefinition, ContextFor, ForRun, hooks_of, is_function_of_run
 from .errors import storage_errors
 from .middleware import Middleware
 from .options import (
@@ -44,20 +47,26 @@ from .options import (
     checked_decisions,
     prompt_parts,
     settle,
+    timestamp_of,
 )
 from .runs import admission
-from .runs.following import follow, one_by_one
+from .runs.following import follow_found, one_by_one
 from .runs.handle import RunHandle
 from .runs.lifecycle import Admit, complete, launch
-from .runs.run import ActiveRuns, Run
-from .runs.stopping import stop
+from .runs.run import ActiveRuns, Run, new_run_id
+from .runs.stopping import cancel_call, stop
 from .screening import Screen
 from .sessions import deletion, lists, transcripts
-from .sessions.catalog import Address, look_up
+from .sessions.catalog import Address
+from .sessions.finding import look_up
+from .sessions.lines import signal_key
+from .sessions.signals import payload_of, send_signal
 from .sessions.storage import SessionStorage
 from .summarization import ContextManagement, summarizer_for
 from .tools.definition import Tool, ToolOptions
 from .tools.registry import ToolRegistry
+from .work import submitting
+from .work.worker import Worker
 
 logger = logging.getLogger("agentdock")
 
@@ -74,6 +83,9 @@ class AgentDock:
 
     `model`, `tools` and the system prompt may each be a function of the run. The first of `middleware` is the
     outermost. It owns `checkpoint` and closes it. `lease_ttl` is how long a dead process keeps its sessions.
+
+    With a `name` and `context_for(principal, namespace)`, it continues its own runs in every namespace, up to
+    `concurrency` at once. `queue` carries that work to other machines.
     """
 
     def __init__(
@@ -89,7 +101,12 @@ class AgentDock:
         lease_ttl: Duration = 15,
         tracing: Middleware | None = None,
         screen: Screen | None = None,
+        name: str | None = None,
+        context_for: ContextFor | None = None,
+        concurrency: int = 100,
+        queue: WorkQueue | None = None,
     ) -> None:
+        _check_worker(name, context_for, queue)
         if not is_function_of_run(model):
             _expect("model", model, Model, _MODEL_EXAMPLE)
         _expect(
@@ -110,19 +127,27 @@ class AgentDock:
             tools_for=tools_for,
             defaults=dict(defaults or {}),
             hooks=hooks_of(middleware, summarizer=summarizer, screen=screen or Screen(), tracing=tracing),
+            name=name,
+            context_for=context_for,
         )
         for each in (model, summarizer and summarizer.model):
             if isinstance(each, Model):
                 self._definition.models[id(each)] = each
         if settings.output_type is not None:
             self._definition.outputs.of(settings.output_type)
-        self._checkpoint = checkpoint or MemoryCheckpoint()
+        self._concurrency, self._queue = checked("concurrency", _AFTER, concurrency), queue
+        self._lease_ttl = to_seconds("lease_ttl", lease_ttl)
+        self._store_in(checkpoint or MemoryCheckpoint())
         self._checkpoint_is_fixed = checkpoint is not None
         self._owns_checkpoint = True
-        self._runs = ActiveRuns(SessionStorage(self._checkpoint, to_seconds("lease_ttl", lease_ttl)))
         self._closing: asyncio.Task[None] | None = None
         if not tools_for:
             self.register_tools(cast(Iterable[Tool], tools))
+
+    @property
+    def continues_runs(self) -> bool:
+        """Whether it has a `context_for`, and so continues its own runs and needs no context from a host."""
+        return self._worker is not None
 
     async def run(
         self, prompt: Prompt, context: Any = None, *, session_id: str, **options: Unpack[RunOptions]
@@ -138,6 +163,56 @@ class AgentDock:
     ) -> RunHandle:
         """Start a run, and return a handle to its events and result."""
         return await launch(*self._to_start(prompt, context, session_id, options))
+
+    async def submit(
+        self,
+        prompt: Prompt,
+        *,
+        session_id: str,
+        after: Duration | None = None,
+        at: datetime | None = None,
+        **options: Unpack[SubmitOptions],
+    ) -> str:
+        """Store a run, and return its id. A worker starts it in its turn, and not before `after` or `at`."""
+        check_names(options, SubmitOptions.__optional_keys__)
+        if self._definition.name is None:
+            raise InvalidArgumentError("To submit runs, give the agent a name and a context_for.")
+        if after is not None and at is not None:
+            raise InvalidArgumentError("Give after or at, not both.")
+        delay = 0 if after is None else to_seconds("after", after, zero=True)
+        moment = None if at is None else timestamp_of("at", at)
+        run = self._new_run(options.get("run_id") or new_run_id(), None, session_id, options)
+        with self._in_use():
+            work = submitting.submit(run, prompt_parts(prompt), after=delay, at=moment)
+            if (line := await self._runs.storage.shielded(work)) and self._worker:
+                await self._worker.notify(line)
+        return run.run_id
+
+    async def signal(self, key: str, payload: Json = None, *, session_namespace: str | None = None) -> None:
+        """Wake the calls that wait for `key`. The signal is kept for a week, and a repeat is harmless."""
+        name = signal_key(self._namespace_or(session_namespace), checked("key", ID, key))
+        with self._in_use():
+            work = send_signal(self._runs.storage.lines, name, payload_of(payload))
+            for line in await self._runs.storage.shielded(work):
+                if self._worker:
+                    await self._worker.notify(line)
+
+    async def cancel_call(
+        self,
+        tool_call_id: str,
+        *,
+        session_id: str,
+        principal: str | None = None,
+        session_namespace: str | None = None,
+    ) -> bool:
+        """End a call in the background, and return whether it did. The model is told at its next step."""
+        call_id, address = (
+            checked("tool_call_id", ID, tool_call_id),
+            self._address(session_id, session_namespace),
+        )
+        with self._in_use():
+            work = cancel_call(self._runs, address, call_id, _principal(principal))
+            return await self._runs.storage.shielded(work)
 
     async def resume(
         self,
@@ -181,7 +256,7 @@ class AgentDock:
         return one_by_one(self._event_batches(run_id, session_id, after, session_namespace))
 
     async def stop(self, run_id: str, *, session_namespace: str | None = None) -> bool:
-        """Cancel a run that is running in any process, waiting or orphaned. Returns whether it did."""
+        """Cancel a run in any process, also a queued, waiting or orphaned one. Returns whether it did."""
         with self._in_use():
             run_key = self._run_key(run_id, session_namespace)
             return await self._runs.storage.shielded(stop(self._runs, run_key))
@@ -316,17 +391,21 @@ class AgentDock:
         Returns whether the agent now stores there. It never closes that adapter.
         """
         if not self._checkpoint_is_fixed:
-            self._checkpoint, self._checkpoint_is_fixed, self._owns_checkpoint = checkpoint, True, False
-            self._runs = ActiveRuns(SessionStorage(checkpoint, self._runs.storage.leases.ttl))
+            self._checkpoint_is_fixed, self._owns_checkpoint = True, False
+            self._store_in(checkpoint)
         return self._checkpoint is checkpoint
 
     async def initialize(self) -> None:
-        """Connect to the database now, not at first use."""
+        """Connect to the database, and begin to take this agent's work, now and not at its first run."""
         with self._in_use():
             await self._checkpoint.initialize()
+            self._start_working()
 
     async def close(self, grace_period: Duration = 5) -> None:
-        """Admit nothing new, let runs finish within `grace_period`, cancel the rest, and disconnect."""
+        """Admit nothing new, let runs finish within `grace_period`, cancel the rest, and disconnect.
+
+        An agent with `context_for` starts no further step, and hands its runs over instead.
+        """
         seconds = to_seconds("grace_period", grace_period, zero=True, most=1e12)
         self._runs.closing = True
         self._closing = self._closing or asyncio.create_task(self._close(seconds))
@@ -355,16 +434,31 @@ class AgentDock:
         __exit__ = __enter__
 
     async def _close(self, grace_period: float) -> None:
+        if self._worker:
+            await self._worker.stop()
         await self._runs.close(grace_period)
         await asyncio.gather(*map(_release, list(self._definition.models.values())))
         if self._owns_checkpoint:
             await _release(self._checkpoint)
 
+    def _store_in(self, checkpoint: CheckpointAdapter) -> None:
+        agent = self._definition
+        self._checkpoint = checkpoint
+        self._runs = ActiveRuns(SessionStorage(checkpoint, self._lease_ttl), agent.context_for and agent.name)
+        self._worker = (
+            Worker(self._runs, agent, self._concurrency, self._queue) if agent.context_for else None
+        )
+
+    def _start_working(self) -> None:
+        if self._worker:
+            self._checkpoint_is_fixed = True
+            self._worker.start()
+
     def _to_start(
         self, prompt: Prompt, context: Any, session_id: str, options: RunOptions
     ) -> tuple[Run, Admit]:
         check_names(options, _RUN_OPTIONS)
-        run = self._new_run(options.get("run_id") or f"run_{token_hex(12)}", context, session_id, options)
+        run = self._new_run(options.get("run_id") or new_run_id(), context, session_id, options)
         return run, partial(admission.start, prompt=prompt_parts(prompt))
 
     def _to_resume(
@@ -377,6 +471,7 @@ class AgentDock:
     def _new_run(self, run_id: str, context: Any, session_id: str, options: Mapping[str, Any]) -> Run:
         self._in_use()
         self._checkpoint_is_fixed = True
+        self._start_working()
         address = self._address(session_id, options.get("session_namespace"))
         return Run(self._runs, self._definition, address, run_id, context, options)
 
@@ -388,7 +483,7 @@ class AgentDock:
             _, found = await look_up(self._checkpoint.store, self._run_key(run_id, namespace))
         if found is None or found.record.address != address:
             raise RunNotFoundError(f"Session {session_id!r} has no run {run_id!r}.")
-        async for events in follow(self._runs, found.record, after):
+        async for events in follow_found(self._runs, found, after):
             yield events
 
     def _in_use(self) -> AbstractContextManager[None]:
@@ -414,6 +509,17 @@ async def _release(resource: Model | CheckpointAdapter) -> None:
         await asyncio.wait_for(resource.close(), 2)
     except Exception as error:
         logger.warning("%s didn't close: %s", type(resource).__name__, type(error).__name__)
+
+
+def _check_worker(name: str | None, context_for: ContextFor | None, queue: WorkQueue | None) -> None:
+    if name is not None:
+        checked("name", ID, name)
+    if context_for is not None and not callable(context_for):
+        raise InvalidArgumentError("context_for must be a function of (principal, namespace).")
+    if context_for and name is None:
+        raise InvalidArgumentError("context_for needs a name, by which the agent knows its own runs.")
+    if queue is not None and not (context_for and hasattr(queue, "channel")):
+        raise InvalidArgumentError("queue takes a ProcrastinateQueue, and needs a name and a context_for.")
 
 
 def _principal(principal: str | None) -> str | None:

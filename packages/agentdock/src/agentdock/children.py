@@ -8,11 +8,23 @@ from typing import Annotated, Unpack
 
 from pydantic import Field
 
-from agentdock_contracts import AgentDockError, AgentEvent, ApprovalDecision, Json, RunResult, text_of
+from agentdock_contracts import (
+    AgentClosedError,
+    AgentDockError,
+    AgentEvent,
+    ApprovalDecision,
+    ApprovalRequest,
+    Json,
+    RunResult,
+    text_of,
+)
 
 from .definition import AgentDefinition
+from .journal.entries import Wait
 from .options import prompt_parts
 from .runs import admission
+from .runs.call_scope import WAIT, CallScope
+from .runs.execution import LeftRunning
 from .runs.following import follow, one_by_one
 from .runs.lifecycle import Admit, complete
 from .runs.run import Run
@@ -71,16 +83,33 @@ async def _run_child(parent: Run, agent: AgentDefinition, task: str, ctx: ToolCo
         options,
         parent=(parent, call),
         shares_limits=shares_limits,
+        can_hand_over=parent.can_hand_over and called is not None and called.idempotent,
     )
     result = await _work(child, partial(admission.start, prompt=prompt_parts(task)), ctx)
-    pending = [request.approval_id for request in result.approval_requests]
-    # After a crash the child may have used these decisions already, and wait for others.
-    if pending and pending == [decision.approval_id for decision in ctx.decisions]:
-        decisions = [
-            ApprovalDecision(**each.model_dump(exclude={"decided_at", "outcome"})) for each in ctx.decisions
-        ]
-        return await _work(child.again(), partial(admission.resume, decisions=decisions), ctx)
+    used: list[ApprovalDecision] = []
+    # A tool of the child may ask again under the same id, and must then get a new answer.
+    while (decisions := await _decisions_for(result.approval_requests, parent, ctx)) not in ([], used):
+        used = decisions
+        result = await _work(child.again(), partial(admission.resume, decisions=decisions), ctx)
     return result
+
+
+async def _decisions_for(
+    requests: list[ApprovalRequest], parent: Run, ctx: ToolContext
+) -> list[ApprovalDecision]:
+    """The answers to the child's pause, if there are any yet. If its calls wait, this one waits too."""
+    if requests and all(request.tool_call.name == WAIT for request in requests):
+        scope = CallScope(parent, parent.state.turn[ctx.tool_call_id])
+        notes = [
+            await scope.outcome_of(Wait(name=each.approval_id, **each.tool_call.input)) for each in requests
+        ]
+        return [
+            ApprovalDecision(approval_id=each.name, approved=True, output=[each.outcome, each.value])
+            for each in notes
+        ]
+    # After a crash the child may have used these decisions already, and wait for others.
+    answered = [request.approval_id for request in requests] == [each.approval_id for each in ctx.decisions]
+    return list(ctx.decisions) if answered else []
 
 
 async def _work(child: Run, admit: Admit, ctx: ToolContext) -> RunResult:
@@ -92,7 +121,12 @@ async def _work(child: Run, admit: Admit, ctx: ToolContext) -> RunResult:
         if run.begun:
             relays.append(run.storage.tasks.spawn(_relay(run, ctx)))
 
-    result = await complete(child, admit_and_relay)
+    try:
+        result = await complete(child, admit_and_relay)
+    except AgentClosedError:
+        if child.can_hand_over:
+            raise LeftRunning from None
+        raise
     await asyncio.gather(*relays)
     return result
 

@@ -20,6 +20,8 @@ _T = TypeVar("_T")
 
 ForRun: TypeAlias = Callable[[RunContext], _T | Awaitable[_T]]
 """A function of the run, sync or async."""
+ContextFor: TypeAlias = Callable[[Any, Any], Any]
+"""Gives the present context of a principal in a namespace, either of which may be `None`. It may be async."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +93,8 @@ class AgentDefinition:
     tools_for: ForRun[Iterable[Tool]] | None
     defaults: Mapping[str, object]
     hooks: Hooks
+    name: str | None = None
+    context_for: ContextFor | None = None
     outputs: OutputTypes = field(default_factory=OutputTypes)
     models: WeakValueDictionary[int, Model] = field(default_factory=WeakValueDictionary)
     """By `id`, the models to close with the agent. One that was made for a run goes with that run."""

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
+from datetime import datetime
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
@@ -36,7 +37,6 @@ from .values import as_text, describe, normalize
 _T = TypeVar("_T")
 
 _MAX_METADATA_BYTES = 16 * 1024
-_MIDDLEWARE_TIMEOUT = 120
 
 
 def _small_json(metadata: dict[str, Json]) -> Json:
@@ -66,7 +66,7 @@ class StoredSettings(BaseModel):
     max_steps: Count = 25
     tool_timeout: Seconds | None = 600
     authorization_timeout: Seconds = 30
-    middleware_timeout: Seconds = _MIDDLEWARE_TIMEOUT
+    middleware_timeout: Seconds = 120
     approval_timeout: Seconds | None = None
     max_concurrent_tools: Count | None = None
     max_tool_result_chars: Count | None = 100_000
@@ -88,11 +88,7 @@ class Settings(StoredSettings):
 
     def stored(self) -> dict[str, Json]:
         """All that is stored but the system prompt, which may be a function."""
-        stored = self.model_dump(include=_STORED)
-        # During a deploy, a process of 0.5.0 may resume the run, and it refuses options that it doesn't know.
-        if self.middleware_timeout == _MIDDLEWARE_TIMEOUT:
-            del stored["middleware_timeout"]
-        return stored
+        return self.model_dump(include=_STORED)
 
 
 _STORED = set(StoredSettings.model_fields) - {"system_prompt"}
@@ -124,6 +120,12 @@ def checked(name: str, kind: TypeAdapter[_T], value: object) -> _T:
         return kind.validate_python(value)
     except ValidationError as error:
         raise InvalidArgumentError(f"Invalid {name}. {describe(error)}") from None
+
+
+def timestamp_of(name: str, moment: object) -> float:
+    if not isinstance(moment, datetime) or moment.utcoffset() is None:
+        raise InvalidArgumentError(f"{name} must be a datetime with a time zone, such as datetime.now(UTC).")
+    return max(moment.timestamp(), 0)
 
 
 def checked_json(name: str, kind: TypeAdapter[_T], value: object) -> _T:

@@ -6,7 +6,7 @@ from .flags import Flags
 from .leases import HeldLease, LeaseLostError, Leases
 from .queues import RunQueue, Work, WorkQueue
 from .records import Codec, Records, Versioned, add_format, split_format
-from .tasks import Tasks, run_all
+from .tasks import Tasks, pause, run_all
 from .watching import Watcher
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "call",
     "due",
     "in_thread",
+    "pause",
     "run_all",
     "split_format",
 ]

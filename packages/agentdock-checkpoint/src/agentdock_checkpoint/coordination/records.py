@@ -38,6 +38,10 @@ class Codec(ABC, Generic[T]):
         """Whether an edit changed nothing, and so needs no write."""
         return stored == edited
 
+    def is_empty(self, record: T) -> bool:
+        """Whether an edit has left nothing to keep, so that the record is deleted."""
+        return False
+
 
 class Versioned(NamedTuple, Generic[T]):
     """A record, and the version of its document."""
@@ -111,6 +115,9 @@ class Records(Generic[T]):
                 if edited is None or (stored and self.codec.same(record, edited)):
                     if known is None:
                         return record
+                elif self.codec.is_empty(edited):
+                    if stored is None or await self.delete(key, expected=stored.version):
+                        return edited
                 elif written := await self.put(key, edited, expected=stored.version if stored else None):
                     return written.record
                 known = None

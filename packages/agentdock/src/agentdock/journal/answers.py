@@ -27,9 +27,9 @@ def outcome_unknown(state: CallState) -> CallAnswered:
     return failure(state, "tool_outcome_unknown", "The process stopped, and the outcome is unknown.")
 
 
-def discarded_reply(run: RunState) -> list[Entry]:
+def discarded_reply(run: RunState, *, handed_over: bool = False) -> list[Entry]:
     """After a crash, withdraws the reply that may have been streaming, even if none of it was stored."""
-    if run.unanswered or run.answered or run.paused:
+    if run.unanswered or run.answered or run.paused or (handed_over and run.draft is None):
         return []
     return [Replied(content=[], status="discarded", usage=Usage() if run.draft is None else CUT_OFF)]
 

@@ -13,7 +13,8 @@ from agentdock_contracts import StorageError
 
 from .entries import Entry
 
-FORMAT = 1
+FORMAT = 2
+"""Format 2 only adds to format 1, so one reader serves both."""
 
 _T = TypeVar("_T")
 _HEADER = struct.Struct(">B?I")
@@ -101,7 +102,7 @@ def _unseal(record: bytes, position: int, document: Document) -> tuple[bytes, bo
             f"{FORMAT}. Upgrade Agentdock. Nothing was changed.",
             code="storage_format_unsupported",
         )
-    if version != FORMAT or checksum != crc32(json, position * 2 + more):
+    if not 1 <= version <= FORMAT or checksum != crc32(json, position * 2 + more):
         raise damaged(document, f"record {position} fails its checksum")
     return json, more
 

@@ -1,4 +1,4 @@
-"""The entries of a journal. These shapes are the stored format, which only optional fields may extend."""
+"""The entries of a journal. These shapes are the stored format: a new kind of entry needs a new version."""
 
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
@@ -10,6 +10,7 @@ from agentdock_contracts import (
     Json,
     Part,
     RecordedDecision,
+    ToolCall,
     ToolResult,
     Usage,
 )
@@ -150,6 +151,70 @@ class CallAnswered(Timed):
 
 
 @dataclass(slots=True, kw_only=True)
+class Noted(Timed):
+    """How far one of a call's steps or waits has come, so that entering the tool again doesn't repeat it."""
+
+    kind: Literal["noted"] = "noted"
+    call_id: str
+    name: str
+    outcome: Literal["started", "done", "failed", "timed_out"]
+    value: Json = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Wait:
+    """For a signal, a time, or whichever comes first."""
+
+    name: str
+    signal: str | None = None
+    until: float | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class Backgrounded(Timed):
+    """The call leaves its run. Its answer, which follows, only says so."""
+
+    kind: Literal["background"] = "background"
+    call_id: str
+    wait: Wait
+    elapsed: float
+
+
+@dataclass(slots=True, kw_only=True)
+class Woken(Timed):
+    """This run has no prompt. It goes on with a call that was in the background."""
+
+    kind: Literal["woken"] = "woken"
+    call: ToolCall
+    message_id: str
+    cancelled: bool | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WaitingCall:
+    """A call in the background, with all that a later run needs to go on with it."""
+
+    call: ToolCall
+    message_id: str
+    run_id: str
+    position: int
+    """Of that run."""
+    wait: Wait
+    elapsed: float
+    started: CallStarted
+    notes: dict[str, Noted]
+    decisions: list[RecordedDecision]
+    delegated: dict[str, Delegated]
+
+
+@dataclass(slots=True, kw_only=True)
+class HandedOver(Timed):
+    """The process is closing, and leaves the run to another."""
+
+    kind: Literal["handed_over"] = "handed_over"
+
+
+@dataclass(slots=True, kw_only=True)
 class Paused(Timed):
     kind: Literal["paused"] = "paused"
     interrupt: Interrupt
@@ -163,7 +228,7 @@ class Resolved(Timed):
     kind: Literal["resolved"] = "resolved"
     interrupt_id: str
     decisions: list[RecordedDecision]
-    """In the order of the requests."""
+    """In the order of the requests. If only some calls' requests expired, the others are asked again."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -177,6 +242,7 @@ class Summarized(Timed):
     """The position from which the session's state can be rebuilt."""
     uncertain: dict[str, list[str]]
     """What the entries before `base` add to that state."""
+    background: dict[str, WaitingCall] | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -203,6 +269,10 @@ Entry: TypeAlias = (
     | CallProgressed
     | CallSuspended
     | CallAnswered
+    | Noted
+    | Backgrounded
+    | Woken
+    | HandedOver
     | Paused
     | Resolved
     | Summarized

@@ -56,6 +56,8 @@ class Narrator:
                 return [
                     self._event(contracts.ToolProgressEvent, at, tool_call_id=entry.call_id, content=content)
                 ]
+            case "woken":
+                return [self._event(contracts.ToolCalledEvent, at, tool_call=detached([entry.call])[0])]
             case "answer":
                 return self._answer(entry)
             case "paused":
@@ -120,8 +122,8 @@ class Narrator:
         if entry.status == "cancelled":
             return self._event(contracts.RunCancelledEvent, entry.at, reason=entry.message)
         reply = self._run.last_reply
-        assert reply is not None
-        fields = {"finish_reason": reply.finish_reason, "content": reply.content, "usage": self._run.usage}
+        reason, content = (reply.finish_reason, reply.content) if reply else ("stop", [])
+        fields = {"finish_reason": reason, "content": content, "usage": self._run.usage}
         return self._event(contracts.RunCompletedEvent, entry.at, **fields)
 
     def _usage_updated(self, at: int) -> AgentEvent:

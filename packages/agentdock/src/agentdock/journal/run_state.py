@@ -21,16 +21,20 @@ from agentdock_contracts import (
 )
 from agentdock_models import DeltaKind
 
+from .background import notice
 from .entries import (
+    Backgrounded,
     CallAnswered,
     CallStarted,
     CallSuspended,
     Delegated,
     Ended,
     Entry,
+    Noted,
     Paused,
     Replied,
     RunOpened,
+    Woken,
 )
 
 CRASH_JUMP = 1_000_000_000
@@ -58,6 +62,12 @@ class CallState:
     all_decisions: list[RecordedDecision] = field(default_factory=list)
     delegated: dict[str, Delegated] = field(default_factory=dict)
     """By key, the calls that child agents have made for it."""
+    notes: dict[str, Noted] = field(default_factory=dict)
+    elapsed: float = 0
+    """Seconds of its timeout that its earlier entries used."""
+    woken: Woken | None = None
+    """It comes from the background."""
+    backgrounded: Backgrounded | None = None
     answer: CallAnswered | None = None
 
     @property
@@ -73,7 +83,7 @@ class RunState:
         self.opened = opened
         self.position = position
         self.prompt = Message(message_id=f"{opened.uid}-0", role="user", content=opened.prompt)
-        self.timeline: list[Message | CallState] = [self.prompt]
+        self.timeline: list[Message | CallState] = [self.prompt] if opened.prompt else []
         self.turn: dict[str, CallState] = {}
         """The calls of the latest reply."""
         self.unanswered = 0
@@ -83,7 +93,7 @@ class RunState:
         """The latest assistant message."""
         self.last_reply: Replied | None = None
         self.answered = False
-        """The latest message is a finished reply with no calls."""
+        """The latest message is a finished reply with no calls, or there is nothing to tell the model."""
         self.steps = 0
         self.child_calls = 0
         """Model calls that its child agents have finished."""
@@ -94,6 +104,9 @@ class RunState:
         self.decisions: list[RecordedDecision] = []
         self.paused: Paused | None = None
         self.ended: Ended | None = None
+        self.handed_over = False
+        self.crashes = 0
+        """How often a process took it up after the last one had died."""
         self._after_crash = 1
         self._ids = 0
 
@@ -122,7 +135,8 @@ class RunState:
     def apply(self, entry: Entry) -> None:
         match entry.kind:
             case "phase":
-                self._after_crash = entry.first_sequence + CRASH_JUMP
+                self.crashes += self._after_crash > 1 and not (self.paused or self.handed_over)
+                self._after_crash, self.handed_over = entry.first_sequence + CRASH_JUMP, False
             case "opened":
                 self.draft = []
             case "deltas":
@@ -134,13 +148,26 @@ class RunState:
                 state = self.turn[entry.call_id]
                 state.started, state.running = entry, True
             case "answer":
-                self.turn[entry.result.tool_call_id].answer = entry
+                state = self.turn[entry.result.tool_call_id]
+                state.answer = entry
                 self.unanswered -= 1
+                self.answered = bool(state.woken and (state.backgrounded or state.woken.cancelled))
             case "ended":
                 self.ended, self.paused = entry, None
             case "suspended":
                 state = self.turn[entry.call_id]
                 state.suspended, state.running, state.decisions = entry, False, []
+                state.elapsed = entry.elapsed
+            case "noted":
+                self.turn[entry.call_id].notes[entry.name] = entry
+            case "background":
+                self.turn[entry.call_id].backgrounded = entry
+            case "woken":
+                state = CallState(call=entry.call, message_id=entry.message_id, woken=entry)
+                self.turn, self.unanswered = {entry.call.tool_call_id: state}, 1
+                self.timeline.append(state)
+            case "handed_over":
+                self.handed_over = True
             case "paused":
                 self.paused = entry
             case "resolved":
@@ -187,8 +214,10 @@ class RunState:
 
     def _resolved(self, decisions: list[RecordedDecision]) -> None:
         assert self.paused is not None
-        answered = zip(self.paused.call_ids, self.paused.interrupt.actions, decisions, strict=True)
-        for call_id, request, decision in answered:
+        by_id = {decision.approval_id: decision for decision in decisions}
+        for call_id, request in zip(self.paused.call_ids, self.paused.interrupt.actions, strict=True):
+            if (decision := by_id.get(request.approval_id)) is None:
+                continue
             state = self.turn[call_id]
             if state.suspended:
                 state.decisions.append(decision)
@@ -219,6 +248,9 @@ class RunState:
         for item in self.timeline:
             if isinstance(item, Message):
                 messages.append(item)
+            elif item.answer and item.woken:
+                if not item.backgrounded:
+                    messages.append(notice(self.prompt.message_id, item.call, item.answer.result))
             elif item.answer:
                 messages.append(
                     Message(message_id=item.message_id, role="tool", content=[item.answer.result])

@@ -6,11 +6,23 @@ from agentdock_contracts import Json, Message, TextPart, ToolResult
 from agentdock_models import Conversation
 
 from ..values import as_text
-from .entries import CallAnswered, CallStarted, Delegated, Entry, Replied, RunOpened, Sent, Summarized
+from .background import notice
+from .entries import (
+    CallAnswered,
+    CallStarted,
+    Delegated,
+    Entry,
+    Replied,
+    RunOpened,
+    Sent,
+    Summarized,
+    WaitingCall,
+)
 from .run_state import CallState, RunState
 
 SUMMARY_ID = "summary"
 _MAX_UNCERTAIN = 1000
+_LEFT_OUT = "Its result is left out, because a request that held it was refused."
 
 
 class Anchor(NamedTuple):
@@ -41,6 +53,8 @@ class SessionState:
         """By idempotency key, the fingerprints of calls that may or may not have taken effect."""
         self.options: tuple[dict[str, Json], int] | None = None
         """The latest options that were stored in full, and their position."""
+        self.background: dict[str, WaitingCall] = {}
+        """By call id."""
         self.sent: Sent | None = None
         self.run: RunState | None = None
         self._last_turn: dict[str, CallState] = {}
@@ -63,6 +77,8 @@ class SessionState:
                 self._show(run, Message(message_id=run.message_id, role="user", content=list(content)))
             case "summary":
                 self._summarized(run, entry)
+            case "woken":
+                self._woken(run.turn[entry.call.tool_call_id])
             case "ended" if entry.refused:
                 self._refused(run)
 
@@ -72,7 +88,8 @@ class SessionState:
 
     def _opened(self, entry: RunOpened, position: int) -> None:
         self.run = RunState(entry, position)
-        self._show(self.run, self.run.prompt)
+        if entry.prompt:
+            self._show(self.run, self.run.prompt)
         if not isinstance(entry.options, int):
             self.options = (entry.options, position)
 
@@ -88,15 +105,42 @@ class SessionState:
 
     def _answered(self, run: RunState, entry: CallAnswered) -> None:
         state, succeeded = run.turn[entry.result.tool_call_id], entry.result.error_code is None
-        if state.started and (succeeded or entry.uncertain):
-            self._note(state.started, certain=succeeded and not entry.uncertain)
-        for call in state.delegated.values():
-            # Unless the child got to give its answer, the model doesn't know what it did.
-            self._note(call, certain=succeeded and call.settled)
-        if not run.unanswered:
+        if state.backgrounded:
+            self._backgrounded(run, state)
+        else:
+            if state.started and (succeeded or entry.uncertain):
+                self._note(state.started, certain=succeeded and not entry.uncertain)
+            for call in state.delegated.values():
+                # Unless the child got to give its answer, the model doesn't know what it did.
+                self._note(call, certain=succeeded and call.settled)
+        if state.woken:
+            if not state.backgrounded:
+                self._show(run, notice(run.prompt.message_id, state.call, _as_shown(state)))
+        elif not run.unanswered:
             self._last_turn = run.turn
             results = [_as_shown(state) for state in run.turn.values()]
             self._show(run, Message(message_id=state.message_id, role="tool", content=list(results)))
+
+    def _backgrounded(self, run: RunState, state: CallState) -> None:
+        # Read from a later base, an early call has no start here. The summary that follows has all of it.
+        if state.backgrounded and state.started:
+            self.background[state.call.tool_call_id] = WaitingCall(
+                call=state.call,
+                message_id=state.message_id,
+                run_id=run.opened.run_id,
+                position=run.position,
+                wait=state.backgrounded.wait,
+                elapsed=state.backgrounded.elapsed,
+                started=state.started,
+                notes=dict(state.notes),
+                decisions=list(state.all_decisions),
+                delegated=dict(state.delegated),
+            )
+
+    def _woken(self, state: CallState) -> None:
+        if was := self.background.pop(state.call.tool_call_id, None):
+            state.started, state.elapsed, state.notes = was.started, was.elapsed, dict(was.notes)
+            state.all_decisions, state.delegated = list(was.decisions), dict(was.delegated)
 
     def _note(self, call: CallStarted | Delegated, *, certain: bool) -> None:
         earlier = self.uncertain.pop(call.key, [])
@@ -108,16 +152,21 @@ class SessionState:
     def _refused(self, run: RunState) -> None:
         """Take out all that came after the last reply that a provider let pass. Any of it may be why."""
         messages = list(self.conversation.messages)
-        if run.answered and messages[-1] is run.reply:
+        if run.answered and messages and messages[-1] is run.reply:
             messages.pop()
-        while messages and messages[-1].role == "user" and messages[-1].message_id != SUMMARY_ID:
-            messages.pop()
+        origins, notices = self.origins[: len(messages)], list[tuple[Message, int]]()
+        while messages and messages[-1].role in ("user", "system") and messages[-1].message_id != SUMMARY_ID:
+            message, origin = messages.pop(), origins.pop()
+            if message.role == "system":
+                content = [message.content[0], TextPart(text=f"[{_LEFT_OUT}]")]
+                notices.insert(0, (message.model_copy(update={"content": content}), origin))
         if messages and messages[-1].role == "tool":
             results = [_left_out(state) for state in self._last_turn.values()]
             messages[-1] = messages[-1].model_copy(update={"content": results})
+        messages += [message for message, _ in notices]
         call_ids, self.conversation = self.conversation.call_ids, Conversation(messages)
         self.conversation.call_ids |= call_ids
-        self.origins, self.anchor = self.origins[: len(messages)], None
+        self.origins, self.anchor = origins + [origin for _, origin in notices], None
 
     def _summarized(self, run: RunState, entry: Summarized) -> None:
         messages = self.conversation.messages
@@ -130,6 +179,8 @@ class SessionState:
         self.conversation.call_ids.update(
             [item.call.tool_call_id for item in run.timeline if isinstance(item, CallState)]
         )
+        self.background = dict(entry.background or {})
+        self.conversation.call_ids.update(self.background)
         self.origins = [entry.base, *self.origins[cut:]]
         self.base, self.uncertain, self.anchor, self.size = entry.base, dict(entry.uncertain), None, 0
 
@@ -141,7 +192,7 @@ def _left_out(state: CallState) -> ToolResult:
     outcome = f"failed with {result.error_code}" if result.error_code else "succeeded"
     outcome += ", after a reviewer changed its arguments" if state.edited else ""
     outcome += ". It may have taken effect, so check before you repeat it" if state.answer.uncertain else ""
-    text = f"[The call {outcome}. Its result is left out, because a request that held it was refused.]"
+    text = f"[The call {outcome}. {_LEFT_OUT}]"
     return result.model_copy(update={"output": text, "media": []})
 
 

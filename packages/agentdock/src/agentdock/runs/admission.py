@@ -1,5 +1,6 @@
 """The three ways into a run: start, resume and recover. Each refuses a mistake before it writes anything."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from agentdock_checkpoint import Document
@@ -20,12 +21,12 @@ from ..sessions.catalog import (
     RunRecord,
     check_owner,
     is_of,
-    look_up,
     open_run_of,
     record_of,
 )
+from ..sessions.finding import look_up
 from ..sessions.lease import ADMISSION_PATIENCE, SessionLease
-from .opening import continue_run, digest_of, open_run
+from .opening import OpenRunError, continue_run, digest_of, open_run
 from .preparing import checked_prompt
 from .run import Run, StoppedError
 from .waiting import SessionWait
@@ -36,7 +37,7 @@ _TWIN_PATIENCE = 0.25
 
 async def start(run: Run, *, prompt: list[Part]) -> None:
     try:
-        with SessionWait(run) as waiting:
+        with SessionWait(run, new=True) as waiting:
             await _start(run, waiting, prompt)
     except StoppedError:
         run.result = RunResult(run_id=run.run_id, session_id=run.address.session_id, status="cancelled")
@@ -76,10 +77,10 @@ async def _start(run: Run, waiting: SessionWait, prompt: list[Part]) -> None:
         if unchecked and not (found and found.record.prompt_digest == digest_of(prompt)):
             unchecked, (prompt, refusal) = False, await run.unless_stopped(checked_prompt(run, prompt))
         if claim:
-            await _refuse_other_use(run, claim, found, prompt)
+            await refuse_other_use(run, claim, found, prompt)
         if found:
             await _join(run, found)
-        elif not await waiting.line_up():
+        elif await waiting.turn_has_come():
             await _try_to_open(run, waiting, prompt, claim)
             if run.begun and refusal:
                 run.fail(refusal)
@@ -87,7 +88,7 @@ async def _start(run: Run, waiting: SessionWait, prompt: list[Part]) -> None:
 
 async def _try_to_open(run: Run, waiting: SessionWait, prompt: list[Part], claim: Document | None) -> None:
     async with run.storage.lease(run.address) as lease:
-        await _refuse_other_owner(run, session := _document(lease))
+        await refuse_other_owner(run, session := _document(lease))
         if record := _own_open_run(run, session):
             # A repeat of this request began it just now. If it has no record, the database lost that.
             await run.storage.store.put(
@@ -96,8 +97,11 @@ async def _try_to_open(run: Run, waiting: SessionWait, prompt: list[Part], claim
             return
         if isinstance(lease, SessionLease):
             waiting.refuse_if_overtaken(session)
-            await open_run(run, lease, prompt, claim)
-            return
+            with suppress(OpenRunError):
+                await open_run(run, lease, prompt, claim)
+                return
+    if isinstance(lease, SessionLease):  # This caller's own lease is what the document shows.
+        session = await run.storage.store.get(SESSIONS, session.key) or session
     await waiting.wait(session, patience=_patience(run, session, claim))
 
 
@@ -129,19 +133,20 @@ def _own_open_run(run: Run, session: Document) -> RunRecord | None:
     return found.record if found and found.record.run_id == run.run_id else None
 
 
-async def _refuse_other_owner(run: Run, session: Document) -> None:
+async def refuse_other_owner(run: Run, session: Document | None) -> None:
     if run.settings.on_other_owner == "refuse":
         await check_owner(run.storage.store, session, run.settings.principal)
 
 
-async def _refuse_other_use(run: Run, claim: Document, found: FoundRun | None, prompt: list[Part]) -> None:
+async def refuse_other_use(run: Run, claim: Document, found: FoundRun | None, prompt: list[Part]) -> None:
     record, used = record_of(claim), f"Run id {run.run_id!r} is already used"
     if record.address != run.address:
         # Even if that run hasn't started, it may be about to.
-        if found or is_of(await run.storage.store.get(SESSIONS, record.address.key), record):
+        about_to = record.status == "queued" and await run.storage.store.now() < record.created_at + 60
+        if found or about_to or is_of(await run.storage.store.get(SESSIONS, record.address.key), record):
             raise RunConflictError(f"{used} in another session.")
     elif found:
-        await _refuse_other_owner(run, found.session)
+        await refuse_other_owner(run, found.session)
         # The principal comes first, so that nobody can test guesses at another's prompt.
         if run.settings.principal not in (None, record.principal):
             raise RunConflictError(f"{used} by another principal.")

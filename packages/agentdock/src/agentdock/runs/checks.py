@@ -60,15 +60,16 @@ async def _check(run: Run, state: CallState) -> CheckedCall:
         reason = f" Reason: {approval.reason}" if approval.reason else ""
         raise RefusalError("tool_rejected", f"The call was rejected, and didn't run.{reason}")
     tool, reply = run.tools.get_tool(asked.name), run.state.last_reply
-    assert reply is not None
-    if tool is None or asked.tool_call_id in (reply.not_offered or ()):
+    if state.woken and state.woken.cancelled:
+        raise RefusalError("tool_cancelled", "The call was cancelled while it waited.")
+    if tool is None or (reply and asked.tool_call_id in (reply.not_offered or ())):
         raise RefusalError("tool_unknown", f"There is no tool named {asked.name[:100]!r}.")
     if state.running and not tool.idempotent:
         raise RefusalError("tool_outcome_unknown", "")
     if asked.malformed_input is not None:
         message = f"The arguments are not one complete JSON object: {asked.malformed_input[:200]}"
         raise RefusalError("tool_input_invalid", message)
-    if reply.finish_reason != "tool_calls" and not (approval or state.started):
+    if reply and reply.finish_reason != "tool_calls" and not (approval or state.started):
         message = f"The call didn't run, because its reply was cut off or blocked ({reply.finish_reason})."
         raise RefusalError("tool_input_invalid", message)
     try:

@@ -3,12 +3,9 @@
 import asyncio
 import logging
 import math
-import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from contextvars import copy_context
-from functools import partial
 from secrets import token_hex
 from typing import Any
 
@@ -19,17 +16,16 @@ from agentdock_contracts import (
     InvalidValueError,
     TextPart,
     ToolCall,
-    ToolErrorCode,
     ToolResult,
-    clean_text,
 )
 
 from ..journal.answers import failure
-from ..journal.entries import CallAnswered, CallStarted, CallSuspended
-from ..journal.run_state import CallState, detached
-from ..sessions.kept import keep
-from ..tools.context import Suspension, ToolContext, ToolError
+from ..journal.entries import CallAnswered, CallStarted, CallSuspended, Entry, Noted
+from ..journal.run_state import detached
+from ..tools.context import CallError, Suspension, ToolContext, ToolError
 from ..values import MEDIA, normalize
+from .backgrounding import to_background
+from .call_scope import Background, CallScope
 from .checks import CheckedCall
 from .repeats import choose_key, note_settled, note_start
 from .run import Run
@@ -37,20 +33,11 @@ from .supervision import MiddlewareError, MiddlewareTimeout, raised, ungrouped
 
 logger = logging.getLogger("agentdock")
 
-_MAX_PROGRESS_CHARS = 100_000
 _REQUESTS = TypeAdapter(list[ApprovalRequest])
 
 
-class _CallError(ToolError):
-    """A failure that the runtime found, as middleware sees it."""
-
-    def __init__(self, code: ToolErrorCode, message: str) -> None:
-        super().__init__(message)
-        self._code = code
-
-    @property
-    def error_code(self) -> ToolErrorCode:
-        return self._code
+class LeftRunning(BaseException):
+    """Raised by a child agent's tool when the child has been handed over. The call gets no answer here."""
 
 
 def new_request(call: ToolCall, **details: Any) -> ApprovalRequest:
@@ -64,7 +51,7 @@ async def execute(run: Run, call: CheckedCall) -> None:
     writer.add(started)
     await note_start(run, started)
     await writer.commit()
-    writer.add(await execution.outcome())
+    writer.add(*await execution.outcome())
     writer.flush()
     # In Python 3.11, `cancelling` also stays true after a middleware's task group has failed.
     task = asyncio.current_task()
@@ -72,7 +59,12 @@ async def execute(run: Run, call: CheckedCall) -> None:
         raise asyncio.CancelledError
     # A repeat that fails says nothing of the call that it repeated.
     answer = state.answer
-    if answer and not answer.uncertain and not (answer.result.error_code and call.earlier_keys):
+    if (
+        answer
+        and not state.backgrounded
+        and not answer.uncertain
+        and not (answer.result.error_code and call.earlier_keys)
+    ):
         note_settled(run, started)
 
 
@@ -85,26 +77,32 @@ class _Execution:
         self._run = run
         self._call = call
         self._timeout = call.tool.timeout or run.settings.tool_timeout or math.inf
-        self._elapsed = state.suspended.elapsed if state.suspended else 0
+        self._elapsed = state.elapsed
         self._no_effect = state.started is None
         self._succeeded = self._over = self.cancelled = False
 
-    async def outcome(self) -> CallAnswered | CallSuspended:
+    async def outcome(self) -> list[Entry]:
         state, shown = self._state, self._run.settings.max_tool_result_chars
         try:
             try:
                 result = await (self._through_middleware() if self._run.agent.hooks.tool else self._invoke())
             except Suspension as suspension:
                 requests = _requests(state.call, suspension.questions)
-                return CallSuspended(
-                    call_id=state.call.tool_call_id, requests=requests, elapsed=self._elapsed
-                )
+                return [
+                    CallSuspended(call_id=state.call.tool_call_id, requests=requests, elapsed=self._elapsed)
+                ]
+            except Background as background:
+                return await to_background(self._run, state, background.wait, self._elapsed)
+            except LeftRunning:
+                return []
         except ToolError as error:
             certain = self._no_effect and not error.outcome_unknown
-            return failure(state, error.error_code, str(error) or "It failed.", shown=shown, certain=certain)
+            return [
+                failure(state, error.error_code, str(error) or "It failed.", shown=shown, certain=certain)
+            ]
         # A middleware that answers in the tool's place doesn't settle what the tool did, now or earlier.
         settled = self._succeeded or (self._no_effect and not self._call.earlier_keys)
-        return CallAnswered(result=result, shown=shown, uncertain=None if settled else True)
+        return [CallAnswered(result=result, shown=shown, uncertain=None if settled else True)]
 
     async def _through_middleware(self) -> ToolResult:
         try:
@@ -113,7 +111,7 @@ class _Execution:
             ) as timeout:
                 value = await self._layer(0, detached([self._state.call])[0], timeout)
         except MiddlewareError as error:
-            raise _CallError("tool_execution_failed", str(error)) from None
+            raise CallError("tool_execution_failed", str(error)) from None
         finally:
             self._over = True
         return _result(self._state.call, value)
@@ -140,9 +138,9 @@ class _Execution:
         try:
             return await middleware.wrap_tool(call, self._run.view, call_next)
         except (Exception, SystemExit, BaseExceptionGroup) as caught:
-            if isinstance(error := ungrouped(caught), ToolError | Suspension):
+            if isinstance(error := ungrouped(caught), ToolError | Suspension | Background | LeftRunning):
                 raise error from error.__cause__
-            raise _CallError("tool_execution_failed", str(raised(middleware, error))) from error
+            raise CallError("tool_execution_failed", str(raised(middleware, error))) from error
 
     async def _invoke(self) -> ToolResult:
         call, ctx, began = self._call, self._context(), time.monotonic()
@@ -164,7 +162,7 @@ class _Execution:
                 ctx.signal.set()
                 task.cancel()
         if not task.done():
-            raise _CallError("tool_timeout", f"The call took more than {self._timeout:g} s.")
+            raise CallError("tool_timeout", f"The call took more than {self._timeout:g} s.")
         result = _result(self._state.call, self._value_of(task))
         self._succeeded = True
         return result
@@ -172,15 +170,17 @@ class _Execution:
     def _value_of(self, task: "asyncio.Task[object]") -> object:
         try:
             return task.result()
-        except Suspension:
+        except (Suspension, Background, LeftRunning):
             raise
         except ToolError as error:
-            self._no_effect = not error.outcome_unknown
+            self._no_effect = not error.outcome_unknown and not any(
+                map(_took_effect, self._state.notes.values())
+            )
             raise
         except BaseException as error:
             # The exception's text may hold secrets, so only the log gets it.
             logger.error("Tool %r failed.", self._state.call.name, exc_info=error)
-            raise _CallError("tool_execution_failed", f"The tool raised {type(error).__name__}.") from error
+            raise CallError("tool_execution_failed", f"The tool raised {type(error).__name__}.") from error
 
     def _context(self) -> ToolContext:
         run, state = self._run, self._state
@@ -195,27 +195,23 @@ class _Execution:
             metadata=run.view.metadata,
             decisions=tuple(state.decisions),
             all_decisions=tuple(state.all_decisions),
-            _report=_reporter(run, state),
-            _keep=partial(keep, run.storage.store, run.writer.lease),
+            _scope=CallScope(run, state),
             _run=run,
         )
 
 
 async def _enter(call: CheckedCall, ctx: ToolContext) -> object:
-    return await call.tool.invoke(call.parsed, ctx)
+    try:
+        return await call.tool.invoke(call.parsed, ctx)
+    except BaseExceptionGroup as group:
+        # The tool waited inside a `TaskGroup`.
+        if all(isinstance(each, Suspension | Background) for each in group.exceptions):
+            raise group.exceptions[0] from None
+        raise
 
 
-def _reporter(run: Run, state: CallState) -> Callable[[str], None]:
-    loop, thread = asyncio.get_running_loop(), threading.get_ident()
-
-    def report(text: str) -> None:
-        if threading.get_ident() != thread:
-            with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(report, text)
-        elif state.running and state.answer is None:
-            run.writer.progress(state.call.tool_call_id, clean_text(text[:_MAX_PROGRESS_CHARS]))
-
-    return report
+def _took_effect(note: Noted) -> bool:
+    return note.name.startswith("step:") and note.outcome != "failed"
 
 
 def _requests(call: ToolCall, questions: Sequence[ToolCall | ApprovalRequest]) -> list[ApprovalRequest]:
@@ -243,7 +239,7 @@ def _result(call: ToolCall, value: object) -> ToolResult:
         raise _unusable(call, error) from None
 
 
-def _unusable(call: ToolCall, error: Exception) -> _CallError:
+def _unusable(call: ToolCall, error: Exception) -> CallError:
     logger.error("The result of tool %r can't be stored.", call.name, exc_info=error)
     cause = error if isinstance(error, InvalidValueError) else f"reading it raised {type(error).__name__}"
-    return _CallError("tool_output_invalid", f"The tool's result can't be used: {cause}.")
+    return CallError("tool_output_invalid", f"The tool's result can't be used: {cause}.")

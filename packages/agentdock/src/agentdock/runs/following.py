@@ -2,16 +2,18 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
+from datetime import UTC, datetime
 
 from agentdock_checkpoint import Document
-from agentdock_contracts import AgentEvent, RunNotFoundError, RunOrphanedError
+from agentdock_contracts import AgentEvent, RunNotFoundError, RunOrphanedError, RunResult, parse_agent_event
 
 from ..errors import storage_errors
 from ..journal.entries import Entry
 from ..journal.feed import BATCH, Feed
 from ..journal.narrator import Narrator, Told
 from ..journal.run_state import RunState
-from ..sessions.catalog import SESSIONS, RunRecord, is_of
+from ..sessions.catalog import SESSIONS, FoundRun, RunRecord, is_of
+from ..sessions.finding import look_up
 from ..sessions.storage import SessionStorage
 from .run import ActiveRuns
 
@@ -20,7 +22,7 @@ async def follow(
     active: ActiveRuns, record: RunRecord, after: int, feed: Feed | None = None
 ) -> AsyncGenerator[list[AgentEvent], None]:
     """Events past `after`, a few at a time, until the run ends or waits."""
-    async with aclosing(_stored_entries(active.storage, record)) as entries:
+    async with aclosing(_stored_entries(active, record)) as entries:
         replay = _Replay(entries, record.address.session_id)
         while True:
             if feed is None and (live := active.writing(record)):
@@ -38,19 +40,65 @@ async def follow(
         raise feed.error
 
 
+async def follow_found(
+    active: ActiveRuns, found: FoundRun, after: int
+) -> AsyncGenerator[list[AgentEvent], None]:
+    """The same for a run that may be queued, or may have ended without beginning."""
+    record = await _once_begun(active.storage, found)
+    if record.incarnation:
+        async with aclosing(follow(active, record, after)) as batches:
+            async for events in batches:
+                yield events
+    elif after < 1:
+        yield [_unstarted_end(record)]
+
+
+async def result_of(active: ActiveRuns, found: FoundRun) -> RunResult:
+    """The run's result, once it has ended or waits."""
+    record = await _once_begun(active.storage, found)
+    ids = {"run_id": record.run_id, "session_id": record.address.session_id}
+    if not record.incarnation:
+        error = {"error_code": record.error_code, "error": record.error_code and record.message}
+        return RunResult.model_validate({**ids, **error, "status": record.status})
+    if live := active.writing(record):
+        await live.done.wait()
+    (run,) = {run async for run, _ in _stored_entries(active, record)}
+    return run.result(record.address.session_id)
+
+
+async def _once_begun(storage: SessionStorage, found: FoundRun) -> RunRecord:
+    with storage_errors():
+        while found.status == "queued":
+            storage.refuse_if_closed()
+            await storage.watcher.changed(found.session)
+            _, now = await look_up(storage.store, found.record.address.key_of(found.record.run_id))
+            if now is None:
+                raise RunNotFoundError(f"The session of run {found.record.run_id!r} was deleted.")
+            found = now
+    return found.record
+
+
+def _unstarted_end(record: RunRecord) -> AgentEvent:
+    failed = {"type": "run.failed", "code": record.error_code, "message": record.message}
+    return parse_agent_event(
+        {
+            **(failed if record.error_code else {"type": "run.cancelled", "reason": record.message}),
+            "event_id": f"{record.run_id}-1",
+            "run_id": record.run_id,
+            "session_id": record.address.session_id,
+            "phase_id": record.run_id,
+            "sequence": 1,
+            "logical_sequence": 1,
+            "timestamp": datetime.fromtimestamp(record.updated_at, UTC),
+        }
+    )
+
+
 async def one_by_one(batches: AsyncGenerator[list[AgentEvent], None]) -> AsyncIterator[AgentEvent]:
     async with aclosing(batches):
         async for events in batches:
             for event in events:
                 yield event
-
-
-async def final_state(active: ActiveRuns, record: RunRecord) -> RunState:
-    """The run, once it has ended or waits."""
-    if live := active.writing(record):
-        await live.done.wait()
-    (run,) = {run async for run, _ in _stored_entries(active.storage, record)}
-    return run
 
 
 class _Replay:
@@ -77,11 +125,11 @@ class _Replay:
 
 
 async def _stored_entries(
-    storage: SessionStorage, record: RunRecord
+    active: ActiveRuns, record: RunRecord
 ) -> AsyncGenerator[tuple[RunState, Entry], None]:
     """The run's entries as they are stored, each with the run as it then stands."""
     run: RunState
-    position = record.position
+    storage, position = active.storage, record.position
     with storage_errors():
         session = await _session_now(storage, record)
         while session and is_of(session, record):
@@ -95,7 +143,7 @@ async def _stored_entries(
                     return
                 position = commit.stop
                 storage.refuse_if_closed()
-            if session.leased and not run.paused:
+            if (session.leased or active.continues(record)) and not run.paused:
                 session = await storage.watcher.changed(session)
                 continue
             # The reader may have been slow, and the run resumed or recovered meanwhile.
@@ -103,7 +151,7 @@ async def _stored_entries(
             if session and is_of(session, record) and session.length == position:
                 if run.paused:
                     return
-                if not session.leased:
+                if not session.leased and not active.continues(record):
                     raise RunOrphanedError(
                         f"The process of run {record.run_id!r} died. `recover` continues it."
                     )

@@ -12,7 +12,7 @@ from agentdock_contracts import (
 )
 
 from ..sessions.catalog import FoundRun
-from .following import final_state, follow, one_by_one
+from .following import follow, follow_found, one_by_one, result_of
 from .run import Run
 
 
@@ -42,7 +42,8 @@ class RunHandle:
         await self._run.done.wait()
         if self._run.joined:
             return await self._joined_result(self._run.joined)
-        assert self._run.result is not None
+        if self._run.result is None:
+            raise self._run.writer.handed_over_error()
         return self._run.result
 
     def _batches(self, after: int | None = None) -> AsyncGenerator[list[AgentEvent], None]:
@@ -56,7 +57,7 @@ class RunHandle:
         if (joined := self._run.joined) is None:
             return
         try:
-            async for events in follow(self._run.active, joined.record, after):
+            async for events in follow_found(self._run.active, joined, after):
                 yield events
                 after = events[-1].logical_sequence
         except RunOrphanedError:
@@ -66,7 +67,7 @@ class RunHandle:
     async def _joined_result(self, joined: FoundRun) -> RunResult:
         run, output = self._run, self._run.output
         try:
-            result = (await final_state(run.active, joined.record)).result(run.address.session_id)
+            result = await result_of(run.active, joined)
         except RunOrphanedError:
             return await (await self._ask_again()).result()
         if output is None or result.status != "completed":

@@ -15,7 +15,8 @@ from ..errors import as_public
 from ..journal.entries import Ended
 from ..sessions.catalog import FoundRun
 from ..sessions.deletion import sweep_if_due
-from .following import final_state
+from ..sessions.lines import look_item
+from .following import result_of
 from .handle import RunHandle
 from .loop import run_loop
 from .run import Run
@@ -74,7 +75,7 @@ async def _admit_and_drive(run: Run, admit: Admit) -> None:
             run.error = as_public(error)
         if run.begun:
             await _drive(run)
-        elif signal and run.joined and run.joined.status == "running":
+        elif signal and run.joined and run.joined.status in ("queued", "running"):
             tasks.spawn(_stop_joined_on(signal, run, run.joined))
 
 
@@ -82,8 +83,13 @@ async def _drive(run: Run) -> None:
     run.active.by_session[run.address.key] = run
     run.admitted.set()
     run.writer.lease.held.on_lost = partial(run.stop, "It can no longer be stored.")
-    with run.storage.stops.listen(stop_key(run.writer.record), partial(run.stop, STOPPED)):
+    with (
+        run.storage.stops.listen(stop_key(run.writer.record), partial(run.stop, STOPPED)),
+        suppress(AgentClosedError),
+    ):
         await (wrap_run(run, _finish) if run.agent.hooks.run else _finish(run))
+    if run.writer.record.agent and not run.writer.failure:
+        run.storage.changes.spawn(_wake_line(run))
     if run.result and run.result.status == "failed":
         _log_failure(run.result)
 
@@ -99,18 +105,35 @@ async def _finish(run: Run) -> RunResult:
         await _store_outcome(run)
     except Exception as error:
         return _lose(run, as_public(error))
+    if run.state.handed_over:
+        raise run.writer.handed_over_error()
     run.result = run.state.result(run.address.session_id, output=run.answer, exception=run.error)
     return run.result
 
 
 async def _store_outcome(run: Run) -> None:
     outcome = run.outcome
-    if outcome and outcome.kind == "paused" and run.stop_reason is None:
+    if outcome and outcome.kind == "paused" and (run.stop_reason is None or run.is_leaving):
+        deadlines = [each.expires_at.timestamp() for each in outcome.interrupt.actions if each.expires_at]
+        if deadlines and (agent := run.writer.record.agent):
+            await run.writer.confirm_lease()
+            await run.storage.lines.change(
+                run.address, lambda line: line.adding(look_item(agent, min(deadlines)))
+            )
         await run.writer.pause(outcome)
     elif outcome and outcome.kind == "ended":
         await run.writer.end(outcome)
+    elif run.is_leaving:
+        await run.writer.hand_over()
     else:
         await run.writer.end(Ended(status="cancelled", message=run.stop_reason))
+
+
+async def _wake_line(run: Run) -> None:
+    """If this fails, workers find the session free a moment later."""
+    agent, now = run.writer.record.agent, run.writer.now()
+    look = [look_item(agent, now)] if agent and run.state.handed_over else []
+    await run.storage.lines.wake(run.address, now, *look)
 
 
 def _log_failure(result: RunResult) -> None:
@@ -127,7 +150,7 @@ async def _abort_on(signal: asyncio.Event, run: Run) -> None:
 
 async def _stop_joined_on(signal: asyncio.Event, run: Run, joined: FoundRun) -> None:
     tasks = run.storage.tasks
-    waits = [tasks.spawn(signal.wait()), tasks.spawn(final_state(run.active, joined.record))]
+    waits = [tasks.spawn(signal.wait()), tasks.spawn(result_of(run.active, joined))]
     _, pending = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
     for task in pending:
         task.cancel()
@@ -146,12 +169,12 @@ def _lose(run: Run, error: AgentDockError) -> RunResult:
 
 def _clean_up(run: Run) -> None:
     """Runs however the task ended, also if it was cancelled before its first line."""
-    if run.begun and run.result is None:
+    if run.begun and run.result is None and not (run.state.handed_over and run.writer.feed.closed):
         closing = run.active.closing
         cause = "The agent was shut down before the run's end was stored." if closing else _LOOP_ENDED
         _lose(run, AgentClosedError(cause))
         run.active.cut_off.append(run.run_id)
-    elif not (run.result or run.joined or run.error):
+    elif not (run.begun or run.result or run.joined or run.error):
         run.error = AgentClosedError("The agent was shut down before the run began.")
     run.active.remove(run)
     run.admitted.set()

@@ -102,6 +102,7 @@ class ModelChain:
             first_kept=messages[count].message_id if kept else None,
             base=writer.session.origins[count] if kept else writer.run.position,
             uncertain=dict(writer.session.uncertain),
+            background=dict(writer.session.background) or None,
         )
         writer.add(summary)
         self._messages = self._session_messages()

@@ -137,8 +137,9 @@ def _call_ids(parts: list[Part]) -> set[str]:
 def _conclude(run: Run) -> None:
     """Complete the run with its last reply, or ask again if that doesn't fit the output type."""
     state = run.state
-    assert state.reply is not None
-    assert state.last_reply is not None
+    if state.reply is None or state.last_reply is None:  # Its call went back to waiting, or was cancelled.
+        run.outcome = Ended(status="completed")
+        return
     try:
         output, run.answer = run.output.read(state.reply.text) if run.output else (None, None)
         blocked = state.last_reply.finish_reason == "content_filter"

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Coroutine, Mapping
 from contextlib import suppress
 from contextvars import copy_context
+from secrets import token_hex
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -26,12 +27,17 @@ _T = TypeVar("_T")
 
 _SHUTDOWN_PATIENCE = 3.0
 """Seconds that cancelled runs get to store their end."""
+CLOSED = "The agent was closed."
 
 
 class StoppedError(AgentDockError):
     """The run was told to stop."""
 
     code = "run_aborted"
+
+
+def new_run_id() -> str:
+    return f"run_{token_hex(12)}"
 
 
 class Run:
@@ -61,6 +67,7 @@ class Run:
         *,
         parent: "tuple[Run, CallState] | None" = None,
         shares_limits: bool = False,
+        can_hand_over: bool = False,
     ) -> None:
         self.active = active
         self.storage = active.storage
@@ -79,6 +86,8 @@ class Run:
         self.ancestors: list[Run] = [parent[0], *parent[0].ancestors] if parent else []
         self.shares_limits = shares_limits
         """It is a child that draws on its parent's `max_steps`."""
+        self.can_hand_over = can_hand_over if parent else agent.context_for is not None
+        """For a child, whether its parent's tool may be entered again, and so will join it."""
         self.variables = copy_context()
         """The caller's context variables, in which models and tools run."""
 
@@ -106,10 +115,17 @@ class Run:
         self.stoppable: asyncio.Task[Any] | None = None
         """The work that `stop` cancels."""
 
+    @property
+    def is_leaving(self) -> bool:
+        """The agent is closing, and this run is to start nothing more and be handed over."""
+        return self.active.closing and self.can_hand_over and self.stop_reason in (None, CLOSED)
+
     def again(self) -> "Run":
         """The same request, to be made once more."""
         request = (self.active, self.agent, self.address, self.run_id, self.context, self.options)
-        return Run(*request, parent=self.parent, shares_limits=self.shares_limits)
+        return Run(
+            *request, parent=self.parent, shares_limits=self.shares_limits, can_hand_over=self.can_hand_over
+        )
 
     def new_view(self, metadata: dict[str, Json] | None, usage: Usage | None = None) -> RunContext:
         """`usage` is what the run had used before this call."""
@@ -161,12 +177,14 @@ class Run:
 class ActiveRuns:
     """The runs that one agent, with its children, has in this process."""
 
-    def __init__(self, storage: SessionStorage) -> None:
+    def __init__(self, storage: SessionStorage, continued: str | None) -> None:
         self.storage = storage
+        self.continued = continued
+        """The agent's name, if it continues its own runs."""
         self.by_key: dict[str, list[Run]] = {}
         self.by_session: dict[str, Run] = {}
         """Those that hold their session."""
-        self.queues: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self.queues: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
         self.pacer = Pacer(2)
         self.cut_off: list[str] = []
         """Ids of runs whose end a shutdown kept from being stored."""
@@ -191,6 +209,10 @@ class ActiveRuns:
         if self.by_session.get(run.address.key) is run:
             del self.by_session[run.address.key]
 
+    def continues(self, record: RunRecord) -> bool:
+        """Whether a worker of this agent will take the run up if its process dies."""
+        return self.continued is not None and record.agent == self.continued
+
     def writing(self, record: RunRecord) -> Run | None:
         """That run, if this process is writing it."""
         run = self.by_session.get(record.address.key)
@@ -200,13 +222,12 @@ class ActiveRuns:
         return run if (own.incarnation, own.position) == (record.incarnation, record.position) else None
 
     async def close(self, grace_period: float) -> None:
-        reason = "The agent was closed."
         for run in self.all():
             if run.queued:
-                run.stop(reason)
+                run.stop(CLOSED)
         await self._wait(grace_period)
         for run in self.all():
-            run.stop(reason)
+            run.stop(CLOSED)
         await self._wait(_SHUTDOWN_PATIENCE)
         await self.storage.close()
 

@@ -59,7 +59,9 @@ async def wrap_run(run: Run, finish: Callable[[Run], Coroutine[Any, Any, RunResu
     except StoppedError:
         pass
     except AgentDockError as error:
-        if run.writer.sealed:
+        if run.state.handed_over:
+            pass
+        elif run.writer.sealed:
             logger.warning("Run %r had ended when its middleware failed with %s.", run.run_id, error.code)
         else:
             run.fail(error)

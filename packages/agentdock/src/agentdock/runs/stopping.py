@@ -3,9 +3,12 @@
 from agentdock_checkpoint import Document, make_key
 
 from ..journal.entries import Ended
-from ..sessions.catalog import FoundRun, RunRecord, look_up, open_run_of
+from ..sessions.catalog import SESSIONS, Address, FoundRun, RunRecord, check_owner, open_run_of
+from ..sessions.finding import look_up
 from ..sessions.lease import SessionLease
 from ..sessions.storage import SessionStorage
+from ..sessions.transcripts import read_session
+from ..sessions.withdrawing import mark_cancelled, withdraw_run
 from .run import ActiveRuns
 from .writer import JournalWriter
 
@@ -21,6 +24,8 @@ async def end_open_run(storage: SessionStorage, lease: SessionLease, ending: End
     """End the session's run that is waiting or orphaned."""
     assert lease.head is not None
     assert lease.head.run is not None
+    if lease.head.status == "waiting_for_approval":
+        await storage.lines.end_pause(lease.address, lease.held.now())
     await JournalWriter(storage, lease, lease.head.run, closing=True).end(ending, release=release)
     lease.kept = release
 
@@ -30,7 +35,11 @@ async def stop(active: ActiveRuns, run_key: str) -> bool:
     # A request that is being admitted, or waits for its session, may have no journal yet.
     arriving = [run for run in active.by_key.get(run_key, ()) if not run.admitted.is_set()]
     _, found = await look_up(active.storage.store, run_key)
-    if found and found.status == "waiting_for_approval":
+    if found and found.status == "queued":
+        if await withdraw_run(active.storage, found.record.address, found.record.run_id, STOPPED):
+            return True
+        _, found = await look_up(active.storage.store, run_key)
+    elif found and found.status == "waiting_for_approval":
         return await _stop_waiting(active, run_key, found)
     mine = False
     if found is None and arriving:
@@ -45,6 +54,19 @@ async def stop(active: ActiveRuns, run_key: str) -> bool:
         mine |= await (_ask_owner(active, found) if found.session.leased else _close(active, found))
         _, found = await look_up(active.storage.store, run_key)
     return mine and found is not None and found.status == "cancelled"
+
+
+async def cancel_call(active: ActiveRuns, address: Address, call_id: str, principal: str | None) -> bool:
+    """Once the call's wait is over and a run has it again, that run is the one to stop."""
+    storage = active.storage
+    if principal:
+        await check_owner(storage.store, await storage.store.get(SESSIONS, address.key), principal)
+
+    async def still_waits() -> bool:
+        session = await read_session(storage.store, address, None)
+        return session is not None and any(each.tool_call_id == call_id for each in session.background_calls)
+
+    return (await mark_cancelled(storage, address, "call", call_id, still_waits))[1]
 
 
 async def _ask_owner(active: ActiveRuns, found: FoundRun) -> bool:

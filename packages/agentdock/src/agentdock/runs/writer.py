@@ -11,7 +11,17 @@ from agentdock_models import DeltaKind
 from ..errors import as_public
 from ..journal.answers import closing_entries
 from ..journal.codec import checksum_of, encode_commit
-from ..journal.entries import CallProgressed, Deltas, Ended, Entry, Paused, PhaseOpened, ReplyOpened, Spent
+from ..journal.entries import (
+    CallProgressed,
+    Deltas,
+    Ended,
+    Entry,
+    HandedOver,
+    Paused,
+    PhaseOpened,
+    ReplyOpened,
+    Spent,
+)
 from ..journal.feed import Feed
 from ..journal.narrator import Narrator, Told
 from ..sessions.catalog import RUNS, Head, RunRecord, ended
@@ -20,7 +30,7 @@ from ..sessions.storage import SessionStorage
 
 _FLUSH_DELAY = 0.15
 _MAX_UNSENT_PROGRESS = 10_000
-_CHANGES_HEAD = frozenset({"phase", "paused", "summary", "ended"})
+_CHANGES_HEAD = frozenset({"phase", "paused", "summary", "handed_over", "ended"})
 
 
 class JournalWriter:
@@ -136,6 +146,12 @@ class JournalWriter:
         entry.next_sequence = self._narrator.next_sequence
         await self.commit()
 
+    async def hand_over(self) -> None:
+        """Leave the run as it is, and give up the lease."""
+        self.sealed = self._release = True
+        self.add(HandedOver())
+        await self.commit()
+
     async def end(self, entry: Ended, *, release: bool = True) -> None:
         """Close what the run left open, and store its end."""
         if self.failure:
@@ -148,6 +164,10 @@ class JournalWriter:
         self._release = release
         self.add(*closing, entry)
         await self.commit()
+
+    def handed_over_error(self) -> AgentClosedError:
+        message = f"The agent was closed, and run {self.record.run_id!r} goes on in another process."
+        return AgentClosedError(message, code="run_handed_over")
 
     def fail(self, error: AgentDockError) -> None:
         """Write nothing more. The lease lapses, and the run becomes an orphan."""
@@ -231,7 +251,7 @@ class JournalWriter:
             lease.held.forget()
             storage.cache.put(lease.address.key, session, content.body)
         if last:
-            self.feed.close()
+            self.feed.close(self.handed_over_error() if self.run.handed_over else None)
 
     def _current_record(self) -> RunRecord:
         return replace(self.record, has_paused=True) if self.run.paused or self.run.decisions else self.record
@@ -253,5 +273,6 @@ class JournalWriter:
             updated_at=now,
             base=self.session.base,
             run=record,
+            has_background=bool(self.session.background) or None,
             principal=previous.principal if previous else self.record.principal or "",
         )

@@ -47,11 +47,12 @@ class RunRecord:
     run_id: str
     address: Address
     incarnation: str
+    """Of its session. It is empty for a submitted run that hasn't begun."""
     position: int
     prompt_digest: str
     principal: str | None = None
     model: str | None = None
-    status: Literal[ResultStatus, "running"] = "running"
+    status: Literal[ResultStatus, "queued", "running"] = "running"
     created_at: float
     updated_at: float
     usage: Usage | None = None
@@ -60,15 +61,27 @@ class RunRecord:
     pause_position: int | None = None
     metadata: dict[str, Json] | None = None
     has_paused: bool | None = None
+    agent: str | None = None
+    unattended: bool | None = None
+    """Its agent continues it, with no caller."""
+    submitted: bool | None = None
+    follow_up: bool | None = None
+    """It goes on with a call that was in the background."""
+    message: str | None = None
+    """Why it ended without having begun."""
 
     def content(self) -> Content:
         namespace, owner = self.address.namespace, self.address.owner
-        tags = [belongs_tag(owner or self.incarnation)]
+        tags = [belongs_tag(owner or self.incarnation) if self.incarnation else line_tag(self.address)]
         if not owner:
             tags += [list_tag(namespace), *principal_tags("by", namespace, self.principal)]
             if self.status != "running":
                 tags.append(list_tag(namespace, self.status))
-        return Content(body=encode_body(_RECORD, self), tags=tuple(tags), sort=time_key(self.created_at))
+        # Its session may never exist, and so never be deleted.
+        ttl = None if self.incarnation or self.status == "queued" else _UNSTARTED_KEPT_FOR
+        return Content(
+            body=encode_body(_RECORD, self), tags=tuple(tags), sort=time_key(self.created_at), ttl=ttl
+        )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -84,6 +97,7 @@ class Head:
     """The run that has not ended."""
     principal: str | None = None
     """Its owner, who is the principal of its first run, or `""` for nobody. Format 1 may lack it."""
+    has_background: bool | None = None
 
     @property
     def status(self) -> SessionStatus:
@@ -97,7 +111,10 @@ class Head:
         if not owner:
             tags += principal_tags("owner", namespace, self.principal)
             tags += principal_tags("by", namespace, self.run.principal if self.run else None)
-        idle = status == "idle" and not owner
+            tags += [ALL_OPEN] if self.run else []
+            if self.run and self.run.agent and status == "running":
+                tags.append(running_tag(self.run.agent))
+        idle = status == "idle" and not owner and not self.has_background
         return Content(
             body=encode_body(_HEAD, self),
             tags=(*tags, ALL_IDLE) if idle else tuple(tags),
@@ -111,6 +128,7 @@ class FoundRun(NamedTuple):
 
     record: RunRecord
     session: Document
+    """For a queued run it is the document of the session's line, and for one that never began, its own."""
 
     @property
     def status(self) -> RunStatus:
@@ -119,6 +137,8 @@ class FoundRun(NamedTuple):
 
 
 ALL_IDLE = "idle"
+ALL_OPEN = "open"
+_UNSTARTED_KEPT_FOR = 30 * 24 * 3600
 _HEAD = TypeAdapter(Head)
 _RECORD = TypeAdapter(RunRecord)
 
@@ -130,6 +150,15 @@ def list_tag(namespace: str | None, status: str = "") -> str:
 def principal_tags(role: Literal["owner", "by"], namespace: str | None, principal: str | None) -> list[str]:
     """Lists a session under its `owner`, and a run (or its session, while it is open) `by` its principal."""
     return [make_key(role, namespace or "", principal)] if principal else []
+
+
+def running_tag(agent: str) -> str:
+    return make_key("running", "agent", agent)
+
+
+def line_tag(address: Address) -> str:
+    """Lists what is stored for a session's line."""
+    return f"+{address.key}"
 
 
 def belongs_tag(incarnation: str) -> str:
@@ -172,32 +201,6 @@ def record_of(document: Document) -> RunRecord:
 
 def is_of(session: Document | None, record: RunRecord) -> bool:
     return session is not None and session.incarnation == record.incarnation
-
-
-async def verify(store: Store, document: Document, session: Document | None) -> FoundRun | None:
-    """The run that a record stands for, given its session as read afterwards. `None` if there is none."""
-    record = record_of(document)
-    head = head_of(session) if is_of(session, record) else None
-    if head is None or session is None:
-        return None
-    if head.run and head.run.run_id == record.run_id:
-        return FoundRun(head.run, session)
-    if record.status != "running":
-        return FoundRun(record, session)
-    # It never started, or it ended between the two reads.
-    again = await store.get(RUNS, document.key)
-    if again is None or again.version == document.version:
-        return None
-    return await verify(store, again, await store.get(SESSIONS, record_of(again).address.key))
-
-
-async def look_up(store: Store, run_key: str) -> tuple[Document | None, FoundRun | None]:
-    """A run id's record, and the run if it really exists."""
-    document = await store.get(RUNS, run_key)
-    if document is None:
-        return None, None
-    session = await store.get(SESSIONS, record_of(document).address.key)
-    return document, await verify(store, document, session)
 
 
 def ended(record: RunRecord, status: ResultStatus, usage: Usage, code: str | None, now: float) -> RunRecord:

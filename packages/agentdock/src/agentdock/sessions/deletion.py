@@ -9,14 +9,29 @@ import json
 import logging
 import math
 import time
+from contextlib import suppress
 
 from agentdock_checkpoint import CheckpointError, Content, Document, make_key, time_key
 from agentdock_checkpoint.coordination import HeldLease, due
-from agentdock_contracts import SessionBusyError
+from agentdock_contracts import SessionBusyError, SessionNotFoundError, StorageError
 
-from .catalog import ALL_IDLE, RUNS, SESSIONS, Address, belongs_tag, check_owner, list_tag, open_run_of
+from .catalog import (
+    ALL_IDLE,
+    ALL_OPEN,
+    RUNS,
+    SESSIONS,
+    Address,
+    belongs_tag,
+    check_owner,
+    head_of,
+    line_tag,
+    list_tag,
+    open_run_of,
+    record_of,
+)
 from .kept import KEPT
 from .lease import ADMISSION_PATIENCE, RETRY_INTERVAL, release
+from .lists import index_old_sessions, requests_of
 from .storage import SessionStorage
 
 logger = logging.getLogger("agentdock")
@@ -35,22 +50,62 @@ async def delete_session(storage: SessionStorage, address: Address, principal: s
         if (run and run.status == "running") or time.monotonic() > deadline:
             raise SessionBusyError(f"Session {address.session_id!r} has a run in progress. Stop it first.")
         await asyncio.sleep(RETRY_INTERVAL)
-    return await _delete(storage, held, wanted=held.document.length > 0, principal=principal)
+    try:
+        if principal:
+            await check_owner(storage.store, held.document, principal)
+            await _check_owner_of_queued(storage, address, held.document, principal)
+        had_work = await storage.lines.clear(address)
+    except BaseException:
+        await release(storage.store, held)
+        raise
+    return await _delete(storage, held, wanted=held.document.length > 0) or had_work
+
+
+async def _check_owner_of_queued(
+    storage: SessionStorage, address: Address, session: Document, principal: str
+) -> None:
+    """A session that has only queued runs will belong to the principal of one of them."""
+    if not session.length:
+        async for document in storage.store.scan(RUNS, line_tag(address)):
+            if record_of(document).principal != principal:
+                raise SessionNotFoundError(f"There is no session {address.session_id!r}.")
 
 
 async def delete_idle_sessions(
     storage: SessionStorage, idle_for: float, namespace: str | None, *, everywhere: bool
 ) -> int:
     cutoff = max(await storage.store.now() - idle_for, 0)
+    await index_old_sessions(storage, namespace)
     deleted = 0
-    async for idle in due(
-        storage.store, SESSIONS, ALL_IDLE if everywhere else list_tag(namespace, "idle"), cutoff
-    ):
-        held = await storage.leases.acquire(SESSIONS, idle.key)
-        if isinstance(held, HeldLease):
-            deleted += await _delete(storage, held, wanted=held.document.version == idle.version)
+    states = ("idle", "running", "waiting_for_approval")
+    for tag in (ALL_IDLE, ALL_OPEN) if everywhere else [list_tag(namespace, state) for state in states]:
+        async for session in due(storage.store, SESSIONS, tag, cutoff):
+            if await _is_over(storage, session, cutoff):
+                deleted += await _delete_if_unchanged(storage, session)
     await _sweep(storage)
     return deleted
+
+
+async def _is_over(storage: SessionStorage, session: Document, cutoff: float) -> bool:
+    """Whether nothing has been going to happen in it since `cutoff`."""
+    with suppress(StorageError):  # A damaged session is deleted only by name.
+        head, found = head_of(session), open_run_of(session)
+        if session.leased or head is None or head.has_background or (found and found.record.unattended):
+            return False
+        requests = await requests_of(storage.store, found) if found else []
+        return all(each.expires_at and each.expires_at.timestamp() <= cutoff for each in requests)
+    return False
+
+
+async def _delete_if_unchanged(storage: SessionStorage, seen: Document) -> bool:
+    held = await storage.leases.acquire(SESSIONS, seen.key)
+    if not isinstance(held, HeldLease):
+        return False
+    line = await storage.lines.get(seen.key)
+    wanted = held.document.version == seen.version and not (
+        line and any(item.kind != "look" for item in line.items)
+    )
+    return await _delete(storage, held, wanted=wanted)
 
 
 async def remind(
@@ -92,13 +147,9 @@ async def _sweep(storage: SessionStorage) -> None:
     await store.purge()
 
 
-async def _delete(
-    storage: SessionStorage, held: HeldLease, *, wanted: bool, principal: str | None = None
-) -> bool:
+async def _delete(storage: SessionStorage, held: HeldLease, *, wanted: bool) -> bool:
     store, session, deleted = storage.store, held.document, False
     try:
-        if principal:
-            await check_owner(store, session, principal)
         if wanted:
             earlier = await store.get(_REMINDERS, session.incarnation)
             await remind(storage, session, held.now(), expected=earlier.version if earlier else None)

@@ -32,9 +32,9 @@ from .catalog import (
     open_run_of,
     principal_tags,
     record_of,
-    verify,
     with_owner,
 )
+from .finding import verify
 from .storage import SessionStorage
 
 logger = logging.getLogger("agentdock")
@@ -56,7 +56,7 @@ async def list_sessions(
         return [await _session_info(storage.store, document) for document in documents]
 
     if principal:
-        await _index_by_principal(storage, namespace)
+        await index_old_sessions(storage, namespace)
     tags = principal_tags("owner", namespace, principal) or [list_tag(namespace)]
     found, end = await _page(storage.store, SESSIONS, tags, limit, cursor, describe)
     return Page(items=[session for session, _ in found], next_cursor=_encode_cursor(end))
@@ -85,7 +85,7 @@ async def list_runs(
         return [wanted(await verify(store, document, sessions.get(key))) for document, key in pairs]
 
     if principal:
-        await _index_by_principal(storage, namespace)
+        await index_old_sessions(storage, namespace)
     state = "running" if status == "orphaned" else status or ""
     tags = [*principal_tags("by", namespace, principal), list_tag(namespace, state)]
     if state in ("running", "waiting_for_approval"):
@@ -109,7 +109,8 @@ async def run_info(store: Store, run: FoundRun) -> RunInfo:
         updated_at=_time(record.updated_at),
         usage=record.usage or Usage(),
         error_code=record.error_code,
-        approval_requests=await _requests(store, run),
+        approval_requests=await requests_of(store, run),
+        agent=record.agent,
         has_paused=record.has_paused or record.pause_position is not None,
         metadata=record.metadata or {},
     )
@@ -149,7 +150,7 @@ async def _described(store: Store, found: list[tuple[FoundRun, Cursor]], end: Cu
     return Page(items=items, next_cursor=_encode_cursor(end))
 
 
-async def _requests(store: Store, run: FoundRun) -> list[ApprovalRequest]:
+async def requests_of(store: Store, run: FoundRun) -> list[ApprovalRequest]:
     if run.record.pause_position is None:
         return []
     commits = read_commits(store, run.session, run.record.pause_position)
@@ -157,8 +158,8 @@ async def _requests(store: Store, run: FoundRun) -> list[ApprovalRequest]:
     return [request for entry in entries if entry.kind == "paused" for request in entry.interrupt.actions]
 
 
-async def _index_by_principal(storage: SessionStorage, namespace: str | None) -> None:
-    """List what 0.5.0 stored under its principals too. Our adapters do all namespaces in one pass."""
+async def index_old_sessions(storage: SessionStorage, namespace: str | None) -> None:
+    """Give what 0.5.0 stored the tags of today. Our adapters do all namespaces in one pass."""
     store = storage.store
 
     async def sessions(documents: list[Document]) -> list[Content | None]:

@@ -14,6 +14,7 @@ from ..journal.shared_reads import SharedReads
 from .cache import SessionCache
 from .catalog import SESSIONS, Address, head_of, with_owner
 from .lease import SessionLease, release, taken_over
+from .lines import Lines
 
 _T = TypeVar("_T")
 
@@ -25,12 +26,13 @@ class SessionStorage:
         self.session_ttl = checkpoint.session_ttl
         self.tasks = Tasks()
         self.changes = Tasks()
-        """Stops and deletions in progress, which `close` waits for."""
+        """Stops, deletions and changes to lines that are in progress, which `close` waits for."""
         self.leases = Leases(self.store, self.tasks, ttl=lease_ttl, lost_error=taken_over)
         self.watcher = Watcher(self.store, self.tasks, interval=0.04)
         self.stops = Flags(self.store, self.tasks, "stops", ttl=600, interval=0.25)
         self.cache = SessionCache(self.store)
         self.shared_reads = SharedReads(self.store)
+        self.lines = Lines(self.store)
         self.next_sweep = 0.0
         self.indexed: set[str | None] = set()
         """The namespaces whose lists by principal are known to have the sessions of 0.5.0 too."""

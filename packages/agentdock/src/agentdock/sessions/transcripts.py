@@ -6,12 +6,21 @@ from re import fullmatch
 from typing import NamedTuple
 
 from agentdock_checkpoint import Document, Store
-from agentdock_contracts import Message, Session, SessionCheckpoint, SessionHistory, StepInfo, StorageError
+from agentdock_contracts import (
+    BackgroundCall,
+    Message,
+    Session,
+    SessionCheckpoint,
+    SessionHistory,
+    StepInfo,
+    StorageError,
+)
 
 from ..journal.codec import read_commits
-from ..journal.entries import Ended, Entry, Paused
+from ..journal.entries import Backgrounded, Ended, Entry, Paused
 from ..journal.run_state import RunState
 from .catalog import SESSIONS, Address, FoundRun, check_owner, head_of, with_owner
+from .lines import Lines
 from .lists import PAGE_BYTES, bad_cursor
 
 
@@ -38,15 +47,24 @@ class _Mark(NamedTuple):
 async def read_session(store: Store, address: Address, principal: str | None) -> Session | None:
     messages: list[Message] = []
     open_run = None
+    background: dict[str, BackgroundCall] = {}
     try:
         document = await _session(store, address, principal)
         if document is None or (head := head_of(document)) is None:
             return None
         owner = (await with_owner(store, document, head)).principal
-        async for _, _, run, _ in _entries(store, document):
+        async for _, _, run, entry in _entries(store, document):
+            if entry.kind == "background":
+                background[entry.call_id] = _background_call(run, entry)
+            elif entry.kind == "woken":
+                del background[entry.call.tool_call_id]
             open_run = None if run.ended else run
             if run.ended:
                 messages += run.messages()
+        if background and (line := await Lines(store).get(address.key)):
+            for item in line.items:
+                if item.kind == "call" and item.cancelled:
+                    background.pop(item.id, None)
     except StorageError as error:
         if error.code != "session_deleted":
             raise
@@ -56,6 +74,7 @@ async def read_session(store: Store, address: Address, principal: str | None) ->
         messages=messages + open_run.messages() if open_run else messages,
         pending_approvals=open_run.approval_requests if open_run else [],
         open_run_id=open_run.opened.run_id if open_run else None,
+        background_calls=list(background.values()),
         owner=owner or None,
     )
 
@@ -85,7 +104,7 @@ async def read_history(
 
 
 async def read_steps(store: Store, found: FoundRun) -> list[StepInfo]:
-    steps, sent = [], None
+    steps, sent = list[StepInfo](), None
     async for _, _, run, entry in _entries(store, found.session):
         if run.position > found.record.position:
             break
@@ -97,6 +116,18 @@ async def read_steps(store: Store, found: FoundRun) -> list[StepInfo]:
                     StepInfo.model_validate({"message_id": run.message_id, "usage": entry.usage, **request})
                 )
     return steps
+
+
+def _background_call(run: RunState, entry: Backgrounded) -> BackgroundCall:
+    call, until = run.turn[entry.call_id].call, entry.wait.until
+    return BackgroundCall(
+        tool_call_id=call.tool_call_id,
+        name=call.name,
+        input=call.input,
+        run_id=run.opened.run_id,
+        waits_for=entry.wait.signal,
+        until=None if until is None else datetime.fromtimestamp(until, UTC),
+    )
 
 
 def _checkpoint(mark: _Mark, earlier: list[Message]) -> SessionCheckpoint:
