@@ -42,6 +42,8 @@ nav:
       - runs.md
       - streaming.md
       - approvals.md
+      - questions.md
+      - background.md
       - middleware.md
       - sessions.md
       - storage.md
