@@ -38,6 +38,8 @@ nav:
   - Start: [index.md, install.md, troubleshooting.md, typescript-names.md]
   - The runtime:
       - models.md
+      - providers.md
+      - own-models.md
       - tools.md
       - runs.md
       - streaming.md

@@ -61,9 +61,9 @@ def answer(body):
     """Calls the first tool after a user's message. Otherwise gives text, or the JSON that is asked for."""
     last = (body.get("messages") or body["input"])[-1]
     from_user = last.get("role") == "user" and "tool_result" not in json.dumps(last)
-    if body.get("tools") and from_user:
-        tool = body["tools"][0].get("function", body["tools"][0])
-        return Call(tool["name"], example_of(tool.get("parameters") or tool["input_schema"]))
+    tool = next((each.get("function", each) for each in body.get("tools", ())), {})
+    if from_user and (schema := tool.get("parameters") or tool.get("input_schema")):
+        return Call(tool["name"], example_of(schema))
     wanted = body.get("response_format", {}).get("json_schema") or body.get("text", {}).get("format", {})
     return json.dumps(example_of(wanted["schema"])) if "schema" in wanted else "Here is your answer."
 

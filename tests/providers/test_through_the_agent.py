@@ -10,7 +10,7 @@ from agentdock_models import AgentDockModel
 from support.provider import CUT, END, HANG, WIRES, Call, Fault, HttpError, Reply, Think, signature
 
 every_wire = pytest.mark.parametrize("wire", WIRES)
-SIGNED = ("openrouter", "responses", "langchain-responses", "langchain-anthropic")
+SIGNED = ("openrouter", "responses", "anthropic", "langchain-responses", "langchain-anthropic")
 
 
 @pytest.fixture
@@ -105,7 +105,7 @@ async def test_an_unknown_tool_leaves_the_session_usable(provider, new_agent, wi
 @pytest.mark.parametrize("ending", [END, CUT, Fault("The GPU fell over")], ids=["end", "reset", "error"])
 async def test_an_unfinished_stream_fails_keeps_its_text_and_calls_nothing(provider, new_agent, wire, ending):
     provider.queue(["Half an", Call("refund", {"amount": 1}), ending], "Hello again")
-    agent = new_agent(wire)
+    agent = new_agent(model=provider.model(wire=wire, max_retries=0))
     result = await agent.run("Hello", session_id="s")
     assert (result.status, result.tool_calls, result.approval_requests) == ("failed", [], [])
     assert result.error_code.startswith("model_")
@@ -182,8 +182,15 @@ async def test_an_image_that_the_model_refuses_fails_one_turn_only(provider, new
 @pytest.mark.parametrize("reason", ["refusal", "server_timeout"])
 async def test_a_blocked_or_failed_reply_asks_for_no_approval(provider, new_agent, wire, reason):
     provider.queue(Reply("Paying.", Call("refund", {"amount": 25}), finish=reason), "Hello.")
-    agent = new_agent(wire)
+    agent = new_agent(model=provider.model(wire=wire, max_retries=0))
     result = await agent.run("Refund me.", session_id="s")
     outcome = ("content_filter", None) if reason == "refusal" else (None, "model_stream_cut")
     assert (result.finish_reason, result.error_code, result.approval_requests) == (*outcome, [])
     assert (await agent.run("Hi", session_id="s")).text == "Hello."
+
+
+async def test_a_forced_call_comes_once_in_each_run(provider, new_agent, paid):
+    provider.script = lambda body: Call("refund", {"amount": len(paid)}) if "tool_choice" in body else "Done"
+    agent = new_agent(model=provider.model(wire="anthropic", tool_choice="required"))
+    results = [await approve(agent, await agent.run("Refund", session_id="s")) for _ in range(2)]
+    assert ([result.text for result in results], paid) == (["Done", "Done"], [0, 1])

@@ -86,6 +86,7 @@ RUN = events(
     },
     {"type": "usage.updated", "usage": {"requests": 1}},
     delta("Lost", message="m2"),
+    {"type": "message.part.added", "messageId": "m2", "part": {"type": "custom", "name": "web_search_call"}},
     completed([], "discarded", "m2"),
     {"type": "run.completed", "finishReason": "stop", "content": [], "usage": {"requests": 2}},
 )
@@ -94,7 +95,7 @@ ENDINGS = events(
 )
 
 
-def test_all_fourteen_events_round_trip_as_camel_case_json_that_fits_the_schema():
+def test_all_events_round_trip_as_camel_case_json_that_fits_the_schema():
     schema = export_json_schema()
     for event in RUN + ENDINGS:
         wire = event.model_dump_json()
@@ -102,7 +103,7 @@ def test_all_fourteen_events_round_trip_as_camel_case_json_that_fits_the_schema(
         assert '"logicalSequence"' in wire
         jsonschema.validate(json.loads(wire), schema)
     assert {event.type for event in RUN + ENDINGS} == set(AgentEventType)
-    assert len(get_args(get_args(AgentEvent)[0])) == len(AgentEventType) == 14
+    assert len(get_args(get_args(AgentEvent)[0])) == len(AgentEventType) == 15
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"type": "run.started"}, schema)
 

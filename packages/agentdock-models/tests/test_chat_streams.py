@@ -227,11 +227,51 @@ async def test_a_finished_reply_survives_the_loss_of_its_usage(provider, wire, e
     assert (text_of(reply.content), reply.usage.unreported_requests) == ("Whole", 1)
 
 
-@both_drivers
-@pytest.mark.parametrize("ending", [Raw(b"data: [DONE]\n\n"), delta("error")], ids=["done", "error"])
-async def test_a_stream_that_only_looks_finished_fails(provider, wire, ending):
-    provider.queue(["Half", ending, END])
-    assert (await failure(provider.model(wire=wire))).code == "model_stream_cut"
+DONE = Raw(b"data: [DONE]\n\n")
+
+
+@pytest.mark.parametrize(
+    ("wire", "steps"),
+    [
+        *[(wire, ["Half", delta("error")]) for wire in ("compatible", "langchain-chat")],
+        *[(wire, ["Half", DONE]) for wire in ("openai", "openrouter", "langchain-chat")],
+        *[
+            ("compatible", [*said, DONE])
+            for said in ([], [Call("refund", "")], [Call("refund", '{"amount": 1')])
+        ],
+    ],
+)
+async def test_a_stream_that_only_looks_finished_fails(provider, wire, steps):
+    provider.queue([*steps, END])
+    assert (await failure(provider.model(wire=wire, max_retries=0))).code == "model_stream_cut"
+
+
+async def test_a_compatible_server_may_end_with_done_and_no_reason(provider):
+    provider.queue(["Whole", DONE, END], [Call("refund", {"amount": 1}), DONE, END])
+    answer, asked = await ask(provider.model()), await ask(provider.model())
+    assert (text_of(answer.content), answer.finish_reason) == ("Whole", "stop")
+    assert (calls(asked)[0].input, asked.finish_reason) == ({"amount": 1}, "tool_calls")
+
+
+@pytest.mark.parametrize(
+    ("name", "steps", "sent"),
+    [("deepseek-v4-flash", [], ""), ("kimi", [delta(reasoning_content="")], ""), ("llama", [], None)],
+)
+async def test_empty_reasoning_goes_back_to_a_server_that_needs_it(provider, name, steps, sent):
+    provider.queue([*steps, Call("refund")], "Done")
+    await ask(provider.model(name), *after(await ask(provider.model(name))))
+    assert provider.requests[1]["messages"][1].get("reasoning_content") == sent
+
+
+async def test_geminis_signature_on_text_goes_back(provider):
+    signed = {"google": {"thought_signature": "c2ln"}}
+    provider.queue(["Yes", delta(extra_content=signed)], "Done")
+    await ask(provider.model(), *after(await ask(provider.model())))
+    assert provider.requests[1]["messages"][1] == {
+        "role": "assistant",
+        "content": "Yes",
+        "extra_content": signed,
+    }
 
 
 async def test_a_line_that_is_not_json_fails_the_reply(provider):

@@ -7,7 +7,7 @@ import traceback
 
 import pytest
 
-from agentdock_contracts import CitationPart, CustomPart, ReasoningPart, TextPart, ToolCall, text_of
+from agentdock_contracts import CitationPart, CustomPart, ReasoningPart, ToolCall, text_of
 from agentdock_models import ToolSchema
 from support.provider import CUT, END, HANG, WIRES, Call, Fault, HttpError, Reply, Think, signature
 from support.provider.asking import after, ask, calls, failure, message, results
@@ -20,7 +20,7 @@ async def test_text_streams_and_usage_is_counted(provider, wire):
     deltas = []
     reply = await ask(provider.model(wire=wire), deltas=deltas, system_prompt="Be brief.")
     assert deltas == [("text", word) for word in ("Good ", "day ", "to ", "you")]
-    assert (reply.content, reply.finish_reason) == ([TextPart(text="Good day to you")], "stop")
+    assert ([part.text for part in reply.content], reply.finish_reason) == (["Good day to you"], "stop")
     usage = reply.usage
     assert (usage.requests, usage.input_tokens, usage.output_tokens, usage.total_tokens) == (1, 12, 4, 16)
     assert "Be brief." in json.dumps(provider.requests[0])
@@ -39,8 +39,14 @@ async def test_calls_and_reasoning_go_back_after_a_restart(provider, wire):
     if wire != "langchain-chat":  # ChatOpenAI drops reasoning before we see it.
         assert (reply.content[0].type, reply.content[0].text) == ("reasoning", "It is owed")
         assert "It is owed" in sent
-    if wire in ("openrouter", "responses", "langchain-responses", "langchain-anthropic"):
+    if wire in ("openrouter", "responses", "anthropic", "langchain-responses", "langchain-anthropic"):
         assert signature("It is owed") in sent
+
+
+async def test_a_phase_goes_back_without_reasoning_too(provider, wire):
+    provider.queue("Yes it is", "Done")
+    await ask(provider.model(wire=wire), *after(await ask(provider.model(wire=wire))))
+    assert ("final_answer" in json.dumps(provider.requests[1])) == ("responses" in wire)
 
 
 async def test_reasoning_before_an_answer_goes_back_in_the_next_turn(provider, wire):
@@ -54,7 +60,7 @@ async def test_reasoning_before_an_answer_goes_back_in_the_next_turn(provider, w
     assert ("final_answer" in json.dumps(provider.requests[1])) == ("responses" in wire)
 
 
-@pytest.mark.parametrize("first", ["openrouter", "responses", "langchain-anthropic"])
+@pytest.mark.parametrize("first", ["openrouter", "responses", "anthropic", "langchain-anthropic"])
 async def test_another_model_gets_no_signatures_and_only_legal_ids(provider, wire, first):
     odd_id = "functions.refund:0" + "x" * 40
     provider.queue([Think("It is owed"), Call("refund", id=odd_id)], "Done")
@@ -162,7 +168,9 @@ async def test_any_history_makes_a_legal_request(provider, wire):
 
 
 @pytest.mark.parametrize("ending", [END, CUT, Fault("The GPU fell over")], ids=["end", "reset", "error"])
-async def test_an_unfinished_stream_fails_and_is_not_retried(provider, wire, ending):
+async def test_an_unfinished_stream_is_not_retried_for_a_caller_that_cannot_withdraw_it(
+    provider, wire, ending
+):
     provider.queue(["Half an", Call("refund", {"amount": 1}), ending])
     deltas = []
     error = await failure(provider.model(wire=wire), deltas=deltas)

@@ -163,3 +163,15 @@ def test_a_fallback_has_the_smallest_window(windows, smallest):
 def test_a_fallback_needs_models(models):
     with pytest.raises(InvalidArgumentError, match="Model objects"):
         AgentDockModel.fallback(*models)
+
+
+async def test_a_call_that_groq_cannot_read_is_asked_for_again(provider):
+    slip = {"error": {"code": "tool_use_failed", "message": "Failed to call a function."}}
+    provider.queue(HttpError(400, body=slip), "Done")
+    assert (await ask(provider.model())).content[0].text == "Done"
+
+
+@pytest.mark.parametrize("wire", ["compatible", "anthropic", "azure"])
+async def test_a_wait_in_milliseconds_comes_before_one_in_seconds(provider, wire):
+    provider.queue(HttpError(429, headers={"retry-after-ms": "1.5", "retry-after": "3600"}), "Done")
+    assert (await ask(provider.model(wire=wire))).content[0].text == "Done"

@@ -10,7 +10,7 @@ from langchain_core.messages import AIMessage
 from agentdock_contracts import CitationPart, InvalidArgumentError, text_of
 from agentdock_models import AgentDockModel
 from support.provider import END, Call, HttpError, Raw, Reply, Think, signature
-from support.provider.anthropic import Anthropic
+from support.provider.anthropic import Anthropic, block
 from support.provider.asking import after, ask, calls, failure
 
 
@@ -37,7 +37,9 @@ def paused(monkeypatch):
     check = Anthropic.check
     going_on = {"role": "user", "content": "Go on."}
     monkeypatch.setattr(
-        Anthropic, "check", lambda self: check(Anthropic({"messages": [*self.body["messages"], going_on]}))
+        Anthropic,
+        "check",
+        lambda self: check(Anthropic(self.body | {"messages": [*self.body["messages"], going_on]})),
     )
     container = {"id": "container_1", "expires_at": "2030-01-01T00:00:00Z"}
     delta = {"stop_reason": "pause_turn", "container": container}
@@ -164,16 +166,6 @@ def test_a_proxy_of_chat_ollama_is_never_bypassed(provider):
         AgentDockModel.from_langchain(chat)
 
 
-def block(index, start, *deltas):
-    """The events of one Anthropic content block."""
-    events = [
-        {"type": "content_block_start", "content_block": start},
-        *[{"type": "content_block_delta", "delta": delta} for delta in deltas],
-        {"type": "content_block_stop"},
-    ]
-    return [Raw({**event, "index": index}) for event in events]
-
-
 async def test_anthropics_own_tools_citations_and_sealed_thinking_survive_a_restart(provider):
     sealed = {"type": "redacted_thinking", "data": "sealed"}
     search = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {}}
@@ -197,7 +189,7 @@ async def test_anthropics_own_tools_citations_and_sealed_thinking_survive_a_rest
     )
     reply = await ask(model)
     await ask(model, *after(reply))
-    assert CitationPart(**source) in reply.content
+    assert CitationPart(**source, start_index=0, end_index=8) in reply.content
     assert (calls(reply), reply.usage.input_tokens, reply.usage.cache_write_tokens) == ([], 100, 25)
     assert reply.usage.cost == pytest.approx((5 * 1 + 70 * 0.1 + 25 * 1.25 + 9 * 5) / 1e6 + 0.01)
     assert [tool["name"] for tool in provider.requests[0]["tools"]] == ["refund", "web_search"]

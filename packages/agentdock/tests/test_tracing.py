@@ -17,7 +17,7 @@ from opentelemetry.semconv._incubating.attributes import gen_ai_attributes as ge
 from opentelemetry.semconv.attributes.error_attributes import ERROR_TYPE
 from opentelemetry.trace import SpanKind, StatusCode
 
-from agentdock import ToolError, Usage, tool
+from agentdock import AgentDock, ToolError, Usage, tool
 from agentdock.tracing import Tracing
 from agentdock_models import AgentDockModel
 from support.agents import approve, call
@@ -363,3 +363,20 @@ def test_ambient_langsmith_tracing_sees_the_application_and_not_the_graph():
     sent = "".join(uploads)
     runs = set(re.findall(r'name="post\.([\w-]+)"', sent))
     assert (len(runs), '"application"' in sent, "private" in sent) == (1, True, False)
+
+
+@pytest.mark.parametrize(
+    ("wire", "name"),
+    [
+        ("azure", "AZURE_AI_OPENAI"),
+        ("gemini", "GCP_GEMINI"),
+        ("bedrock", "AWS_BEDROCK"),
+        ("anthropic", "ANTHROPIC"),
+    ],
+)
+async def test_providers_have_the_names_of_the_conventions(provider, traces, wire, name):
+    provider.queue("Hi")
+    async with AgentDock(provider.model(wire=wire), tracing=traces.tracing()) as agent:
+        await agent.run("Hello", session_id="s")
+    names = {span.attributes[gen_ai.GEN_AI_PROVIDER_NAME] for span in traces.named()}
+    assert names == {gen_ai.GenAiProviderNameValues[name].value}

@@ -18,19 +18,20 @@ A reply is a step, a list of steps, a `Reply(*steps, finish=, usage=, pace=)` or
     CUT, END                      reset the connection; end the body with no finish signal
 
 The same steps serve Chat Completions, Responses, Ollama and Anthropic: `provider.model(wire=)` takes any of
-`WIRES`. A request that a real provider would refuse gets a 400. An Anthropic request without `stream` gets
-one whole message.
+`WIRES` or `CLOUDS`. A request that a real provider would refuse gets a 400. An Anthropic request without
+`stream` gets one whole message.
 
-Afterwards see `provider.requests` (bodies), `.headers`, `.refusals` and `.connections`, and
-`await provider.hanging()` and `await provider.disconnected()`. Any refusal fails the test.
+Afterwards see `provider.requests` (bodies), `.raw_requests`, `.paths`, `.headers`, `.refusals` and
+`.connections`, and `await provider.hanging()` and `await provider.disconnected()`. A refusal fails the test.
 """
 
 import pytest
 
 from .script import CUT, END, HANG, Call, Fault, HttpError, Pause, Raw, Reply, Think, delta, signature
-from .server import WIRES, Provider
+from .server import CLOUDS, WIRES, Provider
 
 __all__ = [
+    "CLOUDS",
     "CUT",
     "END",
     "HANG",
@@ -49,8 +50,9 @@ __all__ = [
 
 
 @pytest.fixture
-def provider():
+def provider(monkeypatch):
     """A running `Provider`."""
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")  # Or boto3 may ask the network for credentials.
     with Provider() as provider:
         yield provider
     assert not provider.refusals, "a real provider would have refused a request"

@@ -3,7 +3,7 @@
 import json
 import re
 
-from .script import LEGAL_NAME, Call, Think, event, halves, require, signature, words
+from .script import LEGAL_NAME, Call, Raw, Think, event, halves, require, signature, words
 
 _STOP_REASONS = {
     "stop": "end_turn",
@@ -27,7 +27,17 @@ class Anthropic:
     def check(self):
         for tool in self.body.get("tools", ()):
             require(LEGAL_NAME.fullmatch(tool["name"]), f"illegal tool name in {tool}")
-        require(self.body["messages"][-1]["role"] == "user", "the conversation must end with a user message")
+        require(self.body.get("max_tokens"), "max_tokens is required")
+        require(
+            json.dumps(self.body).count('"cache_control"') <= 4, "at most 4 blocks may have cache_control"
+        )
+        last = self.body["messages"][-1]
+        paused = any(
+            block["type"] in ("server_tool_use", "compaction")
+            for block in last["content"]
+            if isinstance(block, dict)
+        )
+        require(last["role"] == "user" or paused, "the conversation must end with a user message")
         waiting, seen = [], set()
         for message in self.body["messages"]:
             content = message["content"]
@@ -116,3 +126,12 @@ class WholeAnthropic(Anthropic):
     def end(self, reply):
         last = next(super().end(reply))
         yield self.message | last["delta"] | {"usage": last["usage"]}
+
+
+def block(index, start, *deltas):
+    """The steps that send one block of your own."""
+    return [
+        Raw({"type": "content_block_start", "index": index, "content_block": start}),
+        *[Raw({"type": "content_block_delta", "index": index, "delta": delta}) for delta in deltas],
+        Raw({"type": "content_block_stop", "index": index}),
+    ]

@@ -39,7 +39,10 @@ class ChatCompletions:
             role = message["role"]
             if role == "tool":
                 require(message["tool_call_id"] in waiting, f"a result has no call: {message}")
-                require(isinstance(message["content"], str), "a tool's content must be text")
+                blocks_allowed = "claude" in body["model"]
+                require(
+                    isinstance(message["content"], str) or blocks_allowed, "a tool's content must be text"
+                )
                 waiting.remove(message["tool_call_id"])
             else:
                 require(not waiting, f"calls are unanswered: {waiting}")

@@ -12,23 +12,35 @@ from aiohttp import web
 from agentdock_models import AgentDockModel
 
 from .anthropic import Anthropic, WholeAnthropic
+from .bedrock import Bedrock
 from .chat_completions import ChatCompletions
+from .gemini import Gemini
 from .ollama import Ollama
 from .responses import Responses
 from .script import CUT, END, HANG, Fault, HttpError, Pause, Raw, Refusal, Reply
 
-PROTOCOLS = [ChatCompletions, Responses, Ollama, Anthropic]
+ROUTES = {
+    **{
+        protocol.path: protocol
+        for protocol in (ChatCompletions, Responses, Ollama, Anthropic, Gemini, Bedrock)
+    },
+    "/openai/deployments/{name}/chat/completions": ChatCompletions,
+    "/openai/responses": Responses,
+}
 WIRES = [
     "compatible",
     "openai",
     "openrouter",
     "responses",
     "ollama",
+    "anthropic",
     "langchain-chat",
     "langchain-responses",
     "langchain-ollama",
     "langchain-anthropic",
 ]
+CLOUDS = {"azure": "gpt-4o", "gemini": "gemini-3.5-flash", "bedrock": "us.anthropic.claude-sonnet-4-6"}
+"""More wires, with the model that each has by default. They serve only the plain steps and `Raw`."""
 
 
 class Provider:
@@ -40,6 +52,8 @@ class Provider:
         self.script = script
         """A function (sync or async) from a request's body to its reply, used when the queue is empty."""
         self.requests = []
+        self.raw_requests = []
+        self.paths = []
         self.headers = []
         self.refusals = []
         self.connections = set()
@@ -63,6 +77,13 @@ class Provider:
                 return AgentDockModel.openai(name or "test-model", api=api, **where | options)
             case "openrouter":
                 return AgentDockModel.openrouter(name or "test/model", **where | options)
+            case "anthropic":
+                return AgentDockModel.anthropic(
+                    name or "claude-test", **where | {"base_url": self.url} | options
+                )
+            case "azure" | "gemini" | "bedrock":
+                where |= {"base_url": self.url, **({"region": "us-east-1"} if wire == "bedrock" else {})}
+                return AgentDockModel.create(f"{wire}:{name or CLOUDS[wire]}", **where | options)
             case "ollama":
                 return AgentDockModel.ollama(name or "test-model", **where | {"base_url": self.url} | options)
         return AgentDockModel.from_langchain(self.chat_model(name, wire=wire), **options)
@@ -121,7 +142,7 @@ class Provider:
 
     async def _serve(self, ready):
         app = web.Application(client_max_size=2**28)
-        app.add_routes([web.post(protocol.path, partial(self._answer, protocol)) for protocol in PROTOCOLS])
+        app.add_routes([web.post(path, partial(self._answer, protocol)) for path, protocol in ROUTES.items()])
         runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0, backlog=1024, ssl_context=self._tls).start()
@@ -135,6 +156,8 @@ class Provider:
     async def _answer(self, protocol, request):
         body = json.loads(await request.read())
         self.requests.append(body)
+        self.raw_requests.append(await request.read())
+        self.paths.append(request.path)
         self.headers.append(request.headers)
         self.connections.add(request.transport.get_extra_info("peername"))
         wire = WholeAnthropic(body) if protocol is Anthropic and not body.get("stream") else protocol(body)

@@ -20,6 +20,7 @@ class AgentEventType(StrEnum):
     RUN_STARTED = "run.started"
     MESSAGE_STARTED = "message.started"
     MESSAGE_PART_DELTA = "message.part.delta"
+    MESSAGE_PART_ADDED = "message.part.added"
     MESSAGE_COMPLETED = "message.completed"
     TOOL_CALLED = "tool.called"
     TOOL_PROGRESS = "tool.progress"
@@ -67,6 +68,14 @@ class MessagePartDeltaEvent(Event):
     """More text or reasoning."""
 
     type: Literal["message.part.delta"] = "message.part.delta"
+    message_id: str
+    part: Part
+
+
+class MessagePartAddedEvent(Event):
+    """A whole part of a message that goes on: a citation, an image, or a step of the provider's own tool."""
+
+    type: Literal["message.part.added"] = "message.part.added"
     message_id: str
     part: Part
 
@@ -160,6 +169,7 @@ AgentEvent: TypeAlias = Annotated[
     RunStartedEvent
     | MessageStartedEvent
     | MessagePartDeltaEvent
+    | MessagePartAddedEvent
     | MessageCompletedEvent
     | ToolCalledEvent
     | ToolProgressEvent

@@ -23,12 +23,17 @@ ToolErrorCode: TypeAlias = Literal[
 ]
 """Why a call failed."""
 
+# Few parts have it, and each delta of a stream is a text part, so JSON has no `null` for it.
+_RARE = Field(default=None, exclude_if=lambda value: value is None)
+
 
 class TextPart(Contract):
     """Text for the reader."""
 
     type: Literal["text"] = "text"
     text: str
+    provider_data: dict[str, Json] | None = _RARE
+    """Labels and signatures, which go back to the model that wrote the text."""
 
 
 class ReasoningPart(Contract):
@@ -65,6 +70,8 @@ class ImagePart(Media):
     """An image."""
 
     type: Literal["image"] = "image"
+    provider_data: dict[str, Json] | None = _RARE
+    """Set on an image that goes back to the model that made it."""
 
 
 class AudioPart(Media):
@@ -97,8 +104,16 @@ class CitationPart(Contract):
     url: str | None = None
     title: str | None = None
     cited_text: str | None = None
+    """The words of the source."""
     start_index: int | None = None
+    """With `end_index`, the slice of the message's text that the source supports."""
     end_index: int | None = None
+    first_page: int | None = None
+    """With `last_page`, the pages of a PDF that are cited, counted from 1."""
+    last_page: int | None = None
+    source_start_index: int | None = None
+    """With `source_end_index`, the slice of a text document that is cited."""
+    source_end_index: int | None = None
 
 
 class ToolCall(Contract):

@@ -100,7 +100,7 @@ class _Draft:
     def _change(self, event: AgentEvent) -> None:
         self.changes["status"] = _STATUS.get(event.type, "running")
         match event.type:
-            case "message.part.delta":
+            case "message.part.delta" | "message.part.added":
                 self._open(event.message_id, "assistant").append(event.part)
             case "message.started":
                 self._open(event.message_id, event.role)

@@ -11,7 +11,7 @@ from .exchange import (
     ToolSchema,
 )
 from .model import AgentDockModel
-from .options import CallOptions, ModelOptions
+from .options import CallOptions, ModelOptions, RequestOptions
 from .scripted import RecordedRequest, ScriptedCall, ScriptedModel, ScriptedReply
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "ModelRequest",
     "OnDelta",
     "RecordedRequest",
+    "RequestOptions",
     "ScriptedCall",
     "ScriptedModel",
     "ScriptedReply",

@@ -3,14 +3,13 @@
 import json
 import secrets
 import string
-from collections.abc import Container, Hashable
+from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass, field
 from typing import Literal
 
 from agentdock_contracts import (
     CustomPart,
     FinishReason,
-    ImagePart,
     Json,
     Part,
     ReasoningPart,
@@ -30,6 +29,7 @@ MAX_REPLY_CHARS = 32_000_000
 PART_CHARS = 1_000
 # Arguments full of "}{" would otherwise be parsed again for each fragment.
 _MAX_RESTART_CHECKS = 16
+_MAX_PAUSES = 10
 
 
 @dataclass(slots=True, kw_only=True)
@@ -47,11 +47,13 @@ class Draft:
 class Assembler:
     """Collects one reply. A driver calls its methods in the order of the stream."""
 
-    def __init__(self, on_delta: OnDelta, *, origin: str) -> None:
+    def __init__(
+        self, on_delta: OnDelta, *, origin: str, on_part: Callable[[Part], None] | None = None
+    ) -> None:
         self.size = 0
         """Characters so far. A stream in which this doesn't grow has stalled."""
         self.emitted = False
-        """Whether the caller has seen a delta, after which the call can't be tried again."""
+        """Whether the caller has seen some of the reply."""
         self.meter = Meter()
         self.finish_reason: FinishReason | None = None
         self.blocked = False
@@ -59,6 +61,7 @@ class Assembler:
         self.open = Draft(kind="custom")
         """The text or reasoning that the next delta of its kind extends."""
         self._on_delta = on_delta
+        self._on_part = on_part
         self._origin = origin
         self._parts: list[Draft | Part] = []
         self._half = ""
@@ -154,8 +157,32 @@ class Assembler:
         """Add a part that arrived whole, such as a citation or an image."""
         self.count(PART_CHARS if isinstance(part, Draft) else PART_CHARS + len(part.model_dump_json()))
         self._parts.append(part)
-        if isinstance(part, ImagePart):
-            self.meter.charge("images")
+        if not isinstance(part, Draft):
+            self.show(part)
+            if part.type == "image":
+                self.meter.charge("images")
+
+    def show(self, part: Draft | Part) -> None:
+        """Pass a part on as it stands, while the reply goes on. A draft must be a custom one."""
+        if self._on_part:
+            self.emitted = True
+            self._on_part(self._custom(part) if isinstance(part, Draft) else part)
+
+    def texts(self) -> list[Draft]:
+        """The text parts so far."""
+        return [part for part in self._parts if isinstance(part, Draft) and part.kind == "text"]
+
+    def span(self) -> tuple[int, int]:
+        """Where the latest text part lies in the text of the whole reply."""
+        lengths = [sum(map(len, text.pieces)) for text in self.texts()]
+        return sum(lengths[:-1]), sum(lengths)
+
+    def resume(self) -> list[Part]:
+        """Count one more request for a reply that the provider paused, and return the parts to send back."""
+        if self.meter.requests > _MAX_PAUSES:
+            raise ModelError(f"The provider paused one reply more than {_MAX_PAUSES} times.")
+        self.meter.requests += 1
+        return self.content(())
 
     def count(self, chars: int) -> None:
         """Note output that is being kept."""
@@ -176,6 +203,12 @@ class Assembler:
         replaces = self.finish_reason in (None, "stop") or meaning not in ("stop", "other")
         if meaning != "pending" and replaces and self.finish_reason != "content_filter":
             self.finish_reason, self._ending = meaning, reason
+
+    def finish_if_whole(self) -> None:
+        """End a reply whose stream ended properly with no reason, unless it is empty or a call is cut."""
+        arguments = ["".join(p.pieces) for p in self._parts if isinstance(p, Draft) and p.kind == "call"]
+        if self._parts and all(text.strip() and parse_arguments(text) is not None for text in arguments):
+            self.finish("stop")
 
     def result(self, used_ids: Container[str]) -> tuple[list[Part], FinishReason]:
         """The finished parts, with call ids that aren't in `used_ids`, and why the reply ended."""
@@ -206,10 +239,14 @@ class Assembler:
                 data = self.with_origin(part.native) if part.native else None
                 content.append(ReasoningPart(text="".join(part.pieces), provider_data=data))
             elif part.kind == "custom":
-                content.append(CustomPart(name=clean_text(part.name), data=self.with_origin(part.native)))
+                content.append(self._custom(part))
             elif part.pieces:
-                content.append(TextPart(text="".join(part.pieces)))
+                data = self.with_origin(part.native) if part.native else None
+                content.append(TextPart(text="".join(part.pieces), provider_data=data))
         return content
+
+    def _custom(self, draft: Draft) -> CustomPart:
+        return CustomPart(name=clean_text(draft.name), data=self.with_origin(draft.native))
 
     def _tool_call(self, call: Draft) -> ToolCall:
         text = clean_text("".join(call.pieces))

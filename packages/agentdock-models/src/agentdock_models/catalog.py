@@ -21,6 +21,7 @@ _STANDARD_TERMS = (None, "default", "auto", "standard", "on_demand", "global", "
 _FEE_UNITS = ("web_searches", "storage_searches")
 # These search the web in every call, for a fee that no reply mentions.
 _ALWAYS_SEARCHES = re.compile("search-(preview|api)")
+_RESERVES_OUTPUT = re.compile(r"\bgpt-([5-9]|daybreak)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +35,7 @@ class CatalogEntry:
     def context_window(self) -> int | None:
         vendor, _, name = self.name.partition("/")
         if (found := _find(self)) and found[1].context_window:
-            return found[1].context_window
+            return input_limit(self.name, found[1].context_window)
         if self.provider_id == "openrouter" and name:
             return CatalogEntry(name.partition(":")[0], vendor).context_window()
         return None
@@ -108,6 +109,11 @@ class CatalogEntry:
             and not _ALWAYS_SEARCHES.search(self.name)
         )
         return float(price.total_price), whole
+
+
+def input_limit(name: str, window: int) -> int:
+    """How much of a window a request may fill. GPT-5 and later keep 128,000 tokens for the reply."""
+    return window - 128_000 if window >= 400_000 and _RESERVES_OUTPUT.search(name) else window
 
 
 def _has_price_for(model: "ModelInfo", term: str, value: str) -> bool:

@@ -1,6 +1,7 @@
 """The direct driver: OpenAI's Chat Completions protocol, which most providers and local servers speak."""
 
 import math
+import re
 from collections.abc import Mapping
 
 from pydantic_core import to_json
@@ -8,15 +9,18 @@ from pydantic_core import to_json
 from agentdock_contracts import ImagePart, Json, MediaPart, Part, Role, ToolCall, text_of
 
 from .assembler import PART_CHARS, Assembler, Draft
+from .citations import citation
 from .exchange import ModelRequest
 from .failures import provider_error
 from .finish_reasons import meaning_of
 from .metering import Tokens
 from .schemas import answer_format
 from .values import as_count, plain
-from .wire import WireDriver, as_url, citation, filename, joined_text
+from .wire import WireDriver, as_url, filename, joined_text
 
 _AUDIO_FORMATS = {"mpeg": "mp3", "x-wav": "wav", "wave": "wav", "mp4": "m4a"}
+# DeepSeek's own names for its models. It refuses calls that come back without `reasoning_content`.
+_DEEPSEEK = re.compile(r"deepseek-(v\d|reasoner|chat|flash|pro)")
 
 
 class ChatCompletionsDriver(WireDriver):
@@ -37,17 +41,32 @@ class ChatCompletionsDriver(WireDriver):
     def messages(self, role: Role, parts: list[Part]) -> list[dict[str, Json]]:
         if role == "tool":
             results = [part for part in parts if part.type == "tool-result"]
-            return [{"role": role, "tool_call_id": r.tool_call_id, "content": r.output} for r in results]
+            return [
+                {"role": role, "tool_call_id": r.tool_call_id, "content": self._text(r.output)}
+                for r in results
+            ]
         if role == "assistant":
-            return [_assistant(parts)]
+            message = _assistant(parts)
+            if "tool_calls" in message and _DEEPSEEK.match(self.name):
+                message.setdefault("reasoning_content", "")
+            return [message]
         if all(part.type == "text" for part in parts):
-            return [{"role": role, "content": joined_text(parts)}]
+            return [{"role": role, "content": self._text(joined_text(parts))}]
         return [{"role": role, "content": [openai_block(part) for part in parts]}]
+
+    def _text(self, text: str) -> Json:
+        """Only a block can be marked for caching, and only one that isn't blank."""
+        if not self.cache_control:
+            return text
+        return [{"type": "text", "text": text if text.strip() else "[Empty]"}]
 
     async def stream(self, request: ModelRequest, reply: Assembler) -> None:
         reader = _Reader(reply, priced=self.provider == "openrouter")
-        await self.post(request, reply, reader.read)
+        done = await self.post(request, reply, reader.read)
         reader.end()
+        # OpenAI and OpenRouter always give a reason. Some other servers, such as Snowflake's, never do.
+        if done and reply.finish_reason is None and self.provider == "openai-compatible":
+            reply.finish_if_whole()
 
 
 def openai_takes(part: MediaPart) -> bool:
@@ -61,6 +80,10 @@ def _assistant(parts: list[Part]) -> dict[str, Json]:
     for part in parts:
         if part.type == "tool-call":
             message.setdefault("tool_calls", []).append(_call(part))
+            if part.provider_data and "field" in part.provider_data:
+                message.setdefault(part.provider_data["field"], "")
+        elif part.type == "text" and part.provider_data:
+            message["extra_content"] = part.provider_data["extra_content"]
         elif part.type == "reasoning" and (data := part.provider_data):
             if "details" in data:
                 message.setdefault("reasoning_details", []).extend(data["details"])
@@ -103,6 +126,7 @@ class _Reader:
         self._reply = reply
         self._priced = priced
         self._reasoning: Draft | None = None
+        self._empty_reasoning = False
         self._details: list[tuple[dict[str, Json], list[str]]] = []
 
     def read(self, chunk: Json) -> None:
@@ -135,10 +159,14 @@ class _Reader:
         thought = delta.get(field)
         if thought and isinstance(thought, str):
             self._think(thought).native["field"] = field
+        elif delta.get("reasoning_content") == "":
+            self._empty_reasoning = True
         for detail in delta.get("reasoning_details") or ():
             self._detail(detail, shown=bool(thought))
         if content := delta.get("content"):
             self._content(content)
+        if (extra := delta.get("extra_content")) and reply.open.kind == "text":
+            reply.open.native["extra_content"] = extra
         if refusal := delta.get("refusal"):
             reply.delta("text", refusal)
             reply.blocked = True
@@ -152,6 +180,8 @@ class _Reader:
             )
             if extra := call.get("extra_content"):  # Gemini's thought signature.
                 draft.native["extra_content"] = extra
+            if self._empty_reasoning and not self._reasoning:  # A server that sends it wants it back.
+                draft.native["field"] = "reasoning_content"
         for note in delta.get("annotations") or ():
             if source := note.get("url_citation"):
                 reply.add(citation(source))

@@ -7,7 +7,7 @@ import random
 from abc import abstractmethod
 from asyncio import sleep
 from collections.abc import Set
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import timedelta
 from functools import cached_property
 from typing import Unpack
@@ -22,6 +22,7 @@ from .exchange import Model, ModelError, ModelReply, ModelRequest, OnDelta
 from .failures import ProviderError, redacted
 from .history import simplified
 from .options import CallOptions, checked
+from .tries import Tries
 
 logger = logging.getLogger("agentdock.models")
 
@@ -72,33 +73,36 @@ class Driver(Model):
 
     async def generate(self, request: ModelRequest, on_delta: OnDelta) -> ModelReply:
         """Call `stream` until it gives a finished reply, or another try wouldn't help."""
-        call = _Call(on_delta)
+        tries = Tries(request)
         try:
-            return await self._retried(request, call)
+            return await self._retried(request, on_delta, tries)
         except ModelError as error:
-            refused = error.refused and error.code == "model_request_invalid" and not call.emitted
+            refused = error.refused and error.code == "model_request_invalid" and tries.may_repeat
             if not (refused and (simple := simplified(request.conversation))):
                 raise
             logger.warning("Asking %s again without earlier media and reasoning. %r", self.name, str(error))
+            await tries.withdraw()
             try:
-                return await self._retried(replace(request, conversation=simple), call)
+                return await self._retried(replace(request, conversation=simple), on_delta, tries)
             except ModelError as again:
+                error.usage = again.usage
                 raise (error if again.code == error.code else again) from None
 
-    async def _retried(self, request: ModelRequest, call: "_Call") -> ModelReply:
+    async def _retried(self, request: ModelRequest, on_delta: OnDelta, tries: Tries) -> ModelReply:
         # Nearly every call succeeds at once, and setting tenacity up costs a fifth as much as the call.
         try:
-            return await self._once(request, call)
+            return await self._once(request, on_delta, tries)
         except ModelError as error:
             failures = [error]
 
         async def attempt() -> ModelReply:
             if failures:
                 raise failures.pop()
-            return await self._once(request, call)
+            await tries.withdraw()
+            return await self._once(request, on_delta, tries)
 
         retrying = AsyncRetrying(
-            retry=retry_if_exception(lambda error: not call.emitted and _is_worth_retrying(error)),
+            retry=retry_if_exception(lambda error: tries.may_repeat and _is_worth_retrying(error)),
             stop=stop_after_attempt(self._max_retries + 1),
             wait=_backoff,
             sleep=sleep,
@@ -106,21 +110,23 @@ class Driver(Model):
         )
         return await retrying(attempt)
 
-    async def _once(self, request: ModelRequest, call: "_Call") -> ModelReply:
-        reply = Assembler(call.on_delta, origin=self.origin)
+    async def _once(self, request: ModelRequest, on_delta: OnDelta, tries: Tries) -> ModelReply:
+        reply = Assembler(on_delta, origin=self.origin, on_part=request.on_part)
         try:
             await self._stream_until_stalled(request, reply)
             content, finish_reason = reply.result(request.conversation.call_ids)
-            usage = call.spend(await self._catalog.usage(reply.meter))
-            return ModelReply(content=content, finish_reason=finish_reason, usage=usage, model=self.name)
+            finished = ModelReply(
+                content=content,
+                finish_reason=finish_reason,
+                usage=await self._catalog.usage(reply.meter),
+                model=self.name,
+                context_tokens=reply.meter.context_tokens,
+            )
+            return tries.succeed(finished)
         except Exception as error:
             failure = redacted(error, self.secrets)
-        finally:
-            call.emitted |= reply.emitted
-        if reply.size or reply.meter.tokens:
-            call.spend(await self._catalog.usage(reply.meter))
-        if call.usage:
-            failure.usage = call.usage
+        usage = await self._catalog.usage(reply.meter) if reply.size or reply.meter.tokens else Usage()
+        failure.usage = tries.fail(usage, streamed=reply.emitted)
         raise failure
 
     async def _stream_until_stalled(self, request: ModelRequest, reply: Assembler) -> None:
@@ -155,20 +161,6 @@ class Driver(Model):
             reply.finish("content_filter")
         finally:
             timer.cancel()
-
-
-@dataclass(slots=True)
-class _Call:
-    """What the tries of one call share."""
-
-    on_delta: OnDelta
-    emitted: bool = False
-    usage: Usage | None = None
-
-    def spend(self, usage: Usage) -> Usage:
-        """Add a try's usage, since the provider bills for one that failed half way, and return the sum."""
-        self.usage = self.usage + usage if self.usage else usage
-        return self.usage
 
 
 def _is_worth_retrying(error: BaseException) -> bool:

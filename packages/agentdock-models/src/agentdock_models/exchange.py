@@ -1,7 +1,7 @@
 """What the runtime asks of a model, and what it gets back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -70,6 +70,17 @@ class ModelRequest:
     tools: tuple[ToolSchema, ...] = ()
     output_schema: dict[str, Json] | None = None
     """The final answer's schema, for providers that can enforce it beside tools. The prompt states it too."""
+    first_step: bool = True
+    """Whether this is a run's first reply, the only one that `tool_choice` forces to be a call."""
+    cacheable: bool = True
+    """False if no later request will begin like this one, so that caching it would only cost."""
+    on_part: Callable[[Part], None] | None = None
+    """Takes each whole part as it arrives: a citation, an image, or a step of the provider's own tool."""
+    on_retry: Callable[[Usage], Awaitable[None]] | None = None
+    """Await it before another try. It withdraws what the failed try streamed, and counts that try's usage.
+
+    Without it, a call can't be tried again once it has streamed, and its usage is that of all its tries.
+    """
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -85,6 +96,8 @@ class ModelReply:
     """By default, one call whose tokens and cost are unknown."""
     model: str = ""
     """The name of the model that answered, which may be a fallback. Empty means the one that was asked."""
+    context_tokens: int | None = None
+    """The size of the request, if `usage` isn't that because it adds up several passes or tries."""
 
     def __post_init__(self) -> None:
         if self.finish_reason not in ("stop", "tool_calls"):
@@ -112,7 +125,7 @@ class ModelError(AgentDockError):
 
     code = "model_failed"
     usage = Usage()
-    """What the tries that had begun to answer consumed."""
+    """What the tries that had begun to answer consumed, less those that `on_retry` was told of."""
 
     def __init__(
         self, message: str, *, code: str | None = None, status: int | None = None, refused: bool | None = None

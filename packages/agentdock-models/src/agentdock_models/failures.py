@@ -56,7 +56,7 @@ _ABOUT_MEDIA = re.compile(
     r"\b(image|audio|video|file) (input|url)|\bfile\b.{1,80}not (found|exist)\b", re.IGNORECASE
 )
 _UNKNOWN_PATH = re.compile("not found|not allowed|invalid url|cannot post", re.IGNORECASE)
-PATH_ADVICE = "Check the path of base_url: most end in /v1, with nothing after it, and Ollama's has none."
+PATH_ADVICE = "Check the path of base_url: most end in /v1, but Anthropic's and Ollama's have no path."
 # An error inside a stream has no status of its own, only a type or a code.
 _STATUS_OF_TYPE = {
     "invalid_request_error": 400,
@@ -74,7 +74,21 @@ _STATUS_OF_TYPE = {
     "server_error": 500,
     "server_is_overloaded": 503,
     "overloaded_error": 503,
+    "billing_error": 402,
+    "timeout_error": 504,
+    "vector_store_timeout": 504,
+    "bio_policy": 400,
+    "misalignment_policy_violation": 400,
+    # Bedrock's
+    "validationexception": 400,
+    "throttlingexception": 429,
+    "internalserverexception": 500,
+    "modelstreamerrorexception": 500,
+    "modeltimeoutexception": 504,
+    "serviceunavailableexception": 503,
 }
+# Groq answers so when the model has written a call that can't be read. Another try usually works.
+_MODEL_SLIPPED = ("tool_use_failed", "output_parse_failed")
 
 
 class ProviderError(ModelError):
@@ -99,7 +113,11 @@ def provider_error(
     if isinstance(metadata := fields.get("metadata"), dict) and metadata.get("raw"):
         message += f" ({metadata['raw']})"  # OpenRouter keeps the upstream provider's words here.
     kinds = [str(fields.get("code")), str(fields.get("type"))]
-    stated = [int(kind) if kind.isdecimal() else _STATUS_OF_TYPE.get(kind) for kind in kinds]
+    stated = [_status_of(kind) for kind in kinds]
+    if kinds[0] in _MODEL_SLIPPED:
+        return ProviderError(
+            f"The model's reply was invalid: {message}", code="model_stream_cut", status=status
+        )
     text = " ".join([*kinds, message])
     # A validation error lists the input that it objects to.
     quoted = isinstance(fields.get("message") or fields.get("detail"), list | dict)
@@ -117,6 +135,13 @@ def provider_error(
     error.filtered = _is_filtered(reason)
     error.retry_after = math.inf if meant == 402 or error.refused else _retry_after(headers)
     return error
+
+
+def _status_of(kind: str) -> int | None:
+    if kind.isdecimal():
+        return int(kind)
+    # The Responses API has a dozen codes for an image that it can't fetch or read.
+    return _STATUS_OF_TYPE.get(kind.lower()) or (400 if "image" in kind.split("_") else None)
 
 
 def _is_filtered(reason: str) -> bool:
@@ -157,7 +182,7 @@ def _cause(status: int | None, text: str) -> tuple[str, str]:
         return "agent_context_capacity", "The request is larger than the model's context window"
     if status is None or not 300 <= status < 600:
         return "model_failed", "The model call failed"
-    if status >= 500 or status in (408, 409):
+    if status >= 500 or status in (408, 409, 424):
         return "model_unavailable", "The provider is unavailable"
     return "model_request_invalid", "The provider refused the request"
 
@@ -171,9 +196,9 @@ def _advice(status: int | None, text: str) -> str | None:
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:
-    value = headers.get("retry-after", "")
+    value, milliseconds = headers.get("retry-after", ""), headers.get("retry-after-ms", "")
     try:
-        seconds = float(value)
+        seconds = float(milliseconds) / 1000 if milliseconds.replace(".", "", 1).isdecimal() else float(value)
     except ValueError:
         date = parsedate_tz(value)
         return max(0, mktime_tz(date) - time.time()) if date else None

@@ -53,7 +53,7 @@ class History(Generic[_Wire]):
 
     - no message or text is empty, no two neighbours have the same role, and the assistant isn't last;
     - tool names and call ids are legal;
-    - `provider_data`, reasoning and custom parts are there only if they came from `origin`;
+    - `provider_data`, reasoning, custom parts and a model's images are there only if they came from `origin`;
     - a text file has become its text, and media that `takes` refuses a line that says so;
     - without `media_in_results`, a tool's media has moved to a user message after the results.
 
@@ -122,7 +122,7 @@ class History(Generic[_Wire]):
             parts = [self._shown(part) for part in message.content if not _is_blank(part)]
             return [_Turn("user", parts or [TextPart(text="[An empty message]")])]
         parts = [said for part in message.content if (said := self._said(part))]
-        has_answer = any(part.type in ("text", "tool-call") for part in parts)
+        has_answer = any(part.type in ("text", "tool-call", "image") for part in parts)
         return [_Turn("assistant", parts)] if has_answer else []
 
     def _results(self, results: list[ToolResult]) -> list[_Turn[_Wire]]:
@@ -156,13 +156,18 @@ class History(Generic[_Wire]):
     def _said(self, part: Part) -> Part | None:
         match part.type:
             case "text":
-                return None if _is_blank(part) else part
+                if _is_blank(part):
+                    return None
+                foreign = part.provider_data and not self._is_own(part.provider_data)
+                return TextPart(text=part.text) if foreign else part
             case "tool-call":
                 return self._legal(part)
             case "reasoning":
                 return part if self._is_own(part.provider_data) else None
             case "custom":
                 return part if self._is_own(part.data) else None
+            case "image" if self._is_own(part.provider_data):
+                return part
             case "image" | "audio" | "video" | "file":
                 return _placeholder(part)
         return None
@@ -220,6 +225,8 @@ def _simple(parts: list[Part]) -> list[Part]:
                 simple.append(part.model_copy(update={"output": output, "media": []}))
             case "tool-call" | "reasoning":
                 simple.append(part.model_copy(update={"provider_data": None}))
+            case "text" if part.provider_data:
+                simple.append(TextPart(text=part.text))
             case "text" | "citation":
                 simple.append(part)
     return simple

@@ -26,21 +26,30 @@ _LEGAL_HEADER = re.compile(r"[ -~]*")
 
 
 class Endpoint:
-    """One URL of a provider, to which a key goes as a bearer token. Making one opens no connection."""
+    """One URL of a provider. Making one opens no connection. A key is a bearer token, or in `key_header`."""
 
     def __init__(
-        self, base_url: str, path: str, *, api_key: str | None = None, headers: Mapping[str, str] = {}
+        self,
+        base_url: str,
+        path: str,
+        *,
+        api_key: str | None = None,
+        headers: Mapping[str, str] = {},
+        key_header: str | None = None,
     ) -> None:
         base = parse_url(base_url)
         self.url = base.with_user(None).with_path(base.path.rstrip("/") + path, keep_query=True)
-        self._headers = _headers(base, api_key, headers)
+        self._headers = _headers(base, api_key, key_header, headers)
         self._proxy = _proxy(self.url)
         passwords = {"password": base.password, "proxy-password": self._proxy and self._proxy.password}
         self.secrets = secrets_in({**self._headers, **base.query, **passwords, "key": api_key})
         self._tls = self.url.scheme != "https" or _tls_context(*map(os.environ.get, _CA_VARIABLES))
 
-    async def post(self, body: bytes, on_chunk: Callable[[Json], None]) -> None:
-        """Give `on_chunk` each JSON object of the response as it arrives: events, lines or one document."""
+    async def post(self, body: bytes, on_chunk: Callable[[Json], None]) -> bool:
+        """Give `on_chunk` each JSON object of the response as it arrives: events, lines or one document.
+
+        Returns whether the stream ended with `[DONE]`.
+        """
         pool = await Pool.acquire(self)
         response = None
         try:
@@ -55,7 +64,7 @@ class Endpoint:
             async with response:
                 if response.status >= 300:
                     raise provider_error(await _error_body(response), response.status, response.headers)
-                await _read(response, on_chunk)
+                return await _read(response, on_chunk)
         except (aiohttp.ClientError, OSError) as error:
             raise self._lost(error, answered=response is not None) from None
         finally:
@@ -75,14 +84,18 @@ class Endpoint:
         return ModelError(f"Couldn't reach {self.url.origin()}. {advice} {reason}", code="model_unavailable")
 
 
-def _headers(base: URL, api_key: str | None, given: Mapping[str, str]) -> dict[str, str]:
+def _headers(
+    base: URL, api_key: str | None, key_header: str | None, given: Mapping[str, str]
+) -> dict[str, str]:
     if not isinstance(api_key, str | None):
         raise InvalidArgumentError(f"api_key must be a str, not a {type(api_key).__name__}.")
     headers = {"content-type": "application/json"}
-    if api_key:
-        headers["authorization"] = f"Bearer {api_key.strip()}"
-    elif base.user is not None:
+    if base.user is not None:
         headers["authorization"] = aiohttp.encode_basic_auth(base.user, base.password or "")
+    if api_key:
+        headers[key_header or "authorization"] = (
+            api_key.strip() if key_header else f"Bearer {api_key.strip()}"
+        )
     headers.update({name.lower(): value for name, value in given.items()})
     for name, value in headers.items():
         if not _LEGAL_HEADER.fullmatch(name + value):
@@ -123,7 +136,7 @@ def parse_url(url: str) -> URL:
     return parsed
 
 
-async def _read(response: aiohttp.ClientResponse, on_chunk: Callable[[Json], None]) -> None:
+async def _read(response: aiohttp.ClientResponse, on_chunk: Callable[[Json], None]) -> bool:
     if response.content_type == "text/html":
         message = f"{response.url.origin()} answered with a web page. {PATH_ADVICE}"
         raise ModelError(message, code="model_request_invalid", refused=False)
@@ -138,6 +151,7 @@ async def _read(response: aiohttp.ClientResponse, on_chunk: Callable[[Json], Non
         with suppress(aiohttp.ClientError, OSError):
             async with asyncio.timeout(0.25):
                 await body.wait_eof()
+    return reader.done
 
 
 async def _error_body(response: aiohttp.ClientResponse) -> Json:

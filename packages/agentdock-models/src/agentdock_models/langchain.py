@@ -1,5 +1,7 @@
 """The LangChain driver, which serves any `BaseChatModel`."""
 
+import math
+import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import lru_cache
@@ -7,29 +9,28 @@ from typing import Any, cast
 
 from langchain_core import exceptions
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
+from langchain_core.messages import AIMessage, BaseMessage, SystemMessage
 from langchain_core.runnables import RunnableBinding
 from pydantic import SecretStr
 
-from agentdock_contracts import (
-    InvalidArgumentError,
-    Json,
-    MediaPart,
-    Part,
-    Role,
-    ToolResult,
-    clean_text,
-    text_of,
-)
+from agentdock_contracts import InvalidArgumentError, clean_text
 
 from .assembler import Assembler
-from .catalog import CatalogEntry
-from .chat_completions import openai_block, openai_takes
+from .caching import cache_control, refuse_cache_settings
+from .catalog import CatalogEntry, input_limit
 from .driver import Driver
 from .exchange import ModelError, ModelRequest, ToolSchema
 from .failures import provider_error, redacted, secrets_in
 from .history import History
 from .langchain_chunks import ChunkReader
+from .langchain_messages import (
+    AnthropicMessages,
+    BedrockMessages,
+    ChatMessages,
+    GeminiMessages,
+    Messages,
+    ResponsesMessages,
+)
 from .langchain_private import (
     bare_stream,
     identity,
@@ -39,13 +40,12 @@ from .langchain_private import (
     with_anthropic_usage,
     with_openai_refusals,
 )
-from .options import CallOptions
-from .responses import function_call
+from .options import RequestOptions, call_options
 from .schemas import function_schema
-from .wire import filename, joined_text, without_tool_settings
+from .tool_choice import choice_for
+from .wire import without_tool_settings
 
 _MAX_IDLE_CONNECTIONS = 100
-_MAX_PAUSES = 10
 _STATUSES = {
     exceptions.ModelAuthenticationError: 401,
     exceptions.ModelPermissionDeniedError: 403,
@@ -60,49 +60,71 @@ _LOST = (
     exceptions.IncompleteStreamError,
     OSError,
 )
+# Classes of httpx, aiohttp, botocore and urllib3, which may not be installed.
+_LOST_NAMES = {
+    "TransportError",
+    "ClientConnectionError",
+    "ClientPayloadError",
+    "ConnectionError",
+    "HTTPClientError",
+    "ProtocolError",
+    "ReadTimeoutError",
+}
+_NO_CREDENTIALS = ("NoCredentialsError", "PartialCredentialsError", "NoAuthTokenError")
+# Bedrock refuses the marks for its other models.
+_BEDROCK_CACHES = re.compile(r"claude-(3-7|3-5-haiku|[a-z]+-\d)|amazon\.nova")
 
 
 class LangChainDriver(Driver):
     """Streams a chat model that the application built, and still owns."""
 
-    def __init__(self, model: BaseChatModel, bound: dict[str, Any], options: CallOptions) -> None:
-        provider, name = identity(model, bound)
+    def __init__(
+        self, model: BaseChatModel, bound: dict[str, Any], options: RequestOptions, *, name: str = ""
+    ) -> None:
+        provider, own_name = identity(model, bound)
+        name = name or own_name
         self._openai = hasattr(model, "root_async_client")
         self._responses = self._openai and uses_responses(model, bound)
-        # One layer of retries: a model that has the setting leaves them to its SDK, unless it is 0.
-        options = {"max_retries": 0 if getattr(model, "max_retries", 0) != 0 else 2, **options}
-        super().__init__(provider=provider, name=name, secrets=_secrets(model), **options)
+        # One layer of retries. An SDK that has them tries again until a reply begins, and we do afterwards.
+        self._sdk_retries = getattr(model, "max_retries", 0) != 0 and "max_retries" not in options
+        super().__init__(provider=provider, name=name, secrets=_secrets(model), **call_options(options))
         self.origin += f"langchain-{'responses' if self._responses else 'chat'}"
         packaged = type(model).__module__.startswith("langchain_")
         self._catalog = CatalogEntry(name, provider if packaged else None)
         self._model = _adjusted(model, openai=self._openai, anthropic=provider == "anthropic")
         self._bound = bound
+        self._tool_choice = options.get("tool_choice")
+        self._caching = _caching(model, provider, name, options)
+        kind = (
+            (ResponsesMessages if self._responses else ChatMessages)
+            if self._openai
+            else _kind(model, provider)
+        )
+        self._messages = kind()
         self._history = History(
-            self._messages,
-            key=(type(self), self._openai),
+            self._messages.encode,
+            key=kind.__name__,
             origin=self.origin,
-            takes=self._takes,
-            media_in_results=provider == "anthropic",
+            takes=self._messages.takes,
+            media_in_results=kind.media_in_results,
         )
         self._with_tools = lru_cache(maxsize=32)(self._bind)
 
     def known_window(self) -> int | None:
-        return (self._model.profile or {}).get("max_input_tokens") or super().known_window()
+        window = (self._model.profile or {}).get("max_input_tokens")
+        return input_limit(self.name, window) if window else super().known_window()
 
     async def stream(self, request: ModelRequest, reply: Assembler) -> None:
-        messages = self._history.encode(request.conversation)
+        messages = self._messages.finished(self._history.encode(request.conversation))
         if request.system_prompt:
             messages.insert(0, SystemMessage(clean_text(request.system_prompt)))
         reader = ChunkReader(reply, running_usage=self._openai, anthropic=self.provider == "anthropic")
         try:
             await self._ask(messages, request, reply, reader)
             while reader.pause:
-                if reply.meter.requests > _MAX_PAUSES:
-                    raise ModelError(f"The provider paused one reply more than {_MAX_PAUSES} times.")
-                said = _assistant(reply.content(request.conversation.call_ids))
+                said = self._messages.assistant(reply.resume())
                 # The metadata names the container in which the provider's tools ran.
                 said.response_metadata, reader.pause = dict(reader.pause), None
-                reply.meter.requests += 1
                 await self._ask([*messages, said], request, reply, reader)
         finally:
             reader.report_usage()
@@ -110,7 +132,9 @@ class LangChainDriver(Driver):
     async def _ask(
         self, messages: list[BaseMessage], request: ModelRequest, reply: Assembler, reader: ChunkReader
     ) -> None:
-        model, settings = self._with_tools(request.tools)
+        model, settings = self._with_tools(*self._offer(request))
+        if self._caching and request.cacheable:
+            settings = self._caching | settings
         try:
             await _stream_anew(model, messages, settings, reader)
         except ModelError:
@@ -119,38 +143,38 @@ class LangChainDriver(Driver):
             failure = _translated(error, started=reader.started)
             if failure.code != "model_stream_cut" or reply.finish_reason is None:
                 headers = getattr(getattr(error, "request", None), "headers", {})
-                raise redacted(failure, self.secrets | secrets_in(headers)) from None
-        # These two promise a finish signal only at their maker's address, but a gateway can cut a stream too.
-        expected = (self._openai or self.provider == "anthropic") and model.require_finish_signal is None
+                safe = redacted(failure, self.secrets | secrets_in(headers))
+                if self._sdk_retries and not reader.started:
+                    safe.retry_after = math.inf
+                raise safe from None
+        # These promise a finish signal only at their maker's address, but a gateway can cut a stream too.
+        expected = type(self._messages) is not Messages and model.require_finish_signal is None
         reader.end(finish_required=expected or promises_finish_signal(model))
 
-    def _bind(self, tools: tuple[ToolSchema, ...]) -> tuple[BaseChatModel, dict[str, Any]]:
+    def _offer(self, request: ModelRequest) -> tuple[tuple[ToolSchema, ...], str | None]:
+        """The tools to bind, and `tool_choice` in the words that LangChain's integrations share."""
+        choice = choice_for(request, self._tool_choice)
+        if choice == "none":  # They share no word for it.
+            return (), None
+        return request.tools, choice["name"] if isinstance(choice, dict) else choice and "any"
+
+    def _bind(
+        self, tools: tuple[ToolSchema, ...], choice: str | None
+    ) -> tuple[BaseChatModel, dict[str, Any]]:
         if not tools:
             return self._model, self._bound if "tools" in self._bound else without_tool_settings(self._bound)
         try:
-            model, settings = unwrapped(self._model.bind_tools([function_schema(tool) for tool in tools]))
+            forced = {"tool_choice": choice} if choice else {}
+            model, settings = unwrapped(
+                self._model.bind_tools([function_schema(tool) for tool in tools], **forced)
+            )
         except NotImplementedError:
             message = f"{type(self._model).__name__} can't call tools: it has no bind_tools."
             raise ModelError(message, code="model_request_invalid", refused=False) from None
+        except ValueError as error:  # The model lacks this tool_choice, for one.
+            raise ModelError(str(error), code="model_request_invalid", refused=False) from None
         own = {"tools": [*settings.get("tools", ()), *self._bound["tools"]]} if "tools" in self._bound else {}
         return model, {**settings, **self._bound, **own}
-
-    def _takes(self, part: MediaPart) -> bool:
-        if self.provider == "anthropic":
-            return part.type == "image" or (
-                part.type == "file" and part.media_type in (None, "application/pdf")
-            )
-        return not self._openai or (openai_takes(part) and not (self._responses and part.type == "audio"))
-
-    def _messages(self, role: Role, parts: list[Part]) -> list[BaseMessage]:
-        if role == "tool":
-            return [_result(part) for part in parts if part.type == "tool-result"]
-        if role == "assistant":
-            return [_assistant(parts)]
-        if all(part.type == "text" for part in parts):
-            return [HumanMessage(joined_text(parts))]
-        block = openai_block if self._openai else _block
-        return [HumanMessage([block(part) for part in parts])]
 
 
 def unwrapped(model: object) -> tuple[BaseChatModel, dict[str, Any]]:
@@ -164,6 +188,26 @@ def unwrapped(model: object) -> tuple[BaseChatModel, dict[str, Any]]:
         f"from_langchain takes a LangChain chat model or its .bind(), not a {type(model).__name__}. "
         "For retries and fallbacks, use max_retries and AgentDockModel.fallback."
     )
+
+
+def _kind(model: BaseChatModel, provider: str) -> type[Messages]:
+    if _is_converse(model):
+        return BedrockMessages
+    return {"anthropic": AnthropicMessages, "google_genai": GeminiMessages}.get(provider, Messages)
+
+
+def _is_converse(model: BaseChatModel) -> bool:
+    return any(kind.__name__ == "ChatBedrockConverse" for kind in type(model).__mro__)
+
+
+def _caching(model: BaseChatModel, provider: str, name: str, options: RequestOptions) -> dict[str, Any]:
+    """The setting with which these two integrations mark a request for caching."""
+    if provider != "anthropic" and not _is_converse(model):
+        refuse_cache_settings(options, name)
+        return {}
+    control = cache_control(options, default=provider == "anthropic" or bool(_BEDROCK_CACHES.search(name)))
+    own = "cache_control" in getattr(model, "model_kwargs", ())
+    return {"cache_control": control} if control and not own else {}
 
 
 def _adjusted(model: BaseChatModel, *, openai: bool, anthropic: bool) -> BaseChatModel:
@@ -189,7 +233,7 @@ def _secrets(model: BaseChatModel) -> set[str]:
     keys = {
         f"key:{name}": key.get_secret_value() for name, key in fields.items() if isinstance(key, SecretStr)
     }
-    return secrets_in({**(fields.get("default_headers") or {}), **keys})
+    return secrets_in({**(fields.get("default_headers") or fields.get("additional_headers") or {}), **keys})
 
 
 async def _stream_anew(
@@ -222,17 +266,23 @@ async def _stream(
 def _translated(error: Exception, *, started: bool) -> ModelError:
     """Our error for one of LangChain, of a provider's SDK or of its HTTP client."""
     text = f"{type(error).__name__}: {error}"
-    status = _status(error) or _status(error.__cause__)
+    lost = isinstance(error, _LOST) or any(kind.__name__ in _LOST_NAMES for kind in type(error).__mro__)
+    # aiohttp gives the cause of a cut body the status 400.
+    status = _status(error) or (None if lost else _status(error.__cause__))
     if isinstance(error, exceptions.ContextOverflowError):
         return ModelError(text, code="agent_context_capacity", status=status)
-    lost = isinstance(error, _LOST) or any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
     if lost and status is None:  # An HTTP error of `requests` is an OSError too.
         return ModelError(text, code="model_stream_cut" if started else "model_unavailable")
     implied = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), None)
-    body = getattr(error, "body", None)
+    body, response = getattr(error, "body", None), getattr(error, "response", None)
+    headers = getattr(response, "headers", {})
+    if isinstance(response, dict):  # botocore's. An error inside a stream has only its code.
+        body = {key.lower(): value for key, value in response.get("Error", {}).items()}
+        headers = response.get("ResponseMetadata", {}).get("HTTPHeaders", {})
+    if type(error).__name__ in _NO_CREDENTIALS:
+        implied = 401
     if not (status or implied or body or started) and isinstance(error, ValueError):
         implied = 400  # This is how a chat model refuses a message that it can't convert.
-    headers = getattr(getattr(error, "response", None), "headers", {})
     return provider_error(body or text, status, headers, implied=implied)
 
 
@@ -246,45 +296,3 @@ def _status(error: BaseException | None) -> int | None:
         isinstance(response, dict) and response.get("ResponseMetadata", {}).get("HTTPStatusCode"),
     ]
     return next((int(status) for status in places if isinstance(status, int) and 300 <= status < 600), None)
-
-
-def _assistant(parts: list[Part]) -> AIMessage:
-    blocks: list[str | dict[str, Json]] = []
-    calls: list[dict[str, Json]] = []
-    extras: dict[str, Json] = {}
-    follows: dict[str, Json] = {}
-    for part in parts:
-        data = part.data if part.type == "custom" else getattr(part, "provider_data", None) or {}
-        extras.update(data.get("kwargs", {}))
-        if "block" in data:
-            blocks.append(data["block"])
-        elif "field" in data and part.type == "reasoning":
-            extras[data["field"]] = extras.get(data["field"], "") + part.text
-        elif part.type == "text":
-            blocks.append({"type": "text", "text": part.text, **follows})
-        elif part.type == "tool-call":
-            calls.append({"id": part.tool_call_id, "name": part.name, "args": part.input})
-            if follows:
-                blocks.append(function_call(part) | follows)
-        follows = data.get("next", {})
-    native = len(blocks) > sum(part.type == "text" for part in parts)
-    # An empty string would reach the Responses API as an empty message.
-    content = blocks if native else text_of(parts) or []
-    return AIMessage(content, tool_calls=calls, additional_kwargs=extras)
-
-
-def _result(result: ToolResult) -> ToolMessage:
-    media = [_block(part) for part in result.media]
-    return ToolMessage(
-        [{"type": "text", "text": result.output}, *media] if media else result.output,
-        tool_call_id=result.tool_call_id,
-        status="error" if result.error_code else "success",
-    )
-
-
-def _block(part: Part) -> dict[str, Json]:
-    if part.type not in ("image", "audio", "video", "file"):
-        return {"type": "text", "text": text_of([part])}
-    source = {"url": part.url, "base64": part.data, "mime_type": part.media_type}
-    block = {"type": part.type, **{key: value for key, value in source.items() if value}}
-    return {**block, "filename": filename(part)} if part.type == "file" else block

@@ -46,6 +46,8 @@ class Meter:
     """More than one if the provider paused the reply, and was asked to go on."""
     fees: Counter[str] | None = None
     """Uses of the provider's own tools, by genai-prices' unit. Any other name has no price."""
+    context_tokens: int | None = None
+    """The size of the request, if the provider worked in several passes."""
 
     def charge(self, unit: str, uses: int = 1) -> None:
         """Count something that has a fee of its own."""
@@ -65,10 +67,19 @@ class Meter:
         if not (reads_a_page or tool.startswith(_FREE_TOOLS)):
             self.charge(_FEES.get(tool, tool))
 
-    def read_anthropic(self, usages: list[dict[str, Json]]) -> None:
-        """Take Anthropic's own `usage` of each request, in place of what was counted from the blocks."""
+    def read_anthropic(self, reports: list[tuple[dict[str, Json], dict[str, Json]]]) -> None:
+        """Take Anthropic's first and last `usage` of each request, in place of what the blocks told.
+
+        The last has the totals, and only the first has the lifetime of cache writes.
+        """
+        usages = [first | {k: v for k, v in last.items() if v is not None} for first, last in reports]
         self.tokens = [tokens for usage in usages for tokens in _anthropic_passes(usage)]
         used = [usage["server_tool_use"] for usage in usages if usage.get("server_tool_use")]
+        if len(self.tokens) > 1 or used:
+            # An advisor's pass and a compaction read other text than the next request will hold.
+            passes = usages[-1].get("iterations") or ()
+            own = [each for each in passes if str(each.get("type")).endswith("message")]
+            self.context_tokens = _anthropic_input(own[-1] if own else reports[-1][0] or usages[-1])
         if used and self.fees:
             del self.fees["web_searches"]  # A search that failed has a block, and no fee.
         for name, uses in [pair for counts in used for pair in counts.items()]:
@@ -83,16 +94,14 @@ def _anthropic_passes(usage: dict[str, Json]) -> list[Tokens]:
     passes = []
     hour_long = _hour_long(usage)
     for each in usage.get("iterations") or [usage]:
-        fresh = as_count(each.get("input_tokens"))
-        read = as_count(each.get("cache_read_input_tokens"))
         written = as_count(each.get("cache_creation_input_tokens"))
         for_an_hour = _hour_long(each) if each.get("cache_creation") else min(hour_long, written or 0)
         hour_long = max(hour_long - for_an_hour, 0)
         passes.append(
             Tokens(
-                input=None if fresh is None else fresh + (read or 0) + (written or 0),
+                input=_anthropic_input(each),
                 output=as_count(each.get("output_tokens")),
-                cached=read,
+                cached=as_count(each.get("cache_read_input_tokens")),
                 cache_write=written,
                 cache_write_1h=for_an_hour,
                 model=each.get("model"),
@@ -101,6 +110,12 @@ def _anthropic_passes(usage: dict[str, Json]) -> list[Tokens]:
         )
     thinking = as_count((usage.get("output_tokens_details") or {}).get("thinking_tokens"))
     return [replace(passes[0], reasoning=thinking), *passes[1:]]
+
+
+def _anthropic_input(usage: dict[str, Json]) -> int | None:
+    fresh = as_count(usage.get("input_tokens"))
+    cached = [as_count(usage.get(f"cache_{kind}_input_tokens")) or 0 for kind in ("read", "creation")]
+    return None if fresh is None else fresh + sum(cached)
 
 
 def _hour_long(usage: dict[str, Json]) -> int:

@@ -5,6 +5,7 @@ silent cutting of long prompts, so this driver writes the requests itself.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 
 from agentdock_contracts import ImagePart, Json, MediaPart, Part, Role, text_of
@@ -15,7 +16,7 @@ from .failures import provider_error
 from .metering import Tokens
 from .schemas import ollama_schema
 from .values import as_count
-from .wire import WireDriver, joined_text
+from .wire import WireDriver, inline, joined_text
 
 
 class OllamaDriver(WireDriver):
@@ -59,14 +60,14 @@ class OllamaDriver(WireDriver):
         return [{"role": role, "content": content, **{key: value for key, value in extras.items() if value}}]
 
     async def stream(self, request: ModelRequest, reply: Assembler) -> None:
+        if self._tool_choice == "none":  # The protocol has no such field.
+            request = replace(request, tools=())
         await self.post(request, reply, partial(_read, reply))
 
 
 def _image(part: ImagePart) -> str | None:
     """The image as base64. Ollama fetches no URLs, and neither do we."""
-    if part.url and part.url.startswith("data:"):
-        return part.url.partition(";base64,")[2] or None
-    return part.data
+    return held[1] if (held := inline(part)) else None
 
 
 def _read(reply: Assembler, chunk: Json) -> None:

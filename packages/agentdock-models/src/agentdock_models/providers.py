@@ -8,18 +8,23 @@ from typing import Any, cast
 
 from agentdock_contracts import InvalidArgumentError, Json
 
+from .anthropic import AnthropicDriver, default_max_tokens
+from .caching import cache_control, refuse_cache_settings
 from .catalog import CatalogEntry
 from .chat_completions import ChatCompletionsDriver
 from .driver import Driver
 from .http import Endpoint, parse_url
 from .ollama import OllamaDriver
-from .options import CallOptions, ModelOptions
+from .options import ModelOptions, RequestOptions
+from .reasoning import claude_thinking, nearest, openai_effort
 from .responses import ResponsesDriver
 
 # These have no Chat Completions at all, or refuse tools there at their default reasoning effort.
 _NEEDS_RESPONSES = re.compile(
     r"^(gpt-|o\d).*-(pro|deep-research)\b|codex|^computer-use|^gpt-(5\.([6-9]|\d\d)|[6-9]|[12]\d)"
 )
+# These refuse tools there as soon as an effort is set.
+_REASONS_IN_RESPONSES = re.compile(r"^gpt-5\.[45]")
 _ACCOUNT = {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"}
 _RESPONSES_PARAMS = {"reasoning", "text", "include", "truncation", "max_output_tokens"}
 
@@ -27,56 +32,131 @@ _RESPONSES_PARAMS = {"reasoning", "text", "include", "truncation", "max_output_t
 def openai(
     name: str, api_key: str | None, base_url: str | None, api: str | None, options: ModelOptions
 ) -> Driver:
-    if api not in (None, "chat", "responses"):
-        raise InvalidArgumentError(f"api must be 'chat' or 'responses', not {api!r}.")
     base_url = base_url or os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com/v1"
-    api_key = _key(api_key, "OPENAI_API_KEY", "OpenAI")
+    api_key = required_key(api_key, "OpenAI", "OPENAI_API_KEY")
+    refuse_cache_settings(options, name)
     # The environment's account goes with the environment's key, and not with a tenant's.
     account = _ACCOUNT if api_key == (os.environ.get("OPENAI_API_KEY") or api_key) else {}
     headers = {header: value for header, variable in account.items() if (value := os.environ.get(variable))}
-    needed = _NEEDS_RESPONSES.search(name) or not _RESPONSES_PARAMS.isdisjoint(options.get("params", ()))
-    responses = api == "responses" if api else needed
+    responses = needs_responses(name, api, options)
     path = "/responses" if responses else "/chat/completions"
+    params = _params(options, "max_output_tokens" if responses else "max_completion_tokens")
     return (ResponsesDriver if responses else ChatCompletionsDriver)(
         Endpoint(base_url, path, api_key=api_key, headers={**headers, **options.get("headers", {})}),
         provider="openai",
         name=name,
-        params=_params(options, "max_output_tokens" if responses else "max_completion_tokens"),
+        params=with_openai_effort(params, name, options, responses=responses),
         options=options,
         catalog=CatalogEntry(name, provider_id="openai"),
     )
 
 
+def needs_responses(name: str, api: str | None, options: ModelOptions) -> bool:
+    """Whether a model of OpenAI is called through the Responses API."""
+    if api not in (None, "chat", "responses"):
+        raise InvalidArgumentError(f"api must be 'chat' or 'responses', not {api!r}.")
+    if api:
+        return api == "responses"
+    params = options.get("params", {})
+    reasons = options.get("reasoning_effort") or (
+        "reasoning_effort" in params and _REASONS_IN_RESPONSES.match(name)
+    )
+    return bool(reasons or _NEEDS_RESPONSES.search(name) or not _RESPONSES_PARAMS.isdisjoint(params))
+
+
+def with_openai_effort(
+    params: Mapping[str, Json], name: str, options: ModelOptions, *, responses: bool
+) -> dict[str, Json]:
+    """The parameters with the effort under the name that the API has for it."""
+    rest, effort = dict(params), options.get("reasoning_effort")
+    if not (level := rest.pop("reasoning_effort", None) or (effort and openai_effort(name, effort))):
+        return rest
+    return _under({"reasoning": {"effort": level}} if responses else {"reasoning_effort": level}, rest)
+
+
+def anthropic(
+    name: str, api_key: str | None, base_url: str | None, citations: bool, options: ModelOptions
+) -> Driver:
+    base_url = base_url or os.environ.get("ANTHROPIC_BASE_URL") or "https://api.anthropic.com"
+    # As in Anthropic's SDK, the token is for gateways, and the key comes first.
+    token = api_key is None and not os.environ.get("ANTHROPIC_API_KEY")
+    api_key = required_key(api_key, "Anthropic", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
+    headers = {"anthropic-version": "2023-06-01", **options.get("headers", {})}
+    params = _params(options, "max_tokens")
+    params["max_tokens"] = params["max_tokens"] or default_max_tokens(name)
+    driver = AnthropicDriver(
+        Endpoint(
+            base_url,
+            "/v1/messages",
+            api_key=api_key,
+            headers=headers,
+            key_header=None if token else "x-api-key",
+        ),
+        provider="anthropic",
+        name=name,
+        params=with_claude_thinking(params, name, options, max_tokens=params["max_tokens"]),
+        options=options,
+        catalog=CatalogEntry(name, provider_id="anthropic"),
+        cache_control=cache_control(options),
+    )
+    if citations:
+        driver.cite_documents()
+    return driver
+
+
+def with_claude_thinking(
+    params: Mapping[str, Json], name: str, options: ModelOptions, *, max_tokens: int
+) -> dict[str, Json]:
+    """The fields of a request to Claude, with those that stand for the effort."""
+    effort = options.get("reasoning_effort")
+    fields = _under(claude_thinking(name, effort, max_tokens) if effort else {}, params)
+    if _forces_a_call(options) and (fields.get("thinking") or {}).get("type") == "enabled":
+        raise InvalidArgumentError(f"{name} can't both reason and be made to call a tool. Leave one out.")
+    return fields
+
+
 def openrouter(name: str, api_key: str | None, base_url: str | None, options: ModelOptions) -> Driver:
     base_url = base_url or os.environ.get("OPENROUTER_BASE_URL") or "https://openrouter.ai/api/v1"
-    api_key = _key(api_key, "OPENROUTER_API_KEY", "OpenRouter")
-    return _chat("openrouter", name, api_key, base_url, options, CatalogEntry(name, provider_id="openrouter"))
+    api_key = required_key(api_key, "OpenRouter", "OPENROUTER_API_KEY")
+    effort = options.get("reasoning_effort")
+    return ChatCompletionsDriver(
+        Endpoint(base_url, "/chat/completions", api_key=api_key, headers=options.get("headers", {})),
+        provider="openrouter",
+        name=name,
+        params=_under({"reasoning": {"effort": effort}} if effort else {}, _params(options, "max_tokens")),
+        options=options,
+        catalog=CatalogEntry(name, provider_id="openrouter"),
+        cache_control=cache_control(options, default="anthropic/" in name),
+    )
 
 
 def openai_compatible(name: str, api_key: str | None, base_url: str, options: ModelOptions) -> Driver:
     url = parse_url(base_url)
     # A local server has no price list, and a model's name says nothing of the window that it is served with.
-    catalog = CatalogEntry(
-        name, url=str(url.with_user(None).with_query(None)) if url.scheme == "https" else None
-    )
-    return _chat("openai-compatible", name, api_key, base_url, options, catalog)
-
-
-def _chat(
-    provider: str, name: str, api_key: str | None, base_url: str, options: ModelOptions, catalog: CatalogEntry
-) -> Driver:
+    listed_at = str(url.with_user(None).with_query(None)) if url.scheme == "https" else None
     return ChatCompletionsDriver(
         Endpoint(base_url, "/chat/completions", api_key=api_key, headers=options.get("headers", {})),
-        provider=provider,
+        provider="openai-compatible",
         name=name,
-        params=_params(options, "max_tokens"),
+        params={"reasoning_effort": options.get("reasoning_effort"), **_params(options, "max_tokens")},
         options=options,
-        catalog=catalog,
+        catalog=CatalogEntry(name, url=listed_at),
+        # An unknown server may refuse the marks.
+        cache_control=cache_control(options, default=False),
     )
 
 
 def ollama(name: str, api_key: str | None, base_url: str | None, options: ModelOptions) -> Driver:
+    refuse_cache_settings(options, name)
+    if _forces_a_call(options):
+        raise InvalidArgumentError(
+            "Ollama can't make a model call a tool. tool_choice may be 'auto' or 'none'."
+        )
     params = options.get("params", {})
+    if effort := options.get("reasoning_effort"):
+        # gpt-oss takes a level and can't stop reasoning. The other models have a switch.
+        think = nearest(effort, ("low", "medium", "high")) if "gpt-oss" in name else effort != "none"
+        params = {"think": think, **params}
     if not isinstance(params.get("options", {}), dict):
         raise InvalidArgumentError("params['options'] must be a dict, such as {'top_k': 20}.")
     named = {
@@ -105,7 +185,7 @@ def _ollama_host(host: str) -> str:
     return str(url.with_port(url.explicit_port or 11434))
 
 
-def from_langchain(chat_model: object, options: CallOptions) -> Driver:
+def from_langchain(chat_model: object, options: RequestOptions) -> Driver:
     from .langchain import LangChainDriver, unwrapped
     from .langchain_private import is_ollama
 
@@ -115,7 +195,7 @@ def from_langchain(chat_model: object, options: CallOptions) -> Driver:
     return LangChainDriver(model, bound, options)
 
 
-def _from_chat_ollama(model: Any, bound: dict[str, Any], options: CallOptions) -> Driver:
+def _from_chat_ollama(model: Any, bound: dict[str, Any], options: RequestOptions) -> Driver:
     """Take a `ChatOllama`'s settings and leave its conversions, which alter schemas and arguments."""
     from .langchain_private import ollama_request
 
@@ -140,16 +220,29 @@ def _from_chat_ollama(model: Any, bound: dict[str, Any], options: CallOptions) -
     return ollama(params["model"], None, base_url, cast(ModelOptions, {**settings, **options}))
 
 
-def _key(given: str | None, variable: str, provider: str) -> str:
-    # A tenant's empty key must not become the application's own.
-    key = os.environ.get(variable) if given is None else given
+def required_key(given: str | None, provider: str, *variables: str) -> str:
+    """The given key, or the environment's. A tenant's empty key must not become the application's own."""
+    key = next(filter(None, map(os.environ.get, variables)), None) if given is None else given
     if not key or (isinstance(key, str) and key.isspace()):
         raise InvalidArgumentError(
-            f"{provider} needs an API key. Pass one as api_key, or leave that out and set {variable}."
+            f"{provider} needs an API key. Pass one as api_key, or leave that out and set {variables[0]}."
         )
     return key
 
 
-def _params(options: ModelOptions, max_tokens_key: str) -> Mapping[str, Json]:
+def _forces_a_call(options: ModelOptions) -> bool:
+    return options.get("tool_choice") not in (None, "auto", "none")
+
+
+def _params(options: ModelOptions, max_tokens_key: str) -> dict[str, Json]:
     named = {"temperature": options.get("temperature"), max_tokens_key: options.get("max_tokens")}
     return {**named, **options.get("params", {})}
+
+
+def _under(translated: Mapping[str, Json], params: Mapping[str, Json]) -> dict[str, Json]:
+    """An option's fields together with `params`, which win. Both may fill one object, such as `reasoning`."""
+    merged = {**translated, **params}
+    for key, ours in translated.items():
+        if isinstance(theirs := params.get(key), dict) and isinstance(ours, dict) and "type" not in theirs:
+            merged[key] = ours | theirs
+    return merged

@@ -17,12 +17,14 @@ from agentdock_contracts import (
 )
 
 from .assembler import Assembler, Draft
+from .citations import citation
 from .exchange import ModelRequest, ToolSchema
 from .failures import provider_error
 from .metering import Tokens
+from .options import ToolChoice
 from .schemas import answer_format, function_schema
 from .values import as_count, plain
-from .wire import WireDriver, as_url, citation, filename
+from .wire import WireDriver, as_url, filename, without_last_reasoning
 
 
 class ResponsesDriver(WireDriver):
@@ -41,6 +43,9 @@ class ResponsesDriver(WireDriver):
         text = {**self.params.get("text", {}), "format": {"type": "json_schema", **wanted}}
         return {"text": text} if wanted else {}
 
+    def choice(self, choice: ToolChoice) -> Json:
+        return {"type": "function", **choice} if isinstance(choice, dict) else choice
+
     def takes(self, part: MediaPart) -> bool:
         return part.type in ("image", "file")
 
@@ -58,18 +63,20 @@ class ResponsesDriver(WireDriver):
 def _items(parts: list[Part]) -> list[dict[str, Json]]:
     items: list[dict[str, Json]] = []
     follows: dict[str, Json] = {}
-    for part, after in zip(parts, [*parts[1:], None], strict=True):
-        if part.type == "reasoning" and part.provider_data:
-            # OpenAI refuses reasoning that leads to nothing.
-            items += [part.provider_data["item"]] if after and "item" in part.provider_data else []
-            follows = part.provider_data.get("next", {})
+    for part in without_last_reasoning(parts):
+        if part.type == "reasoning" and (data := part.provider_data):
+            items += [data[key] for key in ("item", "silent_next") if key in data]
+            follows = data.get("next", {})
             continue
         if part.type == "tool-call":
             items.append(function_call(part) | follows)
         elif part.type == "custom":
             items.append(part.data["item"])
         elif part.type == "text":
-            items.append(_said(part.text, follows))
+            phase = {"phase": part.provider_data["phase"]} if part.provider_data else {}
+            items.append(_said(part.text, phase | follows))
+        elif part.type == "image" and part.provider_data:
+            items.append({**part.provider_data["item"], "result": part.data})
         follows = {}
     return items
 
@@ -110,6 +117,8 @@ class _Reader:
     def __init__(self, reply: Assembler) -> None:
         self._reply = reply
         self._reasoning: Draft | None = None
+        self._led_here: Draft | None = None
+        """The reasoning just before the item in progress."""
         self._calls: dict[int, Draft] = {}
 
     def read(self, event: Json) -> None:
@@ -127,7 +136,7 @@ class _Reader:
             case "response.function_call_arguments.delta":
                 reply.call(index=event["output_index"], arguments=event["delta"])
             case "response.output_text.annotation.added":
-                reply.add(citation(event["annotation"]))
+                reply.add(citation(event["annotation"], offset=reply.span()[0]))
             case "response.output_item.added":
                 self._begin(event["output_index"], event["item"])
             case "response.output_item.done":
@@ -141,6 +150,7 @@ class _Reader:
 
     def _begin(self, index: int, item: dict[str, Json]) -> None:
         reasoning, self._reasoning = self._reasoning, None
+        self._led_here = reasoning if reasoning and "item" in reasoning.native else None
         match item["type"]:
             case "reasoning":
                 self._reasoning = self._reply.begin("reasoning")
@@ -150,17 +160,18 @@ class _Reader:
                 self._calls[index] = call
             case "message":
                 self._reply.begin("text")
-            case _:
+            case kind:  # One of OpenAI's own tools has begun. The item is whole only when it has ended.
+                self._reply.show(self._custom(kind, item))
                 return
         # OpenAI knows by this id that the reasoning still has the item that it led to.
-        if reasoning and "item" in reasoning.native:
-            reasoning.native["next"] = {key: item[key] for key in ("id", "phase") if item.get(key)}
+        if self._led_here and item.get("id"):
+            self._led_here.native["next"] = {"id": item["id"]}
 
     def _end(self, index: int, item: dict[str, Json]) -> None:
         self._reply.meter.charge_for(item)
         match item["type"]:
-            case "reasoning" if self._reasoning and item.get("encrypted_content"):
-                self._reply.count(len(item["encrypted_content"]))
+            case "reasoning" if self._reasoning and (item.get("encrypted_content") or item.get("content")):
+                self._reply.count(len(item.get("encrypted_content") or ""))
                 self._reasoning.native["item"] = {key: item[key] for key in item if key != "status"}
             case "function_call":
                 if index not in self._calls:
@@ -169,11 +180,28 @@ class _Reader:
                     self._reply.call(index=index, arguments=item.get("arguments"))
             case "image_generation_call" if item.get("result"):
                 media_type = f"image/{item.get('output_format') or 'png'}"
-                self._reply.add(ImagePart(data=item["result"], media_type=media_type))
-            case "reasoning" | "message" | "image_generation_call":
+                own = self._reply.with_origin(
+                    {"item": {key: item.get(key) for key in ("type", "id", "status")}}
+                )
+                self._reply.add(ImagePart(data=item["result"], media_type=media_type, provider_data=own))
+            case "message":
+                self._end_message(item)
+            case "reasoning":
                 pass
             case kind:  # The work of OpenAI's own tools, such as a web search.
-                self._reply.add(CustomPart(name=plain(kind), data=self._reply.with_origin({"item": item})))
+                self._reply.add(self._custom(kind, item))
+
+    def _end_message(self, item: dict[str, Json]) -> None:
+        text = self._reply.open
+        if text.kind == "text" and item.get("phase"):
+            text.native["phase"] = item["phase"]
+        if self._led_here and not any(piece.strip() for piece in text.pieces):
+            # A blank text is no part of a request, but the reasoning before it is refused without it.
+            self._led_here.native.pop("next", None)
+            self._led_here.native["silent_next"] = item
+
+    def _custom(self, kind: str, item: dict[str, Json]) -> CustomPart:
+        return CustomPart(name=plain(kind), data=self._reply.with_origin({"item": item}))
 
     def _finish(self, response: dict[str, Json]) -> None:
         if usage := response.get("usage"):

@@ -17,6 +17,10 @@ _OLLAMA_READS = ("type", "description", "enum", "items", "anyOf", "properties", 
 _NOT_WORTH_SAYING = ("title", "discriminator")
 # References that branch would otherwise grow exponentially.
 _MAX_INLINED, _MAX_INLINED_DEPTH = 200, 8
+_ENFORCED = ("type", "description", "properties", "required", "items", "enum", "const", "anyOf", "oneOf")
+_NOT_ENFORCED = frozenset({"allOf", "patternProperties", "prefixItems", "if", "dependentSchemas"})
+# Anthropic refuses a schema with more optional fields or unions than this as too complex.
+_MAX_OPTIONAL, _MAX_UNIONS, _MAX_CLOSED = 24, 16, 500
 
 
 def function_schema(tool: ToolSchema) -> dict[str, Json]:
@@ -34,6 +38,54 @@ def answer_format(schema: dict[str, Json] | None) -> dict[str, Json]:
         return {}
     # Strict mode refuses most schemas as people write them: optional fields, open objects, defaults.
     return {"name": "answer", "schema": _legal(schema), "strict": False}
+
+
+def closed_schema(schema: dict[str, Json]) -> dict[str, Json] | None:
+    """The schema as Anthropic can enforce it, or `None` if that would forbid a valid answer.
+
+    It takes only closed objects, no recursion, and no bounds. The answer is checked for those afterwards.
+    """
+    nodes = optional = unions = 0
+
+    def closed(node: Json, within: tuple[str, ...] = ()) -> dict[str, Json]:
+        nonlocal nodes, optional, unions
+        nodes += 1
+        if not isinstance(node, dict) or nodes > _MAX_CLOSED or not _NOT_ENFORCED.isdisjoint(node):
+            raise ValueError
+        if ref := node.get("$ref"):
+            if ref in within or not (target := _target(schema, ref)):
+                raise ValueError
+            return closed({**target, **{k: v for k, v in node.items() if k != "$ref"}}, (*within, ref))
+        kept = {"anyOf" if key == "oneOf" else key: node[key] for key in node if key in _ENFORCED}
+        kinds = node.get("type", ())
+        if not _says_what(kept) or ("array" in kinds and "items" not in node):
+            raise ValueError
+        unions += "anyOf" in kept or isinstance(kinds, list)
+        if "object" in kinds:
+            fields, required = set(node.get("properties", ())), set(node.get("required", ()))
+            if node.get("additionalProperties", not fields) is not False or not required <= fields:
+                raise ValueError
+            optional += len(fields - required)
+            kept["additionalProperties"] = False
+        return _with_inner(kept, lambda inner: closed(inner, within))
+
+    try:
+        result = closed(schema)
+    except ValueError:
+        return None
+    return (
+        result
+        if result.get("type") == "object" and optional <= _MAX_OPTIONAL and unions <= _MAX_UNIONS
+        else None
+    )
+
+
+def _says_what(node: dict[str, Json]) -> bool:
+    """Whether it has a type, alternatives, or values that are no lists or objects."""
+    values = node.get("enum") or ([node["const"]] if "const" in node else [])
+    return bool(values or "type" in node or "anyOf" in node) and not any(
+        isinstance(each, list | dict) for each in values
+    )
 
 
 def ollama_schema(tool: ToolSchema) -> dict[str, Json]:

@@ -16,13 +16,25 @@ except ImportError as error:
     ) from error
 
 from agentdock_contracts import Json, Message, Part, ToolCall, Usage
-from agentdock_models import Model, ModelReply
+from agentdock_models import Model, ModelError, ModelReply
 
 from .middleware import CallModel, CallRun, CallTool, Middleware, ModelCall, RunContext
 from .tools.context import ToolError
 from .values import MEDIA, as_text
 
 __all__ = ["Tracing"]
+
+# Where the conventions have another name for a provider than LangChain has.
+_PROVIDERS = {
+    "amazon_bedrock": "aws.bedrock",
+    "anthropic-bedrock": "aws.bedrock",
+    "azure": "azure.ai.openai",
+    "google_genai": "gcp.gemini",
+    "google_vertexai": "gcp.vertex_ai",
+    "ibm": "ibm.watsonx.ai",
+    "mistral": "mistral_ai",
+    "xai": "x_ai",
+}
 
 
 class Tracing(Middleware):
@@ -82,7 +94,11 @@ class Tracing(Middleware):
             capture = self._capture and span.is_recording()
             if capture:
                 _set(span, _about_input(request))
-            reply = await call_next(request)
+            try:
+                reply = await call_next(request)
+            except ModelError as error:
+                _set(span, _about_usage(error.usage))
+                raise
             response = {
                 "gen_ai.response.model": reply.model or model.name,
                 "gen_ai.response.finish_reasons": [reply.finish_reason],
@@ -140,7 +156,7 @@ def _fail(span: trace.Span, code: str | None) -> None:
 
 def _about_model(run: RunContext, model: Model | None) -> dict[str, Any]:
     return {
-        "gen_ai.provider.name": model and model.provider,
+        "gen_ai.provider.name": model and _PROVIDERS.get(model.provider, model.provider),
         "gen_ai.request.model": model and model.name,
         "gen_ai.conversation.id": run.session_id,
     }

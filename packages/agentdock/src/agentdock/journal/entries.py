@@ -60,6 +60,14 @@ class Deltas(Timed):
     delays: list[int] = field(default_factory=list)
 
 
+@dataclass(slots=True, kw_only=True)
+class PartStreamed(Timed):
+    """A whole part of a reply that goes on, such as a step of the provider's own tool."""
+
+    kind: Literal["part"] = "part"
+    part: Part
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sent:
     """What a model call held besides the messages."""
@@ -78,6 +86,8 @@ class Replied(Timed):
     finish_reason: FinishReason | None = None
     """Absent if the provider never finished."""
     usage: Usage
+    context_tokens: int | None = None
+    """The size of the request, if it isn't the input of `usage`."""
     overhead: int | None = None
     """Estimated tokens of the request's system prompt and tools, when summarization is on."""
     sent: Sent | None = None
@@ -261,6 +271,7 @@ Entry: TypeAlias = (
     | PhaseOpened
     | ReplyOpened
     | Deltas
+    | PartStreamed
     | Replied
     | Corrected
     | Spent

@@ -49,6 +49,9 @@ class Narrator:
                 ]
             case "deltas":
                 return self._deltas(entry)
+            case "part":
+                fields = {"message_id": self._message_id, "part": entry.part}
+                return [self._event(contracts.MessagePartAddedEvent, at, **fields)]
             case "reply":
                 return self._reply(entry)
             case "progress":
@@ -67,8 +70,8 @@ class Narrator:
                     self._event(contracts.InterruptRequiredEvent, at, interrupt=deepcopy(entry.interrupt)),
                 ]
             case "resolved":
-                fields = {"interrupt_id": entry.interrupt_id, "decisions": deepcopy(entry.decisions)}
-                return [self._event(contracts.InterruptResolvedEvent, at, **fields)]
+                answers = {"interrupt_id": entry.interrupt_id, "decisions": deepcopy(entry.decisions)}
+                return [self._event(contracts.InterruptResolvedEvent, at, **answers)]
             case "ended":
                 untold = self._run.usage.requests and self._run.usage is not self._usage
                 return [*([self._usage_updated(at)] if untold else []), self._end(entry)]

@@ -95,8 +95,8 @@ class SessionState:
 
     def _replied(self, run: RunState, entry: Replied) -> None:
         self.sent = entry.sent or self.sent
-        if entry.usage.input_tokens:
-            self.anchor = Anchor(entry.usage.input_tokens, len(self.origins), entry.overhead or 0)
+        if entry.finish_reason and (tokens := entry.context_tokens or entry.usage.input_tokens):
+            self.anchor = Anchor(tokens, len(self.origins), entry.overhead or 0)
         # Providers refuse an assistant message that has only reasoning.
         if run.reply and (
             entry.status == "complete" or (entry.status == "incomplete" and run.reply.text.strip())

@@ -69,6 +69,7 @@ async def _check(run: Run, state: CallState) -> CheckedCall:
     if asked.malformed_input is not None:
         message = f"The arguments are not one complete JSON object: {asked.malformed_input[:200]}"
         raise RefusalError("tool_input_invalid", message)
+    # `ModelReply` drops such calls, but 0.5.0 stored them, and its runs can still be recovered.
     if reply and reply.finish_reason != "tool_calls" and not (approval or state.started):
         message = f"The call didn't run, because its reply was cut off or blocked ({reply.finish_reason})."
         raise RefusalError("tool_input_invalid", message)

@@ -3,14 +3,15 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from operator import is_
 from typing import NamedTuple
 
-from agentdock_contracts import AgentDockError, InvalidArgumentError, Message, Usage, clean_text
+from agentdock_contracts import AgentDockError, InvalidArgumentError, Message, Part, Usage, clean_text
 from agentdock_models import Conversation, DeltaKind, Model, ModelError, ModelReply, ModelRequest, OnDelta
 
 from ..journal.answers import CUT_OFF
-from ..journal.entries import Replied, Summarized
+from ..journal.entries import PartStreamed, Replied, Summarized
 from ..middleware import Middleware, ModelCall
 from ..tokens import message_tokens, overhead_of
 from ..tools.definition import Tool
@@ -47,6 +48,8 @@ class ModelChain:
         self._messages = self._session_messages()
         self._tools = tuple(run.tools.get_tools())
         self._calls = 0
+        self._draft_usage = CUT_OFF
+        """What is still to be counted for the call whose text has been published."""
         self._streaming = self._over = False
         self.request = self._first_request()
         """The latest request that was passed on."""
@@ -73,10 +76,23 @@ class ModelChain:
         """Discard what was streamed of a reply that isn't the one that is stored."""
         writer = self._run.writer
         if writer.run.draft is not None:
-            writer.add(Replied(content=[], status="discarded", usage=Usage() if self.streamed else CUT_OFF))
-            self.streamed = None
+            self._close_draft([])
             with self._timeout:
                 await writer.commit()
+
+    def keep_text(self) -> None:
+        """Store what was streamed as an incomplete reply, since the step ends without one."""
+        run = self._run
+        if run.state.draft is not None:
+            run.writer.open_reply()  # It puts the latest text into the draft.
+            self._close_draft(run.state.drafted())
+
+    def _close_draft(self, content: list[Part]) -> None:
+        usage = Usage() if self.streamed else self._draft_usage
+        self._run.writer.add(
+            Replied(content=content, status="incomplete" if content else "discarded", usage=usage)
+        )
+        self.streamed, self._draft_usage = None, CUT_OFF
 
     def count_tokens(self, request: ModelCall) -> int:
         session, overhead = self._run.writer.session, overhead_of(request)
@@ -178,19 +194,26 @@ class ModelChain:
         self._calls += call.purpose == "step"
         if self._calls > _MAX_CALLS:
             raise MiddlewareError(self._timeout.current, f"made more than {_MAX_CALLS} calls in one step")
+        # Of several calls at once, only the first streams.
+        stream = stream and not self._streaming
         request = ModelRequest(
             conversation=self._conversation_of(call.messages),
             system_prompt=call.system_prompt,
             tools=tuple([tool.schema for tool in call.tools]),
             output_schema=call.output_schema,
+            first_step=self._run.state.reply is None,
+            cacheable=call.purpose == "step",
+            on_part=self._publish_part if stream else None,
+            on_retry=partial(self._withdraw_try, stream),
         )
-        # Of several calls at once, only the first streams.
-        stream = stream and not self._streaming
         self._streaming |= stream
         try:
             if stream:
                 await self.withdraw_text()
             reply = await _ask(call.model, request, self._publish if stream else _hold_back)
+        except ModelError as error:
+            self._count_failure(stream, error.usage)
+            raise
         finally:
             self._streaming &= not stream
         self.store_usage()
@@ -199,6 +222,24 @@ class ModelChain:
         # A copy, since a middleware may change the reply's list in place.
         self.streamed = replace(reply, content=list(reply.content)) if stream else self.streamed
         return reply
+
+    def _count_failure(self, streamed: bool, usage: Usage) -> None:
+        """The usage of a try that streamed is stored with its text, so that a crash can't count it twice."""
+        if not usage.requests:
+            return
+        if streamed and not self._over and self._run.state.draft is not None:
+            self._draft_usage = usage
+        else:
+            self._run.writer.spend(usage, finished=False)
+
+    async def _withdraw_try(self, streamed: bool, usage: Usage) -> None:
+        self._count_failure(streamed, usage)
+        if streamed and not self._over:
+            await self.withdraw_text()
+
+    def _publish_part(self, part: Part) -> None:
+        if not self._over:
+            self._run.writer.stream(PartStreamed(part=part))
 
     def _publish(self, kind: DeltaKind, text: str) -> None:
         # A call that the middleware left running must not write into a later reply.

@@ -39,6 +39,7 @@ async def _get_reply(run: Run) -> None:
         chain.store_usage()
         if chain.streamed:
             await chain.withdraw_text()
+        chain.keep_text()
         refused = error.refused if isinstance(error, ModelError) else isinstance(error, RefusedError)
         # A middleware that has seen a reply refuses that, and not the request.
         judged_reply = isinstance(error, RefusedError) and chain.exchanges
@@ -46,9 +47,7 @@ async def _get_reply(run: Run) -> None:
         return
     except asyncio.CancelledError:
         chain.store_usage()
-        if chain.streamed and run.state.draft is not None:
-            run.writer.open_reply()  # It puts the latest text into the draft.
-            run.writer.add(Replied(content=run.state.drafted(), status="incomplete", usage=Usage()))
+        chain.keep_text()
         raise
     if entry.status == "discarded" and entry.finish_reason == "content_filter":
         run.fail(ModelError("The provider blocked the reply.", code="model_reply_blocked"), refused=True)
@@ -85,6 +84,7 @@ async def _store_reply(run: Run, chain: ModelChain, reply: ModelReply) -> Replie
         status="discarded" if empty else "complete",
         finish_reason=reply.finish_reason,
         usage=chain.take_usage() or Usage(),
+        context_tokens=source and source.reply.context_tokens,
         overhead=chain.overhead,
         sent=None if sent == writer.session.sent else sent,
         not_offered=[call.tool_call_id for call in calls if call.name not in sent.tools] or None,

@@ -102,15 +102,20 @@ class JournalWriter:
         """Publish text now. Everything before it must have been committed."""
         at, deltas = int(self.now() * 1000), self._deltas
         if deltas is None or deltas.part != kind:
-            self.open_reply()
-            for event in self._unsent:
-                self.feed.publish(event)
-            self._unsent = []
+            self.stream()
             deltas = self._deltas = Deltas(at=at, part=kind)
         self._texts.append(text)
         deltas.lengths.append(len(text))
         deltas.delays.append(at - deltas.at)
         self.feed.publish(self._narrator.delta(kind, text, at))
+
+    def stream(self, *entries: Entry) -> None:
+        """Add entries to the open reply, and publish them now, in order with its text."""
+        self.open_reply()
+        self.add(*entries)
+        for event in self._unsent:
+            self.feed.publish(event)
+        self._unsent = []
 
     def open_reply(self) -> None:
         self.add(*([ReplyOpened()] if self.run.draft is None else []))
