@@ -243,9 +243,9 @@ def test_the_provider_is_picked_by_the_keys_present(project, monkeypatch):
         assert resolve_model().provider == variable.partition("_")[0].lower()
 
     assert [resolve_model(tier=tier).name for tier in ("fast", "standard", "reasoning", "powerful")] == [
-        "x-ai/grok-4.1-fast",
+        "google/gemini-3.1-flash-lite",
         "google/gemini-3-flash-preview",
-        "deepseek/deepseek-r1",
+        "deepseek/deepseek-v4-pro-0813",
         "z-ai/glm-4.7",
     ]
     assert resolve_model(provider="ollama").context_window == 32_768

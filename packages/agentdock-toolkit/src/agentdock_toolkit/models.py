@@ -10,13 +10,13 @@ from .settings import BUILT_IN_PROVIDERS, Config, Tier
 
 _DEFAULTS: dict[str, dict[Tier, str]] = {
     "openrouter": {
-        "fast": "x-ai/grok-4.1-fast",
+        "fast": "google/gemini-3.1-flash-lite",
         "standard": "google/gemini-3-flash-preview",
-        "reasoning": "deepseek/deepseek-r1",
+        "reasoning": "deepseek/deepseek-v4-pro-0813",
         "powerful": "z-ai/glm-4.7",
     },
     "openai": {
-        "fast": "gpt-5.4-nano",
+        "fast": "gpt-6-luna",
         "standard": "gpt-5.4-mini",
         "reasoning": "gpt-5.4",
         "powerful": "gpt-5.4",
@@ -61,7 +61,9 @@ def _resolve(tier: Tier, provider: str | None, config: Config) -> AgentDockModel
         )
     window = models.context_window or (_OLLAMA_WINDOW if provider == "ollama" else None)
     if (custom := models.custom_providers.get(provider)) is None:
-        return AgentDockModel.create(provider=provider, model_id=name, context_window=window)
+        # A model that the user named may be one that can't reason.
+        effort = "high" if tier == "reasoning" and not models.tiers.reasoning else None
+        return AgentDockModel.create(f"{provider}:{name}", context_window=window, reasoning_effort=effort)
     if not (key := variable(custom.api_key_env)) and custom.api_key_env:
         raise InvalidArgumentError(f"Provider {provider!r} needs an API key. Set {custom.api_key_env}.")
     return AgentDockModel.openai_compatible(

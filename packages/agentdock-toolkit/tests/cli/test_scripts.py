@@ -137,7 +137,7 @@ def test_options_reach_the_agent(client, provider, workspace):
     assert "agent_step_limit" in done.err
     assert "Speak Welsh." in provider.requests[0]["messages"][0]["content"]
     client("--tier", "fast", "Hi")
-    assert [body["model"] for body in provider.requests] == ["a/b", "x-ai/grok-4.1-fast"]
+    assert [body["model"] for body in provider.requests] == ["a/b", "google/gemini-3.1-flash-lite"]
 
 
 def test_mistakes_exit_with_2_and_a_message(client, workspace, monkeypatch):
