@@ -35,8 +35,7 @@ async def to_background(run: Run, state: CallState, wait: Wait, elapsed: float) 
             line, items=tuple(each for each in line.items if each.kind != "call" or each.id in live)
         ).adding(item)
 
-    await run.writer.confirm_lease()
-    await lines.change(address, enter, run.writer.now())
+    await lines.change(address, enter, run.writer.now(), under=run.writer.lease.held)
     if signal and (payload := await read_signal(lines.store, signal)) is not None:
         await wake_calls(lines, address, signal, payload)
     result = ToolResult(

@@ -156,9 +156,9 @@ def running_tag(agent: str) -> str:
     return make_key("running", "agent", agent)
 
 
-def line_tag(address: Address) -> str:
-    """Lists what is stored for a session's line."""
-    return f"+{address.key}"
+def line_tag(session: Address | str) -> str:
+    """Lists what is stored for the line of the session with that address or key."""
+    return f"+{session if isinstance(session, str) else session.key}"
 
 
 def belongs_tag(incarnation: str) -> str:

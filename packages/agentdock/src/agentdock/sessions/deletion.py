@@ -29,6 +29,7 @@ from .catalog import (
     open_run_of,
     record_of,
 )
+from .clearing import clear_leftovers, clear_queued
 from .kept import KEPT
 from .lease import ADMISSION_PATIENCE, RETRY_INTERVAL, release
 from .lists import index_old_sessions, requests_of
@@ -54,11 +55,14 @@ async def delete_session(storage: SessionStorage, address: Address, principal: s
         if principal:
             await check_owner(storage.store, held.document, principal)
             await _check_owner_of_queued(storage, address, held.document, principal)
-        had_work = await storage.lines.clear(address)
+        had_work = await clear_queued(storage.lines, address)
     except BaseException:
         await release(storage.store, held)
         raise
-    return await _delete(storage, held, wanted=held.document.length > 0) or had_work
+    if await _delete(storage, held, wanted=held.document.length > 0):
+        return True
+    await clear_leftovers(storage.lines, address.key)
+    return had_work
 
 
 async def _check_owner_of_queued(
@@ -103,7 +107,7 @@ async def _delete_if_unchanged(storage: SessionStorage, seen: Document) -> bool:
         return False
     line = await storage.lines.get(seen.key)
     wanted = held.document.version == seen.version and not (
-        line and any(item.kind != "look" for item in line.items)
+        line and any(item.kind == "run" for item in line.items)
     )
     return await _delete(storage, held, wanted=wanted)
 
@@ -141,7 +145,7 @@ async def _sweep(storage: SessionStorage) -> None:
     async for reminder in due(store, _REMINDERS, _REMINDERS, now):
         session = await store.get(SESSIONS, reminder.body.decode())
         if session is None or session.incarnation != reminder.key:
-            await _remove_belongings(storage, reminder.key)
+            await _remove_belongings(storage, reminder.body.decode(), reminder.key)
         elif not session.leased:  # Its holder may be about to delete it.
             await remind(storage, session, now + (storage.session_ttl or 3600), expected=reminder.version)
     await store.purge()
@@ -161,11 +165,11 @@ async def _delete(storage: SessionStorage, held: HeldLease, *, wanted: bool) -> 
             await release(store, held)
     if deleted:
         storage.cache.drop(session.key)
-        await _remove_belongings(storage, session.incarnation)
+        await _remove_belongings(storage, session.key, session.incarnation)
     return deleted
 
 
-async def _remove_belongings(storage: SessionStorage, incarnation: str) -> None:
+async def _remove_belongings(storage: SessionStorage, session_key: str, incarnation: str) -> None:
     store, tag = storage.store, belongs_tag(incarnation)
     async for child in store.scan(SESSIONS, tag):
         await _remove_graph_checkpoints(storage, child.incarnation)
@@ -179,6 +183,7 @@ async def _remove_belongings(storage: SessionStorage, incarnation: str) -> None:
     async for thread in store.scan(GRAPH_THREADS, tag):
         await _remove_graph_thread(storage, thread.key)
     await _remove_graph_checkpoints(storage, incarnation)
+    await clear_leftovers(storage.lines, session_key)
     await store.delete(_REMINDERS, incarnation)
 
 

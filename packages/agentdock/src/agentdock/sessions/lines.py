@@ -13,16 +13,16 @@ from zlib import crc32
 from pydantic import TypeAdapter
 
 from agentdock_checkpoint import MAX_BYTES, Content, Document, Store, make_key, time_key
-from agentdock_checkpoint.coordination import Codec, Records
+from agentdock_checkpoint.coordination import Codec, HeldLease, Records
 
 from ..journal.codec import decode_body, encode_body
-from .catalog import RUNS, Address, line_tag
+from .catalog import Address, line_tag
 
 LINES = "lines"
 CALLERS = "callers"
 MAX_QUEUED = 1000
 MAX_BACKGROUND_CALLS = 100
-_DATA = "line_data"
+DATA = "line_data"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -132,10 +132,23 @@ class Lines(Records[Line]):
     def __init__(self, store: Store) -> None:
         super().__init__(store, LINES, _LineCodec())
 
-    async def change(self, address: Address, edit: Callable[[Line], Line], now: float = 0) -> Line:
-        """Store `edit(line)`. With `now`, whatever has fallen due by then is listed as ready."""
+    async def change(
+        self,
+        address: Address,
+        edit: Callable[[Line], Line],
+        now: float = 0,
+        *,
+        under: HeldLease | None = None,
+    ) -> Line:
+        """Store `edit(line)`. With `now`, whatever has fallen due by then is listed as ready.
 
-        def timed(line: Line) -> Line | None:
+        An edit that is right only while this process has the session gives the lease that it is `under`.
+        """
+
+        async def timed(line: Line) -> Line | None:
+            # The line is read before the lease is confirmed, so this can't undo a later holder's change.
+            if under:
+                await under.confirm()
             edited = edit(line)
             return None if edited == line else replace(edited, at=max(now, edited.at))
 
@@ -152,17 +165,20 @@ class Lines(Records[Line]):
     async def end_pause(self, address: Address, now: float) -> None:
         """Call it under the session's lease, before the run that waits is resumed or ended."""
         if not address.owner:
-            await self.change(address, lambda line: replace(line, paused=False), now)
+            # The new time makes it a write, which a pause that an earlier holder has yet to store fails on.
+            await self.change(address, lambda line: replace(line, paused=False, at=max(now, line.at + 1e-6)))
 
-    async def put_data(self, address: Address, key: str, data: bytes) -> None:
+    async def put_data(self, address: Address, key: str, data: bytes, now: float) -> None:
         # The last piece is the first that isn't full.
         for start in range(0, len(data) + 1, MAX_BYTES):
-            content = Content(body=data[start : start + MAX_BYTES], tags=(line_tag(address),))
-            await self.store.put(_DATA, f"{key}.{start // MAX_BYTES}", content, expected=None)
+            content = Content(
+                body=data[start : start + MAX_BYTES], tags=(line_tag(address),), sort=time_key(now)
+            )
+            await self.store.put(DATA, f"{key}.{start // MAX_BYTES}", content, expected=None)
 
     async def get_data(self, key: str) -> bytes | None:
         pieces: list[bytes] = []
-        while document := await self.store.get(_DATA, f"{key}.{len(pieces)}"):
+        while document := await self.store.get(DATA, f"{key}.{len(pieces)}"):
             pieces.append(document.body)
             if len(document.body) < MAX_BYTES:
                 return b"".join(pieces)
@@ -170,18 +186,10 @@ class Lines(Records[Line]):
 
     async def delete_data(self, key: str | None) -> None:
         number = 0
-        while key and await self.store.delete(_DATA, f"{key}.{number}"):
+        while key and await self.store.delete(DATA, f"{key}.{number}"):
             number += 1
 
     async def remove(self, address: Address, item: Item) -> None:
         """Take the item out, with its data."""
         await self.change(address, lambda line: line.without(item))
         await self.delete_data(item.data)
-
-    async def clear(self, address: Address) -> bool:
-        """Delete all that waits for the session, under its lease. Returns whether there was any."""
-        existed = await self.delete(address.key)
-        for collection in (RUNS, _DATA):
-            async for document in self.store.scan(collection, line_tag(address)):
-                await self.store.delete(collection, document.key, expected=document.version)
-        return existed

@@ -1,5 +1,6 @@
 """Signals: news from the application that a call in the background waits for."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from secrets import token_urlsafe
@@ -7,14 +8,16 @@ from secrets import token_urlsafe
 from pydantic_core import to_json
 
 from agentdock_checkpoint import Content, Store
-from agentdock_contracts import InvalidArgumentError, InvalidValueError
+from agentdock_contracts import InvalidArgumentError, InvalidValueError, StorageError
 
 from ..values import normalize
 from .catalog import Address
-from .lines import LINES, Item, Line, Lines
+from .lines import Item, Line, Lines
 
 _MAX_PAYLOAD_BYTES = 256 * 1024
 _SIGNALS = "signals"
+_UNDELIVERED = "undelivered"
+"""Tags a signal until every call that waited for it has been woken."""
 _KEPT_FOR = 7 * 24 * 3600
 
 
@@ -37,12 +40,26 @@ async def read_signal(store: Store, key: str) -> bytes | None:
 
 async def send_signal(lines: Lines, key: str, payload: bytes) -> list[Line]:
     """Store the signal, and wake the calls that wait for it. Of several payloads, the first stays."""
-    store = lines.store
-    if not await store.put(_SIGNALS, key, Content(body=payload, ttl=_KEPT_FOR), expected=None):
-        payload = await read_signal(store, key) or payload
+    content = Content(body=payload, tags=(_UNDELIVERED,), ttl=_KEPT_FOR)
+    while not (version := await lines.store.put(_SIGNALS, key, content, expected=None)):
+        if first := await lines.store.get(_SIGNALS, key):
+            return await _deliver(lines, key, first.body, first.version)
+    return await _deliver(lines, key, payload, version)
+
+
+async def deliver_left_signals(lines: Lines) -> None:
+    """Finish for senders that died. It does no harm to one that is still at work."""
+    async for signal in lines.store.scan(_SIGNALS, _UNDELIVERED):
+        with suppress(StorageError):  # A damaged line holds up no other signal.
+            await _deliver(lines, signal.key, signal.body, signal.version)
+
+
+async def _deliver(lines: Lines, key: str, payload: bytes, version: str) -> list[Line]:
     # A call enters its line and then looks for the signal, so one of the two finds the other.
-    waiting = [lines.codec.decode(document).address async for document in store.scan(LINES, key)]
-    return [await wake_calls(lines, address, key, payload) for address in waiting]
+    waiting = [line.address async for line in lines.scan(key)]
+    woken = [await wake_calls(lines, address, key, payload) for address in waiting]
+    await lines.store.put(_SIGNALS, key, Content(body=payload, ttl=_KEPT_FOR), expected=version)
+    return woken
 
 
 async def wake_calls(lines: Lines, address: Address, key: str, payload: bytes) -> Line:
@@ -56,9 +73,10 @@ async def wake_calls(lines: Lines, address: Address, key: str, payload: bytes) -
     for item in filter(waits, line.items):
         woken = replace(item, due=now, signal=None, data=token_urlsafe(12))
         assert woken.data is not None
-        await lines.put_data(address, woken.data, payload)
+        await lines.put_data(address, woken.data, payload, now)
         line = await lines.change(address, partial(_swap, item, woken), now)
-        if woken not in line.items:
+        # If the reply to that write was lost, a worker may have taken the item since.
+        if all(each.data != woken.data for each in line.items):
             await lines.delete_data(woken.data)
     return line
 

@@ -12,6 +12,7 @@ from ..runs.opening import digest_of
 from ..runs.preparing import checked_prompt
 from ..runs.run import Run
 from ..sessions.catalog import RUNS, SESSIONS, RunRecord, record_of
+from ..sessions.clearing import IN_FLIGHT
 from ..sessions.finding import look_up
 from ..sessions.lines import MAX_QUEUED, Item, Line
 
@@ -52,7 +53,9 @@ async def submit(run: Run, prompt: list[Part], *, after: float, at: float | None
         now = await storage.store.now()
         record = _record(run, prompt, now)
         # A repeat of this request may have claimed the id a moment ago. Then both add it to the line.
-        twin = claim and replace(record_of(claim), created_at=now, updated_at=now) == record
+        earlier = record_of(claim) if claim else None
+        recent = earlier and now < earlier.created_at + IN_FLIGHT / 2
+        twin = earlier and recent and replace(earlier, created_at=now, updated_at=now) == record
         if twin or await storage.store.put(
             RUNS, run.key, record.content(), expected=claim.version if claim else None
         ):
@@ -89,11 +92,14 @@ async def _enter_line(run: Run, submission: Submission, now: float, due: float) 
     def enter(line: Line) -> Line:
         return line if line.find("run", item.id) or len(line.items) >= MAX_QUEUED else line.adding(item)
 
-    await lines.put_data(run.address, data, SUBMISSION.dump_json(submission, by_alias=False))
+    await lines.put_data(run.address, data, SUBMISSION.dump_json(submission, by_alias=False), now)
     line = await lines.change(run.address, enter, now)
     entered = line.find("run", item.id)
     if entered is None or entered.data != data:
         await lines.delete_data(data)
     if entered is None:
         raise QueueFullError(f"Session {run.address.session_id!r} has {MAX_QUEUED:,} runs queued.")
+    # A deletion of the session may have taken the record. A worker would notice only when the run is due.
+    if due > now and not await run.storage.store.get(RUNS, run.key):
+        await lines.remove(run.address, entered)
     return line

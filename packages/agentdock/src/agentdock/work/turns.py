@@ -47,18 +47,27 @@ class Turn:
                 found = open_run_of(lease)
                 return BUSY if found and found.status == "running" else _SOON
             record, state = lease.head.run if lease.head else None, lease.state.run
-            if record is None or state is None or (state.paused is None and record.agent is None):
-                # As any new run does, the next one closes an orphan that has no agent to continue it.
+            if record is None or state is None:
                 return await self._next_item(lease)
-            own = record.agent == self._agent.name
+            if record.agent != self._agent.name:
+                return await self._behind_other(lease, state, unattended=bool(record.unattended))
             if state.paused:
-                return await self._expire(lease, state) if own else await self._stay_paused(lease, None)
-            if not own:
-                return self._storage.leases.ttl
+                return await self._expire(lease, state)
             await self._launch(
                 record.run_id, {}, partial(continue_run, lease=lease, record=record, decisions=None)
             )
             return BUSY
+
+    async def _behind_other(self, lease: SessionLease, state: RunState, *, unattended: bool) -> float:
+        """As any new run does, the next one closes an orphan or an expired wait that no agent continues."""
+        if state.paused is None:
+            return self._storage.leases.ttl if unattended else await self._next_item(lease)
+        deadlines = [each.expires_at.timestamp() for each in state.approval_requests if each.expires_at]
+        if unattended or len(deadlines) < len(state.approval_requests):
+            return await self._stay_paused(lease, None)
+        if max(deadlines) > lease.held.now():
+            return await self._stay_paused(lease, max(deadlines))
+        return await self._next_item(lease)
 
     async def _expire(self, lease: SessionLease, state: RunState) -> float:
         assert lease.head is not None
@@ -84,8 +93,7 @@ class Turn:
         def pause(line: Line) -> Line:
             return replace(line.adding(look) if look_at else line.without(look), paused=True)
 
-        await lease.held.confirm()
-        await self._lines.change(self._address, pause, lease.held.now())
+        await self._lines.change(self._address, pause, lease.held.now(), under=lease.held)
         return 0
 
     async def _next_item(self, lease: SessionLease) -> float:
@@ -99,7 +107,7 @@ class Turn:
             own = item and item.agent == self._agent.name
             return line.changing(item, replace(item, taken=True)) if item and own else line
 
-        item = first(await self._lines.change(self._address, take))
+        item = first(await self._lines.change(self._address, take, under=lease.held))
         if item is None:
             return 0
         if item.agent != self._agent.name and not await has_left(self._storage.store, item):
@@ -108,6 +116,8 @@ class Turn:
             await self._start(lease, item)
         elif item.kind == "call":
             await self._wake(lease, item)
+        if self.run and not self.run.begun:
+            return _SOON  # A late write of a worker that had the session before got in its way.
         await self._lines.remove(self._address, item)
         return BUSY if self.run else 0
 

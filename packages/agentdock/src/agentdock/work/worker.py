@@ -17,6 +17,7 @@ from ..definition import AgentDefinition
 from ..runs.run import ActiveRuns
 from ..sessions.catalog import SESSIONS, Address, head_of, running_tag
 from ..sessions.lines import LINES, Line, later_order, look_item, ready_order
+from ..sessions.signals import deliver_left_signals
 from .turns import Turn
 
 logger = logging.getLogger("agentdock")
@@ -62,9 +63,8 @@ class Worker:
         """It does nothing if the worker is running."""
         if self._concurrency or self._queue:
             self._loops.repeat("taking an agent's work", self._dispatch, seconds=1)
-            self._loops.repeat(
-                "finding orphans", self._find_orphans, seconds=min(self._storage.leases.ttl / 3, 5)
-            )
+            seconds = min(self._storage.leases.ttl / 3, 5)
+            self._loops.repeat("finding what crashes left", self._find_leftovers, seconds=seconds)
 
     async def stop(self) -> None:
         """Begin no more turns. The runs of those in progress are the agent's to close."""
@@ -138,8 +138,12 @@ class Worker:
         self._last_tenant = chosen[-1].sort[:8] if len(chosen) == wanted else ""
         return chosen
 
+    def _room(self) -> int:
+        """Turns outlive their jobs when the queue loses its database, so its own limit isn't enough."""
+        return 0 if self._active.closing else self._concurrency - self._turns
+
     async def _fill(self) -> None:
-        if (room := self._concurrency - self._turns) > 0:
+        if room := self._room():
             for document in await self._ready(min(room, _BATCH)):
                 self._begin(document)
 
@@ -153,8 +157,8 @@ class Worker:
 
     async def _do_job(self, key: str) -> None:
         # Jobs come in order of arrival, so the line that this one names may not be the next in turn.
-        while not self._active.closing and (ready := await self._ready(1)):
-            if ready[0].key not in self._claiming:
+        while self._room() and (ready := await self._ready(1)):
+            if self._room() and ready[0].key not in self._claiming:
                 await asyncio.wait([self._begin(ready[0])])
 
     def _begin(self, document: Document) -> "asyncio.Task[None]":
@@ -216,12 +220,13 @@ class Worker:
             await self._store.put(LINES, document.key, Content(body=document.body), expected=document.version)
             return None
 
-    async def _find_orphans(self) -> None:
+    async def _find_leftovers(self) -> None:
         with suppress(CheckpointError):  # The dispatcher has logged it.
             async for session in self._store.scan(SESSIONS, running_tag(self._name)):
                 with suppress(StorageError):
                     if not session.leased and (head := head_of(session)):
                         await self._look_at(head.address)
+            await deliver_left_signals(self._storage.lines)
 
     async def _look_at(self, address: Address) -> None:
         now = await self._now()
