@@ -21,7 +21,16 @@ from .contenders import CONTENDERS
 from .worker import WorkerError
 from .workloads import WORKLOADS
 
-_PACKAGES = ["agentdock", "langchain", "langgraph", "pydantic-ai-slim", "openai-agents", "agno", "openai"]
+_PACKAGES = [
+    "agentdock",
+    "langchain",
+    "langgraph",
+    "pydantic-ai-slim",
+    "openai-agents",
+    "agno",
+    "openai",
+    "anthropic",
+]
 _OUTPUT = Path(__file__).parents[2] / ".tools" / "bench-results"
 
 

@@ -85,6 +85,33 @@ def responses(calls, tokens):
     return before, event("output_text.delta", **place, delta=TEXT, logprobs=[]), after
 
 
+def anthropic(calls, tokens):
+    def event(kind, **fields):
+        return f"event: {kind}\n" + _event({"type": kind, **fields})
+
+    message = {"id": f"msg_{token_hex(8)}", "type": "message", "role": "assistant", "model": "bench"}
+    message |= {"content": [], "usage": {"input_tokens": tokens, "output_tokens": 1}}
+    before = [event("message_start", message=message)]
+    for index, arguments in enumerate(map(json.dumps, calls)):
+        call = {"type": "tool_use", "id": f"toolu_{token_hex(8)}", "name": "lookup", "input": {}}
+        before += [
+            event("content_block_start", index=index, content_block=call),
+            event(
+                "content_block_delta",
+                index=index,
+                delta={"type": "input_json_delta", "partial_json": arguments},
+            ),
+            event("content_block_stop", index=index),
+        ]
+    ending = {"stop_reason": "tool_use" if calls else "end_turn", "stop_sequence": None}
+    after = [event("message_delta", delta=ending, usage={"output_tokens": 20}), event("message_stop")]
+    if not calls:
+        before.append(event("content_block_start", index=0, content_block={"type": "text", "text": ""}))
+        after.insert(0, event("content_block_stop", index=0))
+    delta = event("content_block_delta", index=0, delta={"type": "text_delta", "text": TEXT})
+    return before, delta, lambda text: after
+
+
 def ollama(calls, tokens):
     def line(message, **fields):
         message = {"role": "assistant", "content": "", **message}

@@ -17,6 +17,7 @@ from .script import Script, WrongAnswerError, check, tool_result
 _ROUTES = {
     "/v1/chat/completions": (dialects.chat_completions, "text/event-stream"),
     "/v1/responses": (dialects.responses, "text/event-stream"),
+    "/v1/messages": (dialects.anthropic, "text/event-stream"),
     "/api/chat": (dialects.ollama, "application/x-ndjson"),
 }
 
@@ -34,7 +35,7 @@ async def _connection(reader, writer):
             length = re.search(r"(?i)content-length: *(\d+)", head)
             body = await reader.readexactly(int(length[1]) if length else 0)
             try:
-                await _reply(writer, head.split()[1], body)
+                await _reply(writer, head.split()[1].partition("?")[0], body)
             except WrongAnswerError as error:
                 answer = json.dumps({"error": {"message": str(error)}})
                 writer.write(
@@ -69,7 +70,7 @@ def _plan(request):
     """The script in the last prompt, and the arguments of the calls to make now."""
     if not request.get("tools"):  # A request for a summary.
         return Script(tools=0, deltas=100), []
-    items = request.get("messages") or request["input"]
+    items = [item for message in request.get("messages") or request["input"] for item in _items(message)]
     prompts = [place for place, item in enumerate(items) if item.get("role") == "user"]
     script = Script.parse(_text(items[prompts[-1]]["content"]))
     answered = [
@@ -87,6 +88,15 @@ def _plan(request):
         check(f"result {number} is whole", tool_result(f"A{number}", script.result_bytes) in result, True)
     calls = [{"order_id": f"A{n}", "size": script.result_bytes} for n in range(len(results), script.tools)]
     return script, calls if script.together else calls[:1]
+
+
+def _items(message):
+    """Anthropic has the tools' results inside a user's message."""
+    blocks = message["content"] if isinstance(message.get("content"), list) else ()
+    results = [
+        {"role": "tool", "content": each["content"]} for each in blocks if each["type"] == "tool_result"
+    ]
+    return results or [message]
 
 
 def _text(content):

@@ -180,6 +180,12 @@ WORKLOADS = [
     ),
     Workload(name="responses", title="Responses API", measure=_sequence(6, {"api": "responses"})),
     Workload(
+        name="anthropic",
+        title="Anthropic's API",
+        measure=_sequence(10, {"api": "anthropic"}),
+        targets=_cpu(3),
+    ),
+    Workload(
         name="ollama",
         title="Ollama's own API",
         measure=_sequence(6, {"api": "ollama"}),

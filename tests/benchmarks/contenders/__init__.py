@@ -27,7 +27,7 @@ class Setup:
     """The provider's origin."""
     database: str
     """A SQLite file's path, or a server's URL."""
-    api: Literal["chat", "responses", "ollama", "ChatOpenAI"] = "chat"
+    api: Literal["chat", "responses", "anthropic", "ollama", "ChatOpenAI"] = "chat"
     """`ChatOpenAI` is Chat Completions through that LangChain class."""
     tools: int = 1
 

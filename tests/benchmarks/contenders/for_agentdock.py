@@ -44,6 +44,8 @@ def _model(setup):
         return AgentDockModel.from_langchain(chat_openai(setup))
     if setup.api == "responses":
         return AgentDockModel.openai(MODEL, base_url=setup.base_url, api_key=API_KEY, api="responses")
+    if setup.api == "anthropic":
+        return AgentDockModel.anthropic(MODEL, base_url=setup.provider, api_key=API_KEY)
     if setup.api == "ollama":
         return AgentDockModel.ollama(MODEL, base_url=setup.provider, context_window=32_768)
     return AgentDockModel.openai_compatible(MODEL, base_url=setup.base_url, api_key=API_KEY)

@@ -42,6 +42,10 @@ async def open_on(database, setup):
 
 
 def _model(setup):
+    if setup.api == "anthropic":
+        from agno.models.anthropic import Claude
+
+        return Claude(id=MODEL, api_key=API_KEY, client_params={"base_url": setup.provider})
     if setup.api == "ollama":
         from agno.models.ollama import Ollama
 

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from langchain.agents import create_agent
 
 from ..script import SYSTEM_PROMPT, functions
-from . import MODEL, chat_openai
+from . import API_KEY, MODEL, chat_openai
 
 
 @asynccontextmanager
@@ -26,6 +26,10 @@ async def open_agent(setup):
 
 
 def _model(setup):
+    if setup.api == "anthropic":
+        from langchain_anthropic import ChatAnthropic
+
+        return ChatAnthropic(model=MODEL, base_url=setup.provider, api_key=API_KEY)
     if setup.api != "ollama":
         return chat_openai(setup)
     from langchain_ollama import ChatOllama

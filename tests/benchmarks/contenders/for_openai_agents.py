@@ -13,11 +13,10 @@ from . import API_KEY, MODEL
 async def open_agent(setup):
     agents.set_tracing_disabled(True)
     client = AsyncOpenAI(base_url=setup.base_url, api_key=API_KEY)
-    kind = agents.OpenAIResponsesModel if setup.api == "responses" else agents.OpenAIChatCompletionsModel
     agent = agents.Agent(
         name="support",
         instructions=SYSTEM_PROMPT,
-        model=kind(MODEL, client),
+        model=_model(setup, client),
         tools=[agents.function_tool(function) for function in functions(setup.tools)],
     )
     sessions = {}
@@ -34,3 +33,12 @@ async def open_agent(setup):
         yield stream
     for session in sessions.values():
         session.close()
+
+
+def _model(setup, client):
+    if setup.api == "anthropic":
+        from agents.extensions.models.any_llm_model import AnyLLMModel
+
+        return AnyLLMModel(f"anthropic/{MODEL}", base_url=setup.provider, api_key=API_KEY)
+    kind = agents.OpenAIResponsesModel if setup.api == "responses" else agents.OpenAIChatCompletionsModel
+    return kind(MODEL, client)

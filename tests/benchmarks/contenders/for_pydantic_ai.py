@@ -14,9 +14,7 @@ from . import API_KEY, MODEL
 
 @asynccontextmanager
 async def open_agent(setup):
-    kind = OpenAIResponsesModel if setup.api == "responses" else OpenAIChatModel
-    model = kind(MODEL, provider=OpenAIProvider(base_url=setup.base_url, api_key=API_KEY))
-    agent = Agent(model, instructions=SYSTEM_PROMPT, tools=functions(setup.tools))
+    agent = Agent(_model(setup), instructions=SYSTEM_PROMPT, tools=functions(setup.tools))
     limits = UsageLimits(request_limit=None)  # The default of 50 counts through a whole conversation.
 
     async def stream(prompt, session):
@@ -39,3 +37,13 @@ async def open_agent(setup):
         store = SqliteConversationStore(connection=connection)
         async with agent:
             yield stream
+
+
+def _model(setup):
+    if setup.api == "anthropic":
+        from pydantic_ai.models.anthropic import AnthropicModel
+        from pydantic_ai.providers.anthropic import AnthropicProvider
+
+        return AnthropicModel(MODEL, provider=AnthropicProvider(base_url=setup.provider, api_key=API_KEY))
+    kind = OpenAIResponsesModel if setup.api == "responses" else OpenAIChatModel
+    return kind(MODEL, provider=OpenAIProvider(base_url=setup.base_url, api_key=API_KEY))
