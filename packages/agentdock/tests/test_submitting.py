@@ -303,3 +303,15 @@ async def test_retention_takes_an_expired_approval_that_nothing_will_continue(do
     await asyncio.sleep(0.05)
     assert await plain.delete_idle_sessions(0, all_namespaces=True) == 1
     assert {each.session_id for each in (await plain.list_sessions()).items} == {"waiting", "continued"}
+
+
+async def test_waiting_runs_of_all_namespaces_are_listed_together(dock, desk):
+    agent = dock([call("refund", {"order_id": "A17", "amount": 25})] * 2, *desk.tools)
+    for name in ("acme", "bolt"):
+        await agent.run("Go.", session_id="s", session_namespace=name, principal=name)
+
+    for principal, expected in ((None, {"acme", "bolt"}), ("acme", {"acme"})):
+        page = await agent.list_runs(status="waiting_for_approval", principal=principal, all_namespaces=True)
+        assert {run.session_namespace for run in page.items} == expected
+    with pytest.raises(InvalidArgumentError, match="needs the status"):
+        await agent.list_runs(all_namespaces=True)

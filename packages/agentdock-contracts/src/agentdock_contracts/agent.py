@@ -1,6 +1,6 @@
 """The interface by which a server or dashboard drives an agent without importing the runtime."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Protocol, TypeAlias, Unpack
 
@@ -35,6 +35,12 @@ class Agent(Protocol):
     @property
     def continues_runs(self) -> bool:
         """Whether it has a `context_for`, and so continues its own runs and needs no context from a host."""
+
+    def hosted(self, name: str, context_for: Callable[[Any, Any], Any] | None) -> "Agent":
+        """The agent for a host to start and resume runs with, so that they go on unattended."""
+
+    async def initialize(self) -> None:
+        """Connect to the database, and begin to take this agent's work."""
 
     async def stream(
         self, prompt: Prompt, context: Any = None, *, session_id: str, **options: Unpack[RunOptions]

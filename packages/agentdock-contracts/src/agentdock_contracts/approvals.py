@@ -25,6 +25,11 @@ class ApprovalRequest(Contract):
     output_schema: dict[str, Json] | None = None
     """What the answer to a question must fit."""
 
+    @property
+    def is_hook(self) -> bool:
+        """Whether a toolkit hook asked it. A hook is meant for someone other than the run's own user."""
+        return self.tool_call.name.startswith("hook:")
+
 
 class ApprovalDecision(Contract):
     """The answer to one request. `input` replaces the call's arguments."""

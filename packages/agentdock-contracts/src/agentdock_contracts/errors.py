@@ -87,3 +87,16 @@ class StorageError(AgentDockError):
     """The database is out of reach (`storage_unavailable`), or a session in it can't be read."""
 
     code = "storage_failed"
+
+
+class RefusedError(AgentDockError):
+    """Raised by a middleware, a `Screen` or a function of the run to refuse it, or in `wrap_tool` the call.
+
+    With `retry`, a `Screen` first tells the model why, and asks it again.
+    """
+
+    code = "content_refused"
+
+    def __init__(self, message: str, *, code: str | None = None, retry: bool = False) -> None:
+        super().__init__(message, code=code)
+        self.retry = retry

@@ -134,6 +134,7 @@ class RunInfo(Contract):
     model: str | None = None
     """The name of the agent's model when the run began."""
     created_at: datetime
+    """When it began, or until then when it was submitted."""
     updated_at: datetime
     usage: Usage = Usage()
     """As of the run's last pause or its end."""
@@ -141,8 +142,10 @@ class RunInfo(Contract):
     approval_requests: list[ApprovalRequest] = Field(default_factory=list)
     agent: str | None = None
     """The `name` of the agent that it belongs to."""
+    has_begun: bool = True
+    """False for a run that is queued, or ended while it was."""
     has_paused: bool = False
-    """Whether it waits for approval, or has done so."""
+    """Whether it waits for approval, or has done so. A question to its user doesn't count."""
     metadata: dict[str, Json] = Field(default_factory=dict)
 
 

@@ -16,6 +16,7 @@ from agentdock_contracts import (
     InvalidResumeError,
     Message,
     QueueFullError,
+    RefusedError,
     RunConflictError,
     RunNotFoundError,
     RunOptions,
@@ -34,7 +35,7 @@ from agentdock_models import ModelReply
 
 from .agent import AgentDock
 from .blocking import BlockingAgentDock, BlockingRunHandle
-from .middleware import CallModel, CallRun, CallTool, Middleware, ModelCall, RefusedError, RunContext
+from .middleware import CallModel, CallRun, CallTool, Middleware, ModelCall, RunContext
 from .runs.handle import RunHandle
 from .screening import Screen
 from .summarization import ContextManagement

@@ -1,9 +1,11 @@
 """`AgentDock`, the public face of the runtime."""
 
 import asyncio
+import copy
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Self, Unpack, cast
@@ -141,6 +143,8 @@ class AgentDock:
         self._checkpoint_is_fixed = checkpoint is not None
         self._owns_checkpoint = True
         self._closing: asyncio.Task[None] | None = None
+        self._owns_models = True
+        self._hosted: list[AgentDock] = []
         if not tools_for:
             self.register_tools(cast(Iterable[Tool], tools))
 
@@ -148,6 +152,11 @@ class AgentDock:
     def continues_runs(self) -> bool:
         """Whether it has a `context_for`, and so continues its own runs and needs no context from a host."""
         return self._worker is not None
+
+    @property
+    def session_namespace(self) -> str | None:
+        """The namespace of a call that names none, from `defaults`."""
+        return self._namespace
 
     async def run(
         self, prompt: Prompt, context: Any = None, *, session_id: str, **options: Unpack[RunOptions]
@@ -283,12 +292,21 @@ class AgentDock:
         limit: int = 50,
         cursor: str | None = None,
         session_namespace: str | None = None,
+        all_namespaces: bool = False,
     ) -> Page[RunInfo]:
         """Runs, newest first. `status="waiting_for_approval"` is the approvals inbox."""
+        if all_namespaces and session_namespace is not None:
+            raise InvalidArgumentError("Give session_namespace or all_namespaces, not both.")
         with self._in_use():
             namespace, status = self._namespace_or(session_namespace), checked("status", _STATUS, status)
             return await lists.list_runs(
-                self._runs.storage, namespace, _principal(principal), status, _limit(limit), cursor
+                self._runs.storage,
+                namespace,
+                _principal(principal),
+                status,
+                _limit(limit),
+                cursor,
+                everywhere=all_namespaces,
             )
 
     async def get_session(
@@ -395,6 +413,31 @@ class AgentDock:
             self._store_in(checkpoint)
         return self._checkpoint is checkpoint
 
+    def hosted(self, name: str, context_for: ContextFor | None) -> "AgentDock":
+        """For a host: this agent if it continues its own runs, or else a copy of it that does.
+
+        The copy has the same tools and database, takes `name` unless the agent has one, and closes with the
+        agent. Runs that the application makes on the agent itself stay as they are.
+        """
+        if self.continues_runs:
+            if context_for not in (None, self._definition.context_for):
+                raise InvalidArgumentError("The agent has a context_for, so give its host no other.")
+            return self
+        name, context_for = self._definition.name or name, context_for or _no_context
+        for known in self._hosted:
+            made = known._definition
+            if (known._checkpoint, made.name, made.context_for) == (self._checkpoint, name, context_for):
+                return known
+        self._in_use()
+        _check_worker(name, context_for, None)
+        hosted = copy.copy(self)
+        hosted._definition = replace(self._definition, name=name, context_for=context_for)
+        hosted._hosted, hosted._owns_checkpoint, hosted._owns_models = [], False, False
+        hosted._checkpoint_is_fixed = True
+        hosted._store_in(self._checkpoint)
+        self._hosted.append(hosted)
+        return hosted
+
     async def initialize(self) -> None:
         """Connect to the database, and begin to take this agent's work, now and not at its first run."""
         with self._in_use():
@@ -417,6 +460,7 @@ class AgentDock:
         return (
             list({run.key: run.run_id for run in self._runs.all() if not run.parent}.values())
             + self._runs.cut_off
+            + [run_id for each in self._hosted for run_id in each.get_unfinished_run_ids()]
         )
 
     async def __aenter__(self) -> Self:
@@ -436,8 +480,11 @@ class AgentDock:
     async def _close(self, grace_period: float) -> None:
         if self._worker:
             await self._worker.stop()
+        hosted = asyncio.gather(*[each.close(grace_period) for each in self._hosted])
         await self._runs.close(grace_period)
-        await asyncio.gather(*map(_release, list(self._definition.models.values())))
+        await hosted
+        if self._owns_models:
+            await asyncio.gather(*map(_release, list(self._definition.models.values())))
         if self._owns_checkpoint:
             await _release(self._checkpoint)
 
@@ -509,6 +556,10 @@ async def _release(resource: Model | CheckpointAdapter) -> None:
         await asyncio.wait_for(resource.close(), 2)
     except Exception as error:
         logger.warning("%s didn't close: %s", type(resource).__name__, type(error).__name__)
+
+
+def _no_context(principal: str | None, namespace: str | None) -> None:
+    return None
 
 
 def _check_worker(name: str | None, context_for: ContextFor | None, queue: WorkQueue | None) -> None:

@@ -6,25 +6,12 @@ from typing import Any, Generic, Literal, Protocol, Self, TypeAlias, TypedDict, 
 
 from typing_extensions import TypeVar
 
-from agentdock_contracts import AgentDockError, Json, Message, Part, RunResult, ToolCall, Usage
+from agentdock_contracts import Json, Message, Part, RunResult, ToolCall, Usage
 from agentdock_models import Model, ModelReply
 
 from .tools.definition import Tool
 
 ContextT = TypeVar("ContextT", default=Any)
-
-
-class RefusedError(AgentDockError):
-    """Raised by a middleware or a `Screen` to fail the run, or in `wrap_tool` the call.
-
-    With `retry`, a `Screen` first tells the model why, and asks it again.
-    """
-
-    code = "content_refused"
-
-    def __init__(self, message: str, *, code: str | None = None, retry: bool = False) -> None:
-        super().__init__(message, code=code)
-        self.retry = retry
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

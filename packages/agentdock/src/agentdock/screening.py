@@ -4,10 +4,10 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from agentdock_contracts import InvalidArgumentError, Message, Part, TextPart
+from agentdock_contracts import InvalidArgumentError, Message, Part, RefusedError, TextPart
 from agentdock_models import ModelReply
 
-from .middleware import CallModel, Middleware, ModelCall, RefusedError, RunContext
+from .middleware import CallModel, Middleware, ModelCall, RunContext
 
 _Check: TypeAlias = Callable[[list[Part]], Awaitable[list[Part]]]
 

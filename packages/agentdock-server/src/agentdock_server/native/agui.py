@@ -10,6 +10,7 @@ from pydantic import StrictBool, ValidationError, field_validator
 from agentdock_contracts import (
     InvalidArgumentError,
     InvalidResumeError,
+    Json,
     RunNotFoundError,
     RunStream,
     SessionNotFoundError,
@@ -44,11 +45,12 @@ class Input(ui.RunAgentInput):
 
 
 class Answer(Body):
-    """The answer to a tool's approval request."""
+    """The answer to an interrupt. `output` answers a question, or is the result of a client's tool."""
 
     approved: StrictBool
     reason: str | None = None
     edited_args: dict[str, Any] | None = None
+    output: Json = None
 
 
 async def run(service: Service, caller: Caller, request: Input) -> AsyncIterator[bytes]:
@@ -107,6 +109,7 @@ def _decision(entry: ui.ResumeEntry) -> Decision:
         approved=answer.approved,
         reason=answer.reason,
         input=answer.edited_args,
+        output=answer.output,
     )
 
 

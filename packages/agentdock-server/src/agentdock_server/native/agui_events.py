@@ -10,6 +10,8 @@ from agentdock_contracts import AgentEvent, ApprovalRequest, Message, MessageCom
 
 from ..failures import public_failure
 
+_REASONS = {"approval": "tool_call", "question": "input_required", "client_tool": "client_tool"}
+
 
 class Translator:
     """Follows one AG-UI run, which lasts until the agent's run ends or pauses."""
@@ -99,14 +101,23 @@ class Translator:
             self._text = []
             yield ui.TextMessageEndEvent(message_id=event.message_id)
 
+    def _schema_of(self, request: ApprovalRequest) -> dict[str, Any]:
+        if request.kind == "approval":
+            return self._answer_schema
+        output = dict(request.output_schema or {})
+        # References start from the root of the whole schema.
+        definitions = {"$defs": output.pop("$defs")} if "$defs" in output else {}
+        properties = {"approved": {"type": "boolean"}, "output": output}
+        return {"type": "object", "properties": properties, "required": ["approved"], **definitions}
+
     def _interrupt(self, request: ApprovalRequest) -> ui.Interrupt:
-        question = f"Run {request.tool_call.name}?"
+        question = request.prompt or f"Run {request.tool_call.name}?"
         return ui.Interrupt(
             id=request.approval_id,
-            reason="tool_call",
+            reason=_REASONS[request.kind],
             message=f"{question} {request.warning}" if request.warning else question,
             tool_call_id=request.tool_call.tool_call_id,
-            response_schema=self._answer_schema,
+            response_schema=self._schema_of(request),
             expires_at=request.expires_at.isoformat() if request.expires_at else None,
             # A child agent's call has no events of its own, and defaults are filled in only here.
             metadata={"name": request.tool_call.name, "input": request.defaults | request.tool_call.input},

@@ -24,7 +24,8 @@ def agent_api(
     """An ASGI app for the agent, to serve or to mount. Closing the agent is left to its owner.
 
     `identify` says who made each request. `context_for` gives the requester's context when someone else
-    approves or recovers a run, so that no tool runs with a reviewer's rights.
+    approves or recovers a run, so that no tool runs with a reviewer's rights. An agent that has its own
+    `context_for` needs none here.
     """
     # The interactive pages would load their scripts from another site.
     app = FastAPI(title="Agentdock agent", version="1", docs_url=None, redoc_url=None)

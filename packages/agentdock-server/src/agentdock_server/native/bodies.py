@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, computed_field
+from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field, StrictBool, computed_field
 from pydantic.alias_generators import to_camel
 
-from agentdock_contracts import MediaPart, RunResult, TextPart, text_of
+from agentdock_contracts import Json, MediaPart, RunResult, TextPart, text_of
 
 from ..failures import public_failure
 
@@ -25,23 +25,38 @@ class Body(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", alias_generator=to_camel, validate_by_name=True)
 
 
-class RunRequest(Body):
+class PromptRequest(Body):
     """A prompt for a session."""
 
     session_id: Id
     prompt: str | list[Annotated[TextPart | MediaPart, Field(discriminator="type")]]
     run_id: Id | None = Field(None, description="Repeating it with the same prompt joins that run.")
+
+
+class SubmitRequest(PromptRequest):
+    """A prompt to run in the background."""
+
+    after: float | None = Field(None, ge=0, strict=True, description="Seconds before which it doesn't start.")
+    at: AwareDatetime | None = Field(
+        None, description="A time, with its zone, before which it doesn't start."
+    )
+
+
+class RunRequest(PromptRequest):
+    """A prompt to run now."""
+
     on_busy: Literal["reject", "wait"] | None = None
     on_pending_approval: Literal["refuse", "supersede"] | None = None
 
 
 class Decision(Body):
-    """The answer to one approval request."""
+    """The answer to one approval request, question or call of a client's tool."""
 
     approval_id: str
     approved: StrictBool
     reason: str | None = None
     input: dict[str, Any] | None = Field(None, description="Replaces the call's arguments.")
+    output: Json = Field(None, description="The answer to a question, or the result of a client's tool.")
 
 
 class ResumeRequest(Body):
@@ -54,6 +69,12 @@ class Stopped(BaseModel):
     """`stopped` is false if the run had already ended."""
 
     stopped: bool
+
+
+class Cancelled(BaseModel):
+    """`cancelled` is false if no such call waits in the background."""
+
+    cancelled: bool
 
 
 class RunResponse(RunResult):

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 from starlette.requests import Request
 
-from agentdock_contracts import RunInfo, RunOptions
+from agentdock_contracts import ApprovalRequest, RunInfo, RunOptions
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -50,11 +50,21 @@ class Caller:
 
     def may_see(self, run: RunInfo) -> bool:
         """A reviewer sees a run from the moment that it first asks for approval."""
-        return self.owns(run) or (run.has_paused and self.may_decide(run))
+        return self.owns(run) or (run.has_paused and self.reviews(run))
 
-    def may_decide(self, run: RunInfo) -> bool:
-        """Whether the caller may answer that run's approval requests."""
+    def reviews(self, run: RunInfo) -> bool:
+        """Whether that run's approvals are the caller's to decide."""
         return self.approves == "any" or (self.approves == "own" and run.principal == self.principal)
+
+    def may_answer(self, run: RunInfo) -> bool:
+        """Whether the run waits, and only for what this caller may answer."""
+        requests = run.approval_requests
+        return bool(requests) and all(self._may_answer(run, request) for request in requests)
+
+    def _may_answer(self, run: RunInfo, request: ApprovalRequest) -> bool:
+        if request.kind != "approval":
+            return run.principal == self.principal
+        return self.approves == "any" if request.is_hook else self.reviews(run)
 
 
 Identify: TypeAlias = Callable[[Request], Caller | Awaitable[Caller]]

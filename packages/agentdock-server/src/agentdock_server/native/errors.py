@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from agentdock_contracts import AgentDockError, ApprovalPendingError, ApprovalRequest
+from agentdock_contracts import AgentDockError, ApprovalPendingError, ApprovalRequest, RefusedError
 
 from ..tasks import logger
 
@@ -23,12 +23,24 @@ _CLIENT_FAULTS = {
     "invalid_resume": 409,
     "run_conflict": 409,
     "run_orphaned": 409,
+    "run_queued": 409,
     "session_busy": 409,
     "invalid_argument": 422,
     "tool_input_invalid": 422,
+    "queue_full": 429,
 }
 _HTTP_CODES = {401: "unauthorized", 403: "forbidden", 404: "not_found", 422: "invalid_argument"}
 _PASSING_FAULTS = {"agent_closed", "run_lease_lost", "storage_unavailable"}
+
+
+class HandedOverError(AgentDockError):
+    """The run that a request waited for goes on in another process."""
+
+    code = "run_handed_over"
+
+    def __init__(self, run_id: str) -> None:
+        super().__init__(f"Run {run_id!r} was handed over.")
+        self.run_id = run_id
 
 
 class Problem(BaseModel):
@@ -39,7 +51,7 @@ class Problem(BaseModel):
     code: str
     detail: str
     run_id: str | None = None
-    """With `approval_pending`, the run that waits."""
+    """With `approval_pending`, the run that waits. With `run_handed_over`, the one to rejoin."""
     approval_requests: list[ApprovalRequest] | None = None
 
 
@@ -58,6 +70,13 @@ def explain(error: Exception) -> tuple[int, Problem]:
             run_id=error.run_id,
             approval_requests=error.approval_requests,
         )
+    if code == HandedOverError.code:
+        # Not 503, which clients and proxies repeat: without a run id, that would start a second run.
+        named = {"run_id": error.run_id} if isinstance(error, HandedOverError) else {}
+        return 409, Problem(code=code, detail="The run goes on elsewhere. Rejoin its events.", **named)
+    if isinstance(error, RefusedError):
+        logger.warning("A request to an agent was refused with %s: %s", code, error)
+        return 403, Problem(code=code, detail="The application refused this run.")
     if code in _CLIENT_FAULTS:
         return _CLIENT_FAULTS[code], Problem(code=code, detail=str(error))
     logger.error("A request to an agent failed.", exc_info=error)

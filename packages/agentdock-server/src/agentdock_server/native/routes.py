@@ -22,7 +22,7 @@ from agentdock_contracts import (
 from ..encoding import loads
 from ..errors import ApiError
 from . import agui
-from .bodies import ResumeRequest, RunRequest, RunResponse, Stopped
+from .bodies import Cancelled, ResumeRequest, RunRequest, RunResponse, Stopped, SubmitRequest
 from .callers import Caller
 from .errors import Problem
 from .service import Service
@@ -91,7 +91,7 @@ router = APIRouter(
 @router.post("/runs")
 async def run(caller: Who, runs: Runs, body: RunRequest) -> RunResponse:
     """Run a prompt until it ends or waits for approval."""
-    return RunResponse.of(await (await runs.start(caller, body)).result())
+    return RunResponse.of(await runs.result(await runs.start(caller, body)))
 
 
 @router.post("/runs/stream", **_STREAM)
@@ -103,10 +103,16 @@ async def stream(
     return runs.streams.respond(request, events.run_id, events, last_event_id)
 
 
+@router.post("/runs/submit", status_code=202)
+async def submit(caller: Who, runs: Runs, body: SubmitRequest) -> RunInfo:
+    """Store a run for a worker to start in its turn, and return at once."""
+    return await runs.submit(caller, body)
+
+
 @router.post("/runs/{run_id}/resume")
 async def resume(caller: Who, runs: Runs, run_id: str, body: ResumeRequest) -> RunResponse:
-    """Answer a run's approval requests, and wait until it ends or pauses again."""
-    return RunResponse.of(await (await runs.resume(caller, run_id, body.decisions)).result())
+    """Answer what a run waits for, and wait until it ends or pauses again."""
+    return RunResponse.of(await runs.result(await runs.resume(caller, run_id, body.decisions)))
 
 
 @router.post("/runs/{run_id}/resume/stream", **_STREAM)
@@ -118,7 +124,7 @@ async def resume_stream(
     body: ResumeRequest,
     last_event_id: LastEventId = 0,
 ) -> Response:
-    """Answer a run's approval requests, and follow its events."""
+    """Answer what a run waits for, and follow its events."""
     return runs.streams.respond(
         request, run_id, await runs.resume(caller, run_id, body.decisions), last_event_id
     )
@@ -136,14 +142,17 @@ async def rejoin(
     """Replay a run's events past a position, then follow it. 204 means that there is nothing to come."""
     found, after = await runs.find(caller, run_id), max(after, last_event_id)
     # A browser's EventSource reconnects whenever a stream ends, until it gets another status than 200.
-    if found.status != "running" and await anext(runs.events(found, after), None) is None:
+    to_come = found.status in ("queued", "running") or (
+        found.status == "orphaned" and runs.agent.continues_runs
+    )
+    if not to_come and await anext(runs.events(found, after), None) is None:
         return Response(status_code=204)
     return runs.streams.respond(request, run_id, runs.events(found, after))
 
 
 @router.post("/runs/{run_id}/stop")
 async def stop(caller: Who, runs: Runs, run_id: str) -> Stopped:
-    """Cancel a run that is running, waiting or orphaned."""
+    """Cancel a run that is queued, running, waiting or orphaned."""
     return Stopped(stopped=await runs.stop(caller, run_id))
 
 
@@ -169,7 +178,7 @@ async def list_runs(
 
 @router.get("/approvals")
 async def list_approvals(caller: Who, runs: Runs, paging: Paging) -> Page[RunInfo]:
-    """The waiting runs that the caller may decide. A page may be short; go on until `nextCursor` is null."""
+    """The runs that wait for the caller's approval. A page may be short; go on until `nextCursor` is null."""
     return await runs.list_approvals(caller, **paging)
 
 
@@ -199,7 +208,15 @@ async def delete_session(caller: Who, runs: Runs, session_id: str) -> None:
     await runs.agent.delete_session(session_id, **caller.scope)
 
 
+@router.post("/sessions/{session_id}/calls/{tool_call_id:path}/cancel")
+async def cancel_call(caller: Who, runs: Runs, session_id: str, tool_call_id: str) -> Cancelled:
+    """End one of the session's `backgroundCalls`."""
+    return Cancelled(
+        cancelled=await runs.agent.cancel_call(tool_call_id, session_id=session_id, **caller.scope)
+    )
+
+
 @router.post("/ag-ui", response_class=EventSourceResponse, responses={200: {"content": {SSE: {}}}})
 async def ag_ui(caller: Who, runs: Runs, body: agui.Input) -> Response:
-    """Run or resume in the AG-UI protocol. The thread is the session, and an approval is an interrupt."""
+    """Run or resume in the AG-UI protocol. The thread is the session, and a pause is an interrupt."""
     return EventSourceResponse(await agui.run(runs, caller, body), sep="\n", send_timeout=SEND_TIMEOUT)

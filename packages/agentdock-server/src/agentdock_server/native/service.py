@@ -1,8 +1,8 @@
 """Drives the agent for a caller. The routes and AG-UI share it, so each rule has one place."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
@@ -24,14 +24,18 @@ from agentdock_contracts import (
     RunStatus,
     RunStream,
     SessionNotFoundError,
+    SubmitOptions,
 )
 
-from .bodies import Decision, RunRequest
+from .bodies import Decision, PromptRequest, RunRequest, SubmitRequest
 from .callers import Caller, ContextFor
+from .errors import HandedOverError
 from .streams import Streams
 
 _T = TypeVar("_T")
 
+_ENDED = ("completed", "failed", "cancelled")
+_VERDICT = ("approved", "input", "output")
 _REPLAY_SECONDS = 5
 """How long to look through a run's events for a decision. A running run's events have no end to reach."""
 
@@ -62,14 +66,16 @@ class Service:
         if caller.approves == "none":
             return Page[RunInfo](items=[])
         principal = caller.principal if caller.approves == "own" else None
-        return await self.agent.list_runs(
+        page = await self.agent.list_runs(
             status="waiting_for_approval", principal=principal, session_namespace=caller.namespace, **paging
         )
+        items = [run for run in page.items if _awaits_approval(run) and caller.may_answer(run)]
+        return Page[RunInfo](items=items, next_cursor=page.next_cursor)
 
     async def stop(self, caller: Caller, run_id: str) -> bool:
         run = await self.find(caller, run_id)
-        if not caller.owns(run) and run.status in ("running", "orphaned"):
-            raise AgentDockError("You may stop another caller's run only while it waits.", code="forbidden")
+        if not (caller.owns(run) or _awaits_approval(run) or run.status in _ENDED):
+            raise _forbidden("You may stop another caller's run only while it waits for approval.")
         return await self.agent.stop(run_id, session_namespace=caller.namespace)
 
     def events(self, run: RunInfo, after: int = 0) -> AsyncIterator[AgentEvent]:
@@ -78,6 +84,57 @@ class Service:
         )
 
     async def start(self, caller: Caller, request: RunRequest) -> RunStream:
+        options = cast(RunOptions, await self._options(caller, request))
+        return await self._detached(
+            self.agent.stream(request.prompt, caller.context, session_id=request.session_id, **options)
+        )
+
+    async def submit(self, caller: Caller, request: SubmitRequest) -> RunInfo:
+        # The rest of a caller's options say how to wait for a session, and a submitted run always waits.
+        known = SubmitOptions.__optional_keys__ | {"after", "at"}
+        options = {
+            name: each for name, each in (await self._options(caller, request)).items() if name in known
+        }
+        submitting = self.agent.submit(request.prompt, session_id=request.session_id, **options)
+        return await self.find(caller, await self._detached(submitting))
+
+    async def result(self, stream: RunStream) -> RunResult:
+        with _naming_a_hand_over(stream.run_id):
+            return await stream.result()
+
+    async def resume(self, caller: Caller, run_id: str, decisions: Sequence[Decision]) -> RunStream:
+        run = await self.find(caller, run_id)
+        refusal: AgentDockError = InvalidResumeError(
+            f"These requests of run {run_id!r} are not pending. It is now {run.status}."
+        )
+        if run.approval_requests and not caller.may_answer(run):
+            refusal = _forbidden("You may not answer what this run waits for.")
+        elif run.principal != caller.principal and not caller.reviews(run):
+            raise _forbidden("You may not answer this run's requests.")
+        # Only the requests that were checked may be answered, though the run may have paused again since.
+        elif {each.approval_id for each in decisions} <= {each.approval_id for each in run.approval_requests}:
+            try:
+                return await self._resume(caller, run, decisions)
+            except InvalidResumeError as error:
+                refusal = error
+        if (after := await self._resumed_after(run, caller, decisions)) is None:
+            raise refusal
+        return _Rejoined(
+            run_id=run_id,
+            events=lambda: self.events(run, after),
+            outcome=lambda: self._outcome(caller, run, after),
+        )
+
+    async def recover(self, caller: Caller, run_id: str) -> RunResult:
+        run = await self.find(caller, run_id)
+        if run.principal != caller.principal and not caller.reviews(run):
+            raise _forbidden("You may not continue another caller's run.")
+        if run.status == "queued":
+            raise AgentDockError(f"Run {run_id!r} hasn't begun. Follow its events.", code="run_queued")
+        with _naming_a_hand_over(run_id):
+            return await self._recover(caller, run)
+
+    async def _options(self, caller: Caller, request: PromptRequest) -> dict[str, Any]:
         if request.run_id:
             # Joining an orphaned run recovers it, and its tools would then run with this caller's context.
             earlier = await self.agent.get_run(request.run_id, session_namespace=caller.namespace)
@@ -85,52 +142,37 @@ class Service:
                 if earlier.session_id == request.session_id and not caller.owns(earlier):
                     raise SessionNotFoundError(f"There is no session {request.session_id!r}.")
                 raise RunConflictError(f"Run id {request.run_id!r} is already used by another caller.")
-        asked = request.model_dump(exclude={"prompt", "session_id"}, exclude_none=True)
-        options = cast(RunOptions, asked) | caller.options
-        options |= {"principal": caller.principal, "session_namespace": caller.namespace}
-        options["on_other_owner"] = "allow" if caller.sees == "any" else "refuse"
-        return await self._detached(
-            self.agent.stream(request.prompt, caller.context, session_id=request.session_id, **options)
-        )
+        return {
+            **request.model_dump(exclude={"prompt", "session_id"}, exclude_none=True),
+            **caller.options,
+            "principal": caller.principal,
+            "session_namespace": caller.namespace,
+            "on_other_owner": "allow" if caller.sees == "any" else "refuse",
+        }
 
-    async def resume(self, caller: Caller, run_id: str, decisions: Sequence[Decision]) -> RunStream:
-        run = await self.find(caller, run_id)
-        if not caller.may_decide(run):
-            raise AgentDockError("You may not decide this run's approval requests.", code="forbidden")
+    async def _resume(self, caller: Caller, run: RunInfo, decisions: Sequence[Decision]) -> RunStream:
         context = await self._requesters_context(caller, run)
         signed = [{**dict(decision), "decided_by": caller.principal} for decision in decisions]
-        try:
-            return await self._detached(
-                self.agent.resume_stream(
-                    run_id, signed, context, session_id=run.session_id, session_namespace=caller.namespace
-                )
+        return await self._detached(
+            self.agent.resume_stream(
+                run.run_id, signed, context, session_id=run.session_id, session_namespace=caller.namespace
             )
-        except InvalidResumeError:
-            after = await self._resumed_after(run, caller, decisions)
-            if after is None:
-                raise
-            return _Rejoined(
-                run_id=run_id,
-                events=lambda: self.events(run, after),
-                outcome=lambda: self._outcome(run, after, context),
-            )
-
-    async def recover(self, caller: Caller, run_id: str) -> RunResult:
-        run = await self.find(caller, run_id)
-        if run.principal != caller.principal and not caller.may_decide(run):
-            raise AgentDockError("You may not continue another caller's run.", code="forbidden")
-        return await self._recover(run, await self._requesters_context(caller, run))
+        )
 
     async def _requesters_context(self, caller: Caller, run: RunInfo) -> Any:
         if run.principal == caller.principal:
             return caller.context
-        if self._context_for is None:
-            raise RuntimeError("To continue another caller's run, agent_api needs context_for.")
-        return await call(self._context_for, run.principal, run.session_namespace)
+        if self._context_for:
+            return await call(self._context_for, run.principal, run.session_namespace)
+        if not self.agent.continues_runs:
+            raise RuntimeError("To continue another caller's run, the agent or agent_api needs context_for.")
+        return None
 
     async def _resumed_after(self, run: RunInfo, caller: Caller, decisions: Sequence[Decision]) -> int | None:
         """If the caller has sent these very decisions before, the position from which they took effect."""
         if len(sent := {each.approval_id: each for each in decisions}) < len(decisions):
+            return None
+        if run.status == "queued":
             return None
         began = 0
         with suppress(TimeoutError, RunOrphanedError):
@@ -142,13 +184,14 @@ class Service:
                         return began if _are_recorded(sent, caller, event.decisions) else None
         return None
 
-    async def _outcome(self, run: RunInfo, after: int, context: Any) -> RunResult:
+    async def _outcome(self, caller: Caller, run: RunInfo, after: int) -> RunResult:
         with suppress(RunOrphanedError):
             async for _ in self.events(run, after):
                 pass
-        return await self._recover(run, context, on_busy="wait")
+        return await self._recover(caller, run, on_busy="wait")
 
-    async def _recover(self, run: RunInfo, context: Any, **options: Any) -> RunResult:
+    async def _recover(self, caller: Caller, run: RunInfo, **options: Any) -> RunResult:
+        context = await self._requesters_context(caller, run)
         options |= {"session_id": run.session_id, "session_namespace": run.session_namespace}
         return await self._detached(self.agent.recover(run.run_id, context, **options))
 
@@ -157,11 +200,29 @@ class Service:
         return await asyncio.shield(self._tasks.spawn(work, context=copy_context()))
 
 
+def _forbidden(why: str) -> AgentDockError:
+    return AgentDockError(why, code="forbidden")
+
+
+def _awaits_approval(run: RunInfo) -> bool:
+    return any(request.kind == "approval" for request in run.approval_requests)
+
+
+@contextmanager
+def _naming_a_hand_over(run_id: str) -> Iterator[None]:
+    try:
+        yield
+    except AgentDockError as error:
+        if error.code == HandedOverError.code:
+            raise HandedOverError(run_id) from error
+        raise
+
+
 def _are_recorded(sent: dict[str, Decision], caller: Caller, recorded: list[RecordedDecision]) -> bool:
     return len(sent) == len(recorded) and all(
         each.decided_by == caller.principal
         and each.approval_id in sent
-        and (sent[each.approval_id].approved, sent[each.approval_id].input) == (each.approved, each.input)
+        and all(getattr(sent[each.approval_id], name) == getattr(each, name) for name in _VERDICT)
         for each in recorded
     )
 

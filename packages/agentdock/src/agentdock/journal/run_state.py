@@ -103,6 +103,7 @@ class RunState:
         """The figures of `usage` that some finished call didn't report."""
         self.decisions: list[RecordedDecision] = []
         self.paused: Paused | None = None
+        self.has_asked_approval = False
         self.ended: Ended | None = None
         self.handed_over = False
         self.crashes = 0
@@ -170,6 +171,7 @@ class RunState:
                 self.handed_over = True
             case "paused":
                 self.paused = entry
+                self.has_asked_approval |= any(each.kind == "approval" for each in entry.interrupt.actions)
             case "resolved":
                 self._resolved(entry.decisions)
             case "spent":

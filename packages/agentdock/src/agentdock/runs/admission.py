@@ -8,12 +8,12 @@ from agentdock_contracts import (
     ApprovalDecision,
     InvalidResumeError,
     Part,
+    RefusedError,
     RunConflictError,
     RunNotFoundError,
     RunResult,
 )
 
-from ..middleware import RefusedError
 from ..sessions.catalog import (
     RUNS,
     SESSIONS,

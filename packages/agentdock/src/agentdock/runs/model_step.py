@@ -6,11 +6,18 @@ from typing import get_args
 
 from pydantic import TypeAdapter
 
-from agentdock_contracts import AgentDockError, FinishReason, InvalidValueError, Part, ToolCall, Usage
+from agentdock_contracts import (
+    AgentDockError,
+    FinishReason,
+    InvalidValueError,
+    Part,
+    RefusedError,
+    ToolCall,
+    Usage,
+)
 from agentdock_models import ModelError, ModelReply
 
 from ..journal.entries import Corrected, Ended, Replied, Sent
-from ..middleware import RefusedError
 from ..output import MAX_CORRECTIONS
 from ..values import normalize
 from .limits import check_steps

@@ -47,14 +47,14 @@ async def open_run(
     prompt: list[Part],
     claim: Document | None,
     *,
-    submitted: RunRecord | None = None,
+    submitted: bool = False,
 ) -> None:
     """Begin a new run, unless someone else claims its id first."""
     ending = _ending_for_open_run(run, lease)
     await prepare(run)
     record = _new_record(run, lease, prompt)
     if submitted:
-        record = replace(record, submitted=True, created_at=submitted.created_at)
+        record = replace(record, submitted=True)
     await _open(run, lease, record, prompt, claim.version if claim else None, ending, [])
 
 
@@ -91,6 +91,9 @@ async def continue_run(
     if resolved and not run.parent:
         check_answers(state, resolved, run.tools, run.agent.outputs)
         await run.storage.lines.end_pause(run.address, lease.held.now())
+    if record.agent is None and run.agent.context_for and not run.parent:
+        # It began under an agent with no name, so nobody would take it up after a crash or a hand-over.
+        record = replace(record, agent=run.agent.name, unattended=True)
     entries: list[Entry] = [resolved] if resolved else discarded_reply(state, handed_over=state.handed_over)
     await _begin(run, JournalWriter(run.storage, lease, record), entries)
     if not resolved and run.agent.context_for and not run.parent and state.crashes >= _MAX_CRASHES:

@@ -7,10 +7,18 @@ from dataclasses import replace
 from typing import Any
 
 from agentdock_checkpoint.coordination import call
-from agentdock_contracts import AgentDockError, InvalidArgumentError, Part, TextPart, Usage, clean_text
+from agentdock_contracts import (
+    AgentDockError,
+    InvalidArgumentError,
+    Part,
+    RefusedError,
+    TextPart,
+    Usage,
+    clean_text,
+)
 from agentdock_models import Model
 
-from ..middleware import RefusedError, RunContext
+from ..middleware import RunContext
 from ..options import prompt_parts
 from ..tools.registry import ToolRegistry
 from .run import Run

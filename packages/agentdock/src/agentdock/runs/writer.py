@@ -259,7 +259,7 @@ class JournalWriter:
             self.feed.close(self.handed_over_error() if self.run.handed_over else None)
 
     def _current_record(self) -> RunRecord:
-        return replace(self.record, has_paused=True) if self.run.paused or self.run.decisions else self.record
+        return replace(self.record, has_paused=True) if self.run.has_asked_approval else self.record
 
     def _head(self) -> Head:
         run, now, previous = self.run, self.now(), self.lease.head

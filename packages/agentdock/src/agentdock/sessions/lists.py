@@ -24,6 +24,7 @@ from agentdock_contracts import (
 
 from ..journal.codec import read_commits
 from .catalog import (
+    ALL_OPEN,
     RUNS,
     SESSIONS,
     FoundRun,
@@ -69,10 +70,14 @@ async def list_runs(
     status: RunStatus | None,
     limit: int,
     cursor: str | None,
+    *,
+    everywhere: bool,
 ) -> Page[RunInfo]:
     store = storage.store
 
     def wanted(run: FoundRun | None) -> FoundRun | None:
+        if run and (principal not in (None, run.record.principal)):
+            return None
         return run if run and status in (None, run.status) else None
 
     async def from_heads(documents: list[Document]) -> list[FoundRun | None]:
@@ -84,19 +89,25 @@ async def list_runs(
         pairs = zip(documents, keys, strict=True)
         return [wanted(await verify(store, document, sessions.get(key))) for document, key in pairs]
 
-    if principal:
+    if principal or everywhere:
         await index_old_sessions(storage, namespace)
     state = "running" if status == "orphaned" else status or ""
     tags = [*principal_tags("by", namespace, principal), list_tag(namespace, state)]
+    if everywhere and state not in ("running", "waiting_for_approval"):
+        raise InvalidArgumentError(
+            'all_namespaces needs the status "running", "orphaned" or "waiting_for_approval".'
+        )
     if state in ("running", "waiting_for_approval"):
-        found, end = await _page(store, SESSIONS, tags, limit, cursor, from_heads)
+        found, end = await _page(
+            store, SESSIONS, [ALL_OPEN] if everywhere else tags, limit, cursor, from_heads
+        )
     else:
         found, end = await _page(store, RUNS, tags, limit, cursor, from_records)
     return await _described(store, found, end)
 
 
 async def run_info(store: Store, run: FoundRun) -> RunInfo:
-    record, head = run.record, head_of(run.session)
+    record, head, requests = run.record, head_of(run.session), await requests_of(store, run)
     return RunInfo(
         run_id=record.run_id,
         session_id=record.address.session_id,
@@ -109,9 +120,10 @@ async def run_info(store: Store, run: FoundRun) -> RunInfo:
         updated_at=_time(record.updated_at),
         usage=record.usage or Usage(),
         error_code=record.error_code,
-        approval_requests=await requests_of(store, run),
+        approval_requests=requests,
         agent=record.agent,
-        has_paused=record.has_paused or record.pause_position is not None,
+        has_paused=record.has_paused or any(each.kind == "approval" for each in requests),
+        has_begun=bool(record.incarnation),
         metadata=record.metadata or {},
     )
 

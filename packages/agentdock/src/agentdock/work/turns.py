@@ -7,12 +7,11 @@ from datetime import UTC, datetime
 from functools import partial
 
 from agentdock_checkpoint import Document
-from agentdock_contracts import ApprovalDecision
+from agentdock_contracts import ApprovalDecision, RefusedError
 
 from ..definition import AgentDefinition
 from ..journal.entries import Noted, Woken
 from ..journal.run_state import RunState
-from ..middleware import RefusedError
 from ..runs.decisions import has_expired
 from ..runs.lifecycle import Admit, launch
 from ..runs.opening import continue_run, open_follow_up, open_run
@@ -140,7 +139,7 @@ class Turn:
             return
 
         async def admit(run: Run) -> None:
-            await open_run(run, lease, submission.prompt, claim, submitted=found.record)
+            await open_run(run, lease, submission.prompt, claim, submitted=True)
             if run.begun and submission.refusal:
                 run.fail(RefusedError(submission.refusal[1], code=submission.refusal[0]))
 
