@@ -1,6 +1,7 @@
 """A FastAPI service for two shops. Answers stream, and a refund waits for a supervisor of the same shop.
 
-All state is in PostgreSQL, so run as many replicas as you like. It needs DATABASE_URL and OPENAI_API_KEY:
+All state is in PostgreSQL, so run as many replicas as you like. One that gets SIGTERM hands its runs to the
+others. It needs DATABASE_URL and OPENAI_API_KEY:
 
     uvicorn --app-dir examples tenant_service:app
 """
@@ -15,7 +16,7 @@ import asyncpg
 from fastapi import FastAPI, HTTPException, Request
 from pydantic import Field
 
-from agentdock import AgentDock, ToolContext, ToolError, tool
+from agentdock import AgentDock, ToolContext, ToolError, close_on_signal, tool
 from agentdock_checkpoint_postgres import PostgresCheckpoint
 from agentdock_models import AgentDockModel
 from agentdock_server.native import Caller, agent_api
@@ -70,8 +71,8 @@ async def refund(order_id: str, cents: Annotated[int, Field(gt=0)], ctx: ToolCon
     return f"Refunded {cents} cents."
 
 
-def desk(agent: AgentDock, database: asyncpg.Pool) -> FastAPI:
-    """The agent's routes. A shop is a namespace, so no id reaches another shop's sessions."""
+def desk(database: asyncpg.Pool) -> tuple[AgentDock, FastAPI]:
+    """The agent and its routes. A shop is a namespace, so no id reaches another shop's sessions."""
 
     async def context_for(principal: str | None, namespace: str | None) -> Staff:
         if principal is None or namespace is None:
@@ -91,19 +92,24 @@ def desk(agent: AgentDock, database: asyncpg.Pool) -> FastAPI:
             options={"system_prompt": f"You work at the support desk of {shop}."},
         )
 
-    return agent_api(agent, identify=identify, context_for=context_for)
+    agent = AgentDock(
+        AgentDockModel.openai(os.environ.get("OPENAI_MODEL", "gpt-5.4-mini")),
+        tools=[find_order, refund],
+        checkpoint=PostgresCheckpoint(pool=database),
+        name="desk",
+        context_for=context_for,
+    )
+    return agent, agent_api(agent, identify=identify, context_for=context_for)
 
 
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-    model = AgentDockModel.openai(os.environ.get("OPENAI_MODEL", "gpt-5.4-mini"))
-    async with (
-        asyncpg.create_pool(os.environ["DATABASE_URL"], min_size=1) as database,
-        AgentDock(model, tools=[find_order, refund], checkpoint=PostgresCheckpoint(pool=database)) as agent,
-    ):
+    async with asyncpg.create_pool(os.environ["DATABASE_URL"], min_size=1) as database:
         await database.execute(SCHEMA)
-        app.mount("/agent", desk(agent, database))
-        yield
+        agent, routes = desk(database)
+        app.mount("/agent", routes)
+        async with close_on_signal(agent, grace_period=float(os.environ.get("GRACE_PERIOD", "20"))):
+            yield
 
 
 app = FastAPI(lifespan=lifespan)

@@ -53,6 +53,7 @@ def test_the_exports_are_these():
             "tool",
         ),
         *("AgentEvent", "AgentEventType", "ApprovalDecision", "ApprovalRequest", "Usage", "UsageLimits"),
+        "close_on_signal",
         *("Message", "AudioPart", "FilePart", "ImagePart", "TextPart", "VideoPart"),
         *("CallModel", "CallRun", "CallTool", "Middleware", "ModelCall", "ModelReply", "RunContext"),
         *(

@@ -38,6 +38,7 @@ from .blocking import BlockingAgentDock, BlockingRunHandle
 from .middleware import CallModel, CallRun, CallTool, Middleware, ModelCall, RunContext
 from .runs.handle import RunHandle
 from .screening import Screen
+from .shutdown import close_on_signal
 from .summarization import ContextManagement
 from .tools.client import client_tool
 from .tools.context import ToolContext, ToolError
@@ -93,6 +94,7 @@ __all__ = [
     "UsageLimits",
     "VideoPart",
     "client_tool",
+    "close_on_signal",
     "define_tool",
     "open_checkpoint",
     "tool",
