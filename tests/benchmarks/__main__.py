@@ -15,12 +15,12 @@ from pathlib import Path
 
 from support.databases import MissingServerError
 
-from . import report
+from . import background, baseline, report, workloads
 from .bench import Bench
-from .contenders import CONTENDERS
+from .contenders import BASELINE, CONTENDERS
 from .worker import WorkerError
-from .workloads import WORKLOADS
 
+WORKLOADS = [*workloads.WORKLOADS, *background.WORKLOADS]
 _PACKAGES = [
     "agentdock",
     "langchain",
@@ -28,6 +28,7 @@ _PACKAGES = [
     "pydantic-ai-slim",
     "openai-agents",
     "agno",
+    "dbos",
     "openai",
     "anthropic",
 ]
@@ -39,6 +40,7 @@ def parse():
     parser = argparse.ArgumentParser(prog="benchmarks", description=__doc__, epilog=f"Workloads: {names}")
     parser.add_argument("workloads", nargs="*", default=["*"], help="names, or patterns such as 'wide-*'")
     parser.add_argument("-c", "--contender", action="append", choices=CONTENDERS, help="repeat for several")
+    parser.add_argument("-b", "--baseline", metavar="COMMIT", help="also measure Agentdock at that commit")
     parser.add_argument("-r", "--rounds", type=int, help="default: 3, and 1 for the long workloads")
     parser.add_argument(
         "-p", "--profile", action="store_true", help="profile Agentdock's main thread instead"
@@ -48,6 +50,8 @@ def parse():
     for pattern in options.workloads:
         if not any(fnmatch(workload.name, pattern) for workload in WORKLOADS):
             parser.error(f"No workload matches {pattern!r}. There are: {names}")
+    if BASELINE in (options.contender or ()) and not options.baseline:
+        parser.error("Name the baseline's commit with --baseline.")
     if options.rounds is not None and options.rounds < 1:
         parser.error("--rounds must be at least 1.")
     options.workloads = [w for w in WORKLOADS if any(fnmatch(w.name, each) for each in options.workloads)]
@@ -57,6 +61,7 @@ def parse():
 async def measure(bench, workload, options):
     """Each contender's figures for each round, and why any has none. The order turns with each round."""
     contenders = [name for name in workload.contenders if name in (options.contender or CONTENDERS)]
+    contenders += [BASELINE] if options.baseline and workload.baseline else []
     rounds, failures = {name: [] for name in contenders}, {}
     for number in range(options.rounds or (1 if workload.once else 3)):
         shift = number % max(len(contenders), 1)
@@ -86,7 +91,11 @@ async def profile(bench, workload, output):
 
 async def main(options):
     started, rows, details = time.monotonic(), [], {}
-    async with Bench(options.output) as bench:
+    async with Bench(
+        options.output, options.baseline and baseline.environment_for(options.baseline)
+    ) as bench:
+        if options.baseline:
+            await bench.call(BASELINE, "baseline.check_source")
         for workload in options.workloads:
             if options.profile:
                 await profile(bench, workload, options.output)

@@ -6,14 +6,16 @@ from tempfile import TemporaryDirectory
 
 from support.databases import Places
 
+from .contenders import BASELINE
 from .worker import Worker
 
 
 class Bench(AsyncExitStack):
     """Each contender has one process, which idles while another is measured."""
 
-    def __init__(self, output):
+    def __init__(self, output, baseline=None):
         super().__init__()
+        self._environments = {BASELINE: baseline}
         self.profile = None
         """Where the next calls write a profile of what they time."""
         # Beside the results, since the system's temporary folder may be in memory, where a commit is free.
@@ -30,7 +32,8 @@ class Bench(AsyncExitStack):
 
     def worker(self, contender, *, role="measured"):
         if (contender, role) not in self._workers:
-            worker = Worker(contender=contender, provider=self._provider, folder=self._folder)
+            environment = self._environments.get(contender)
+            worker = Worker(environment, contender=contender, provider=self._provider, folder=self._folder)
             self.push_async_callback(worker.close)
             self._workers[contender, role] = worker
         return self._workers[contender, role]

@@ -35,6 +35,17 @@ def chat_completions(calls, tokens):
     return before, chunk({"content": TEXT}), lambda text: after
 
 
+def whole_completion(calls, text, tokens):
+    """Chat Completions for a client that doesn't stream."""
+    functions = [{"name": "lookup", "arguments": json.dumps(arguments)} for arguments in calls]
+    tool_calls = [{"id": f"call_{token_hex(8)}", "type": "function", "function": each} for each in functions]
+    message = {"role": "assistant", "content": None if calls else text, "tool_calls": tool_calls or None}
+    choice = {"index": 0, "message": message, "finish_reason": "tool_calls" if calls else "stop"}
+    usage = {"prompt_tokens": tokens, "completion_tokens": 20, "total_tokens": tokens + 20}
+    head = {"id": f"chatcmpl-{token_hex(8)}", "object": "chat.completion", "created": 1, "model": "bench"}
+    return json.dumps({**head, "choices": [choice], "usage": usage})
+
+
 def responses(calls, tokens):
     response = {"id": f"resp_{token_hex(8)}", "object": "response", "created_at": 1, "model": "bench"}
     response |= {"output": [], "parallel_tool_calls": True, "tool_choice": "auto", "tools": []}

@@ -47,7 +47,11 @@ async def _connection(reader, writer):
 async def _reply(writer, path, body):
     check(f"a route for {path}", path in _ROUTES, True)
     dialect, content_type = _ROUTES[path]
-    script, calls = _plan(json.loads(body))
+    script, calls = _plan(request := json.loads(body))
+    if dialect is dialects.chat_completions and not request.get("stream"):
+        whole = dialects.whole_completion(calls, script.answer, len(body) // 4)
+        writer.write((_head("200 OK", "application/json") + _chunks([whole, ""])).encode())
+        return
     before, template, after = dialect(calls, len(body) // 4)
     left, right = template.split(dialects.TEXT)
     words = [f"w{number} " for number in range(0 if calls else script.deltas)]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from html import escape
 from statistics import median
 
-from .contenders import CONTENDERS, MODULES
+from .contenders import BASELINE, CONTENDERS, MODULES, SERVERS, WORKERS
 
 _MORE_IS_BETTER = {"runs_per_s"}
 _COLOURS = dict(zip(MODULES, ["#0969da", "#bf8700", "#bf3989", "#6e7781", "#1a7f37", "#4ac26b"], strict=True))
@@ -20,6 +20,8 @@ class Row:
     medians: dict[str, float]
     ratio: float | None
     """How many times better Agentdock did than the best peer, or than the peer that the target names."""
+    to_baseline: float | None
+    """Agentdock's figure divided by the baseline's."""
     target: str
     met: bool | None
 
@@ -31,7 +33,7 @@ def rows(workload, rounds):
             contender: median(each[metric] for each in figures) for contender, figures in rounds.items()
         }
         target, ours = workload.targets.get(metric), medians.get("agentdock")
-        rivals = [target.peer] if target and target.peer else medians.keys() - {"agentdock"}
+        rivals = [target.peer] if target and target.peer else medians.keys() - {"agentdock", BASELINE}
         theirs = [medians[name] for name in rivals if name in medians]
         ratio, text, met = None, "", None
         if ours and theirs:
@@ -49,17 +51,20 @@ def rows(workload, rounds):
             metric=metric,
             medians=medians,
             ratio=ratio,
+            to_baseline=ours / medians[BASELINE] if ours and medians.get(BASELINE) else None,
             target=text,
             met=met,
         )
 
 
 def markdown(all_rows):
-    """One table for the workloads with peers, one for the servers, and one for the rest."""
-    served = {row.workload for row in all_rows if row.medians.keys() - MODULES.keys()}
-    compared = {row.workload for row in all_rows if row.medians.keys() - {"agentdock"}} - served
-    rest = {row.workload for row in all_rows} - compared - served
-    groups = [[row for row in all_rows if row.workload in names] for names in (compared, served, rest)]
+    """One table each for the runtimes, the servers, the workers, and the workloads with no peer."""
+    kinds = [
+        {row.workload for row in all_rows if row.medians.keys() & set(names) - {"agentdock"}}
+        for names in (MODULES, SERVERS, WORKERS)
+    ]
+    kinds.append({row.workload for row in all_rows}.difference(*kinds))
+    groups = [[row for row in all_rows if row.workload in names] for names in kinds]
     return "\n".join(_table(group) for group in groups if group)
 
 
@@ -67,10 +72,11 @@ def chart(all_rows):
     """CPU for each run, on the workloads with a CPU target. Each workload has its own scale."""
     shapes, y = [], 44
     for row in all_rows:
-        if row.metric == "cpu_ms" and row.target and len(row.medians) > 2:
+        medians = {name: value for name, value in row.medians.items() if name != BASELINE}
+        if row.metric == "cpu_ms" and row.target and len(medians) > 2:
             shapes.append(f'<text x="16" y="{y + 12}" font-weight="600">{escape(row.title)}</text>')
-            for contender, value in row.medians.items():
-                width = 330 * value / max(row.medians.values())
+            for contender, value in medians.items():
+                width = 330 * value / max(medians.values())
                 shapes += [
                     f'<text x="294" y="{y + 11}" text-anchor="end">{contender}</text>',
                     f'<path d="M300 {y + 1}h{width:.1f}v12H300z" fill="{_COLOURS[contender]}"/>',
@@ -89,13 +95,15 @@ def chart(all_rows):
 
 def _table(group):
     contenders = [name for name in CONTENDERS if any(name in row.medians for row in group)]
-    ratios = len(contenders) > 1
-    lines = [["Workload", "Figure", *contenders, *["Ratio"] * ratios, "Target", "Met"]]
-    lines.append(["---", "---", *["---:"] * (len(contenders) + ratios), "---", "---"])
+    ratios, earlier = any(row.ratio for row in group), BASELINE in contenders
+    figures = [*contenders, *["Ratio"] * ratios, *["Of the baseline"] * earlier]
+    lines = [["Workload", "Figure", *figures, "Target", "Met"]]
+    lines.append(["---", "---", *["---:"] * len(figures), "---", "---"])
     for previous, row in zip([None, *group], group, strict=False):
         title = "" if previous and previous.workload == row.workload else row.title
         figures = [_figure(row.medians[name]) if name in row.medians else "" for name in contenders]
         figures += [f"{row.ratio:.2f}x" if row.ratio else ""] * ratios
+        figures += [f"{row.to_baseline:.0%}" if row.to_baseline else ""] * earlier
         lines.append(
             [title, row.metric, *figures, row.target, {True: "yes", False: "**no**", None: ""}[row.met]]
         )

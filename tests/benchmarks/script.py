@@ -38,8 +38,12 @@ class Script:
     def parse(cls, prompt):
         return cls(**{name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", prompt)})
 
+    @property
+    def answer(self):
+        return "".join(f"w{number} " for number in range(self.deltas))
+
     def check(self, text):
-        check("the answer", _STAMP.sub("", text), "".join(f"w{number} " for number in range(self.deltas)))
+        check("the answer", _STAMP.sub("", text), self.answer)
 
 
 def stamps(text):

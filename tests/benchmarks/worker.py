@@ -15,7 +15,7 @@ from pathlib import Path
 from secrets import token_hex
 from statistics import median
 
-from .contenders import MODULES, Setup
+from .contenders import BASELINE, MODULES, Setup
 
 _QUIET = {
     "AGNO_TELEMETRY": "false",
@@ -36,7 +36,8 @@ class WorkerError(Exception):
 class Worker:
     """Runs `module.function(job, **arguments)` of this package in another process."""
 
-    def __init__(self, **job):
+    def __init__(self, environment=None, **job):
+        self._environment = environment or {}
         self._job = job
         self._process = None
 
@@ -45,7 +46,7 @@ class Worker:
             self._process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-m", __name__),
                 cwd=Path(__file__).parents[1],
-                env=os.environ | _QUIET,
+                env=os.environ | _QUIET | self._environment,
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 limit=2**24,
@@ -88,7 +89,8 @@ class Job:
         return f"{self.folder}/{self.contender}-{name}.sqlite"
 
     def open(self, database=None, **options):
-        module = import_module(f"{__package__}.contenders.{MODULES[self.contender]}")
+        name = MODULES["agentdock" if self.contender == BASELINE else self.contender]
+        module = import_module(f"{__package__}.contenders.{name}")
         return module.open_agent(self.setup(database, **options))
 
     @contextmanager

@@ -30,6 +30,8 @@ class Workload:
     contenders: tuple[str, ...] = EVERYONE
     once: bool = False
     """Whether it takes one round by default, because it is long or its figure doesn't vary."""
+    baseline: bool = True
+    """Whether an earlier commit can run it too."""
 
 
 def _call(function, **arguments):
@@ -209,6 +211,17 @@ WORKLOADS = [
     Workload(name="tracing", title="Tracing", measure=_call("alone.tracing", runs=30), contenders=ALONE),
     *[
         Workload(
+            name=f"middleware-{tools}",
+            title=f"Three middlewares that do nothing, {calls}",
+            measure=_call("middleware.three_against_none", tools=tools, runs=runs),
+            targets={"three_to_none": Target(at_most=1.03)},
+            contenders=ALONE,
+            baseline=False,
+        )
+        for tools, calls, runs in [(1, "one tool call", 100), (10, "ten tool calls", 40)]
+    ],
+    *[
+        Workload(
             name=f"remote-{kind}",
             title=f"Live text and stop from another process, {title}",
             measure=_remote(kind),
@@ -223,6 +236,7 @@ WORKLOADS = [
         measure=servers.measure,
         targets=dict.fromkeys(("runs_per_s", "first_event_ms", "first_token_ms"), Target(times=2)),
         contenders=SERVERS,
+        baseline=False,
     ),
     _wide("run", f"`run`: {_SIZES}"),
     _wide("stream", f"`stream`: {_SIZES}"),

@@ -16,7 +16,11 @@ MODULES = {
     "agno-async": "for_agno_async",
 }
 SERVERS = ("agentdock", "langgraph-dev", "aegra")
-CONTENDERS = list(dict.fromkeys((*MODULES, *SERVERS)))
+WORKERS = {"agentdock": "background_agentdock", "pydantic-ai-dbos": "background_dbos"}
+"""These have `open_client` in place of `open_agent`: it submits runs, sends signals and reads answers."""
+BASELINE = "baseline"
+"""Agentdock at the commit that `--baseline` names."""
+CONTENDERS = list(dict.fromkeys(("agentdock", BASELINE, *MODULES, *SERVERS, *WORKERS)))
 MODEL = "bench"
 API_KEY = "unused"
 
