@@ -2,6 +2,8 @@
 
 import asyncio
 import signal
+from contextlib import asynccontextmanager
+from random import Random
 
 from faults.replicas import Replica
 
@@ -11,11 +13,11 @@ FAULTS = ("kill", "freeze", "restart")
 
 
 class Cluster:
-    def __init__(self, database, base_url, ledger, rng, counts, *, mixin=None):
+    def __init__(self, database, base_url, ledger, rng, counts, *, mixin=None, **options):
         self.replicas = []
         self._database, self._rng, self._counts = database, rng, counts
         self._arguments = (database.url, base_url, ledger)
-        self._options = {"mixin": mixin, "lease_ttl": LEASE, "latency": 0.02}
+        self._options = {"mixin": mixin, "lease_ttl": LEASE, "latency": 0.02, **options}
         self._frozen = set()
 
     async def __aenter__(self):
@@ -36,11 +38,18 @@ class Cluster:
         await victim.kill()
         self._counts["SIGKILL"] += 1
 
+    async def deploy(self):
+        """Replace each replica in turn."""
+        for place, old in enumerate(self.replicas):
+            self.replicas[place] = await self._start()
+            await old.terminate()
+            self._counts["SIGTERM"] += 1
+
     async def freeze(self):
         """The busiest replica, at whatever instruction it is, until its sessions have been taken over."""
         victim = max(self.replicas, key=lambda replica: len(replica.calls))
         self._frozen.add(victim)
-        victim.signal(signal.SIGSTOP)
+        victim.send_signal(signal.SIGSTOP)
         await asyncio.sleep(2 * LEASE)
         await victim.thaw()
         self._frozen.remove(victim)
@@ -59,4 +68,29 @@ class Cluster:
         self._counts["database restarts"] += 1
 
     async def _start(self):
-        return await Replica.start(*self._arguments, **self._options)
+        replica = await Replica.start(*self._arguments, **self._options)
+        await replica.initialize()
+        return replica
+
+
+@asynccontextmanager
+async def raging(cluster, faults, *, runs, every, seed, counts):
+    """Gives a function to await before each run. It waits if the runs get ahead of the faults."""
+    # Each fault comes up. Kills come three times as often as restarts, and freezes twice.
+    deck = [*faults, *(fault for fault in ("kill", "kill", "freeze") if fault in faults)]
+    schedule, due = (deck * runs)[: runs // every], asyncio.Queue(1)
+    Random(seed).shuffle(schedule)
+
+    async def next_run():
+        counts["runs"] += 1
+        if counts["runs"] % every == every // 2 and schedule:
+            await due.put(schedule.pop())
+
+    async def strike():
+        while fault := await due.get():
+            await getattr(cluster, fault)()
+
+    async with asyncio.TaskGroup() as group:
+        group.create_task(strike())
+        yield next_run
+        await due.put(None)

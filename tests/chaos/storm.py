@@ -15,7 +15,7 @@ from support.provider import Provider
 
 from .audit import audit
 from .clients import TURNS_PER_SESSION, Clients
-from .cluster import FAULTS, Cluster
+from .cluster import FAULTS, Cluster, raging
 
 USERS = 12
 PATIENCE = 120
@@ -45,38 +45,36 @@ async def storm(database, *, runs, seed, faults=FAULTS, every=20, mixin=None, ti
         ledger = Ledger(Path(folder))
         cluster = Cluster(database, provider.base_url, ledger, Random(seed), counts, mixin=mixin)
         clients = Clients(cluster, ledger, counts)
-        sessions = {
-            f"s{first}": [f"o{number}" for number in range(first, min(first + TURNS_PER_SESSION, runs))]
-            for first in range(0, runs, TURNS_PER_SESSION)
-        }
-        schedule = _schedule(Random(seed), faults, runs // every)
+        sessions = sessions_for(runs)
         async with asyncio.timeout(time_limit):
             async with cluster:
-                stuck = await _rage(cluster, clients, sessions, schedule, every, seed, counts)
+                async with raging(
+                    cluster, faults, runs=runs, every=every, seed=seed, counts=counts
+                ) as next_run:
+                    stuck = await _visit(clients, sessions, next_run, seed)
+                _, unanswered = await asyncio.wait(clients.calls, timeout=PATIENCE)
             async with make_agent(open_checkpoint(database.url), provider.base_url, ledger) as agent:
                 violations = await audit(agent, ledger, provider, clients, sessions, counts)
-    violations["stuck sessions"] += stuck
+    violations["stuck sessions"] += stuck + ["a call was never answered"] * len(unanswered)
     return Report(seconds=time.monotonic() - began, counts=counts, violations=violations)
 
 
-def _schedule(rng, faults, length):
-    """Each fault comes up, and of six, three are kills and one is a restart."""
-    deck = [*faults, *(fault for fault in ("kill", "kill", "freeze") if fault in faults)]
-    schedule = (deck * length)[:length]
-    rng.shuffle(schedule)
-    return schedule
+def sessions_for(runs):
+    """By session id, the ids of its runs."""
+    return {
+        f"s{first}": [f"o{number}" for number in range(first, min(first + TURNS_PER_SESSION, runs))]
+        for first in range(0, runs, TURNS_PER_SESSION)
+    }
 
 
-async def _rage(cluster, clients, sessions, schedule, every, seed, counts):
+async def _visit(clients, sessions, next_run, seed):
     """Returns what never ended."""
-    queue, stuck, due = iter(sessions.items()), [], asyncio.Queue(1)
+    queue, stuck = iter(sessions.items()), []
 
     async def user():
         for session_id, run_ids in queue:
             for run_id in run_ids:
-                counts["runs"] += 1
-                if counts["runs"] % every == every // 2 and schedule:
-                    await due.put(schedule.pop())
+                await next_run()
                 try:
                     async with asyncio.timeout(PATIENCE):
                         await clients.take_turn(session_id, run_id, Random(f"{seed} {run_id}"))
@@ -84,13 +82,5 @@ async def _rage(cluster, clients, sessions, schedule, every, seed, counts):
                     stuck.append(f"{session_id}: {run_id} never ended")
                     break
 
-    async def monkey():
-        while fault := await due.get():
-            await getattr(cluster, fault)()
-
-    async with asyncio.TaskGroup() as group:
-        group.create_task(monkey())
-        await asyncio.gather(*(user() for _ in range(USERS)))
-        await due.put(None)
-    _, unanswered = await asyncio.wait(clients.calls, timeout=PATIENCE)
-    return stuck + ["a call was never answered"] * len(unanswered)
+    await asyncio.gather(*(user() for _ in range(USERS)))
+    return stuck

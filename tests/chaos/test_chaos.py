@@ -1,6 +1,8 @@
 """The short form of `make chaos`."""
 
+from .careless import Careless
 from .storm import storm
+from .unattended import unattended_storm
 from .unfenced import Unfenced
 
 
@@ -22,3 +24,26 @@ async def test_the_audit_fails_when_fencing_is_removed(sqlite):
             break
 
     assert report.found.keys() & {"repeated effects", "lost acknowledged turns", "stuck sessions"}
+
+
+async def test_a_short_storm_with_no_callers_loses_no_work(database):
+    report = await unattended_storm(database, runs=40, every=10, seed=1)
+
+    assert report.found == {}
+    assert report.counts["runs"] == 40
+    for name in (
+        "SIGKILL",
+        "SIGSTOP",
+        "SIGTERM",
+        "signals early",
+        "signals repeated",
+        "signals late",
+        "steps",
+    ):
+        assert report.counts[name], name
+
+
+async def test_the_audit_of_unattended_work_fails_on_a_careless_database(sqlite):
+    report = await unattended_storm(sqlite, runs=40, seed=1, faults=[], mixin=Careless)
+
+    assert report.found.keys() >= {"lost runs", "sessions out of order", "wrong results"}

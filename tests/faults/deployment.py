@@ -19,9 +19,9 @@ class Site:
         self.database, self.provider, self.ledger = database, provider, Ledger(folder)
         provider.script = script
         self._replicas, self._agents = [], []
-        adapter = open_checkpoint(database.url)
-        self.store = adapter.store
-        self.agent = self.local(adapter)
+        self.adapter = open_checkpoint(database.url)
+        self.store = self.adapter.store
+        self.agent = self.local(self.adapter)
 
     def local(self, checkpoint, **options):
         """Another agent in this process."""
@@ -35,6 +35,12 @@ class Site:
         self._replicas.append(replica)
         return replica
 
+    async def worker(self, name="shop", **options):
+        """A replica that is taking its agent's work."""
+        replica = await self.replica(name=name, **options)
+        await replica.initialize()
+        return replica
+
     async def victim(self, session_id="s"):
         """A replica with a short lease. Its session is made first: an empty one would go with a lapse."""
         await self.agent.run("hello", session_id=session_id)
@@ -43,15 +49,18 @@ class Site:
     async def effect(self, order, what):
         await until(lambda: self.ledger.count(order, what))
 
-    async def status(self, run_id):
-        run = await self.agent.get_run(run_id)
+    async def status(self, run_id, namespace=None):
+        run = await self.agent.get_run(run_id, session_namespace=namespace)
         return run and run.status
 
-    async def orphaned(self, run_id):
-        async def is_orphaned():
-            return await self.status(run_id) == "orphaned"
+    async def reaches(self, status, run_id, namespace=None):
+        async def has():
+            return await self.status(run_id, namespace) == status
 
-        await until(is_orphaned)
+        await until(has)
+
+    async def orphaned(self, run_id):
+        await self.reaches("orphaned", run_id)
 
     async def listed(self, status=None):
         return [run.run_id for run in (await self.agent.list_runs(status=status, limit=1000)).items]
@@ -67,5 +76,5 @@ class Site:
     async def close(self):
         for replica in self._replicas:
             await replica.kill()
-        for agent in self._agents:
+        for agent in reversed(self._agents):
             await agent.close(0)

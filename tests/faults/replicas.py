@@ -61,7 +61,13 @@ class Replica:
         return partial(self._call, method)
 
     async def kill(self):
-        self.signal(signal.SIGKILL)
+        self.send_signal(signal.SIGKILL)
+        await self._listening
+
+    async def terminate(self):
+        """As a deploy does. Returns when the process has closed its agent and ended."""
+        await self.ping()
+        self.send_signal(signal.SIGTERM)
         await self._listening
 
     async def freeze(self):
@@ -72,11 +78,11 @@ class Replica:
         # It may not have stopped yet, so one signal could come too early.
         awake = self._call("ping")
         while not awake.done():
-            self.signal(signal.SIGCONT)
+            self.send_signal(signal.SIGCONT)
             await asyncio.wait([awake], timeout=0.05)
         await awake
 
-    def signal(self, number):
+    def send_signal(self, number):
         if self._process.is_alive():
             with suppress(ProcessLookupError):
                 os.kill(self.pid, number)

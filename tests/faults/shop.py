@@ -3,11 +3,14 @@
 A prompt is an order's name, then the tools to call in each reply: "o1 lookup+notify refund" is two replies
 with calls and then an answer. "delegate" hands the rest of the prompt to a child agent, and "ponder" makes
 the answer stall halfway until `provider.release()`.
+"sell", "lapse" and "remind" take steps and wait between them.
 """
 
 import asyncio
 import json
 import os
+import re
+import time
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +20,10 @@ from agentdock_models import AgentDockModel
 from support.provider import HANG, Call, Provider, Reply
 
 REPEATABLE = ("lookup", "poll")
+NAP = 0.3
+"""Seconds for which "remind" sleeps, and "lapse" waits for its signal."""
+STEPS = {"sell": ("charge", "deliver"), "lapse": ("reserve", "free"), "remind": ("plan", "call")}
+_PROMPT = re.compile(r"[\w-]+( [a-z+]+)*")
 
 
 @dataclass(frozen=True)
@@ -26,7 +33,7 @@ class Ledger:
     folder: Path
 
     def note(self, order, what, key=None):
-        line = json.dumps({"order": order, "what": what, "key": key, "pid": os.getpid()})
+        line = json.dumps({"order": order, "what": what, "key": key, "pid": os.getpid(), "at": time.time()})
         with (self.folder / "ledger").open("a") as file:
             file.write(f"{line}\n")
 
@@ -76,7 +83,9 @@ class Ledger:
 
 
 def make_agent(checkpoint, base_url, ledger, *, latency=0, **options):
-    """`latency` is how long each authorization and each tool takes."""
+    """`latency` is how long each authorization and each tool takes. With a `name`, it continues its runs."""
+    if "name" in options:
+        options["context_for"] = lambda principal, namespace: namespace
 
     async def authorize(call, context):
         await asyncio.sleep(latency)
@@ -99,10 +108,38 @@ def make_agent(checkpoint, base_url, ledger, *, latency=0, **options):
         make("wipe", requires_approval=True),
         make("ship", slow=True),
         make("poll", slow=True),
+        *(_waiting_tool(name, ledger, latency) for name in STEPS),
     ]
     model = AgentDockModel.openai_compatible("test-model", base_url=base_url, api_key=Provider.api_key)
     child = AgentDock(model, tools=tools).as_tool(name="delegate", description="Hand over an order.")
     return AgentDock(model, tools=[*tools, child], checkpoint=checkpoint, **options)
+
+
+def _waiting_tool(name, ledger, latency):
+    async def wait(order, ctx):
+        if name == "remind":
+            await ctx.sleep(NAP)
+            return "slept"
+        try:
+            return await ctx.wait_for(f"paid:{order}", timeout=NAP if name == "lapse" else None)
+        except TimeoutError:
+            return "unpaid"
+
+    @tool(name=name, idempotent=True)
+    async def act(order: str, ctx: ToolContext) -> str:
+        """Take a step, wait, and take another."""
+
+        async def effect(step):
+            ledger.note(order, step, ctx.idempotency_key)
+            await asyncio.sleep(latency)
+
+        first, second = STEPS[name]
+        await ctx.step(first, lambda: effect(first))
+        outcome = await wait(order, ctx)
+        await ctx.step(second, lambda: effect(second))
+        return f"=>{outcome}"
+
+    return act
 
 
 def script(body, pace=0):
@@ -112,6 +149,8 @@ def script(body, pace=0):
     prompt = messages[asked]["content"]
     # The prompt of a run that got no reply is joined to the next one.
     order, *plan = (prompt if isinstance(prompt, str) else prompt[-1]["text"]).splitlines()[-1].split()
+    if not _PROMPT.fullmatch(" ".join([order, *plan])) and "[The background call" in str(prompt):
+        return Reply("Noted.", pace=pace)
     done = sum("tool_calls" in message for message in messages[asked:])
     if "delegate" in plan:
         at = plan.index("delegate")

@@ -14,6 +14,8 @@ from agentdock_checkpoint import CheckpointAdapter, open_checkpoint
 
 from .shop import make_agent
 
+GRACE = 0.1
+"""Seconds that running tools get after SIGTERM."""
 _LENGTH = struct.Struct(">I")
 
 
@@ -73,12 +75,16 @@ class Trapped(CheckpointAdapter):
 class Worker:
     """Requests name a method of this class or of the agent."""
 
-    def __init__(self, writer, url, base_url, ledger, *, mixin=Trapped, trap=None, **options):
+    def __init__(self, writer, url, base_url, ledger, *, mixin=Trapped, trap=None, queue=False, **options):
         self.writer, self.trap = writer, trap
         self.writes, self.writing = 0, asyncio.Lock()
         adapter = open_checkpoint(url)
         if mixin:
             adapter.__class__ = type(type(adapter).__name__, (mixin, type(adapter)), {"worker": self})
+        if queue:
+            from agentdock_server.procrastinate_queue import ProcrastinateQueue
+
+            options["queue"] = ProcrastinateQueue(url)
         self.agent = make_agent(adapter, base_url, ledger, **options)
 
     def reach(self, when):
@@ -89,6 +95,10 @@ class Worker:
         """Between two writes: a process that is frozen inside one holds SQLite's only write lock."""
         async with self.writing:
             self._signal(signal.SIGSTOP)
+
+    async def shut_down(self):
+        await self.agent.close(GRACE)
+        os._exit(0)
 
     async def ping(self):
         pass
@@ -119,6 +129,8 @@ def main(channel, *args, **options):
         reader, writer = await asyncio.open_connection(sock=channel)
         worker = Worker(writer, *args, **options)
         async with asyncio.TaskGroup() as group:
+            loop = asyncio.get_running_loop()
+            loop.add_signal_handler(signal.SIGTERM, lambda: group.create_task(worker.shut_down()))
             async for request in receive(reader):
                 group.create_task(worker.answer(*request))
             os._exit(0)

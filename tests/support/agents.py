@@ -85,14 +85,14 @@ async def collect(events):
     return [event async for event in events]
 
 
-async def until(condition, seconds=20):
+async def until(condition, seconds=20, interval=0.01):
     """Wait until `condition()`, sync or async, gives something true, and return that."""
     async with asyncio.timeout(seconds):
         while True:
             value = condition()
             if value := (await value if asyncio.iscoroutine(value) else value):
                 return value
-            await asyncio.sleep(0.01)
+            await asyncio.sleep(interval)
 
 
 def worker_options(name="support"):

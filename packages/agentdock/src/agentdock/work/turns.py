@@ -115,8 +115,6 @@ class Turn:
             await self._start(lease, item)
         elif item.kind == "call":
             await self._wake(lease, item)
-        if self.run and not self.run.begun:
-            return _SOON  # A late write of a worker that had the session before got in its way.
         await self._lines.remove(self._address, item)
         return BUSY if self.run else 0
 
