@@ -137,7 +137,7 @@ async def test_a_flush_is_asked_to_pass_the_drives_cache(sqlite, monkeypatch):
     opened, connect = [], sqlite3.connect
 
     def remember(*arguments, **options):
-        opened.append(connect(*arguments, **options, check_same_thread=False))
+        opened.append(connect(*arguments, **options))
         return opened[-1]
 
     monkeypatch.setattr(sqlite3, "connect", remember)

@@ -7,6 +7,7 @@ and further on in the log, and below the length the record with the highest epoc
 
 import inspect
 from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from datetime import UTC, timedelta
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ from agentdock_checkpoint import (
 )
 
 from . import change_streams, schema
+from .pymongo_private import copy_client
 from .schema import LEASED, LIVE, NEXT_EPOCH, NOW, RELEASED, VIEW, Fields, held, literal, log_of, named
 
 # A shutdown, an election or an unreachable member, when they are reported by a server and not by the socket.
@@ -69,6 +71,7 @@ class MongoDBCheckpoint(CheckpointAdapter):
         if url is not None:
             url, in_url = take_url_option(url, "database", schemes=("mongodb", "mongodb+srv"))
         self._url = url
+        self.shares_connections = url is None
         self._name = in_url if database is None else database
         self._client: AsyncMongoClient[Fields] = client
         # Acquiring and appending each reserve the next append's epoch, which saves it a round trip.
@@ -102,6 +105,14 @@ class MongoDBCheckpoint(CheckpointAdapter):
     async def disconnect(self) -> None:
         if self._url is not None:
             await self._client.close()
+
+    @asynccontextmanager
+    async def connect_separately(self) -> AsyncIterator["MongoDBCheckpoint"]:
+        async with (
+            copy_client(self._client) as client,
+            MongoDBCheckpoint(client=client, database=self._database.name) as adapter,
+        ):
+            yield adapter
 
     def is_transient(self, error: Exception) -> bool:
         if isinstance(error, errors.BulkWriteError):

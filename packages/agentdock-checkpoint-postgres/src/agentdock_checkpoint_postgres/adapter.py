@@ -4,9 +4,8 @@ import asyncio
 import re
 import ssl
 from collections.abc import AsyncIterator, Sequence
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
-from typing import Any
 
 import asyncpg
 
@@ -23,7 +22,10 @@ from agentdock_checkpoint import (
     take_url_flag,
     take_url_option,
 )
+from agentdock_checkpoint.timeouts import Timeout
 
+from .asyncpg_private import copy_pool
+from .connecting import Connector
 from .notifications import Notifications
 from .queries import Query, sparsest_tag
 from .schema import LIVE, NOW, migrate
@@ -38,10 +40,7 @@ _RELEASED = "token = NULL, leased_until = '-infinity'"
 # Lost connections, conflicts between transactions, too many clients, shutdowns, and a demoted primary.
 _TRANSIENT_STATES = ("08", "40001", "40P01", "53300", "55P03", "57P01", "57P02", "57P03", "57P05", "25006")
 _SCHEMES = ("postgresql", "postgres")
-_POOL_SIZE = 10
 _BATCH = 500
-_CONNECTING: dict[str, Any] = {"timeout": 10, "target_session_attrs": "read-write"}
-"""A standby is passed over even for reads, which it would answer from the past."""
 
 
 class PostgresCheckpoint(CheckpointAdapter):
@@ -73,7 +72,8 @@ class PostgresCheckpoint(CheckpointAdapter):
         self.schema = next(name for name in (schema, in_url, "agentdock") if name is not None)
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,63}", self.schema):
             raise ValueError(f"schema must be 1 to 63 letters, digits, _ or -, not {self.schema!r}.")
-        self._url = url
+        self._connector = None if url is None else Connector(url)
+        self.shares_connections = url is None
         self._patience = self.store.outage_timeout / 2
         if pool is not None:
             self._pool = pool
@@ -85,9 +85,9 @@ class PostgresCheckpoint(CheckpointAdapter):
         """What a write also does, as columns of its result."""
 
     async def connect(self) -> None:
-        if self._url is not None:
-            self._direct = await _is_direct(self._url)
-            self._pool = await _create_pool(self._url, direct=self._direct)
+        if self._connector:
+            self._direct = await self._connector.is_direct()
+            self._pool = await self._connector.create_pool(direct=self._direct)
         try:
             async with self._pool.acquire() as connection:
                 sql = "SELECT current_setting('fsync'), current_setting('synchronous_commit')"
@@ -103,9 +103,17 @@ class PostgresCheckpoint(CheckpointAdapter):
             raise
 
     async def disconnect(self) -> None:
-        if self._url is not None:
+        if self._connector:
             # An orderly close would wait for ever on a server that has stopped answering.
             self._pool.terminate()
+
+    @asynccontextmanager
+    async def connect_separately(self) -> AsyncIterator["PostgresCheckpoint"]:
+        pool = await copy_pool(self._pool)
+        try:
+            yield PostgresCheckpoint(pool=pool, schema=self.schema)
+        finally:
+            pool.terminate()
 
     def is_transient(self, error: Exception) -> bool:
         if isinstance(error, asyncpg.PostgresError):
@@ -237,8 +245,8 @@ class PostgresCheckpoint(CheckpointAdapter):
 
     async def listen_for_changes(self, watched: Watched) -> None:
         """It needs a connection of its own, which neither a pooler nor the application's pool can spare."""
-        if self._url is not None and self._direct:
-            connection = await asyncpg.connect(self._url, **_CONNECTING)
+        if self._connector and self._direct:
+            connection = await self._connector.connect()
             try:
                 await self._notifications.listen(connection, watched)
             finally:
@@ -255,7 +263,8 @@ class PostgresCheckpoint(CheckpointAdapter):
     async def _fetch(self, sql: str, *values: object) -> list[asyncpg.Record]:
         async with self._pool.acquire() as connection:
             try:
-                return await connection.fetch(sql, *values, timeout=self._patience)
+                with Timeout(self._patience):
+                    return await connection.fetch(sql, *values)
             except asyncpg.ReadOnlySQLTransactionError:
                 # The primary has moved. New connections look up its name again, or try the URL's other hosts.
                 await self._pool.expire_connections()
@@ -268,32 +277,6 @@ class PostgresCheckpoint(CheckpointAdapter):
                     # A failover or a firewall that silenced this connection has silenced the idle ones too.
                     await self._pool.expire_connections()
                 raise
-
-
-async def _is_direct(url: str) -> bool:
-    """A pooler shows itself by announcing a process id of its own."""
-    probe = await asyncpg.connect(url, statement_cache_size=0, **_CONNECTING)
-    try:
-        return bool(await probe.fetchval("SELECT pg_backend_pid()") == probe.get_server_pid())
-    finally:
-        probe.terminate()
-
-
-async def _create_pool(url: str, *, direct: bool) -> "asyncpg.Pool[asyncpg.Record]":
-    # A prepared statement saves a round trip and a plan, but a pooler may run the next transaction on
-    # another server connection.
-    return await asyncpg.create_pool(
-        url,
-        min_size=0,
-        max_size=_POOL_SIZE,
-        statement_cache_size=100 if direct else 0,
-        reset=_leave_as_is,
-        **_CONNECTING,
-    )
-
-
-async def _leave_as_is(connection: object) -> None:
-    """No statement here changes a session's state, so the pool's reset would be a wasted round trip."""
 
 
 def _lease(lease: Lease) -> tuple[str, str, str]:

@@ -136,15 +136,23 @@ _MIGRATIONS = [
 
 async def migrate(connection: "asyncpg.pool.PoolConnectionProxy[asyncpg.Record]", schema: str) -> None:
     """Create or update the schema. One that is up to date needs no right to create anything."""
+    # Looking first spares the lock, which a process that stalled in here would keep from all the others.
+    if await _version(connection, schema) == len(_MIGRATIONS):
+        return
     async with connection.transaction(isolation="read_committed"):
         await connection.execute("SELECT pg_advisory_xact_lock(hashtext('agentdock ' || $1))", schema)
         if not await connection.fetchval("SELECT true FROM pg_namespace WHERE nspname = $1", schema):
             await connection.execute(f'CREATE SCHEMA "{schema}"')
-        found, versions = 0, f'"{schema}".agentdock_schema'
-        sql = "SELECT true FROM pg_tables WHERE schemaname = $1 AND tablename = 'agentdock_schema'"
-        if await connection.fetchval(sql, schema):
-            found = await connection.fetchval(f"SELECT max(version) FROM {versions}")
-        check_schema_version(found, supported=len(_MIGRATIONS))
+        found = await _version(connection, schema)
         for version, script in enumerate(_MIGRATIONS[found:], found + 1):
             await connection.execute(script.format(schema=f'"{schema}"'))
-            await connection.execute(f"INSERT INTO {versions} VALUES ($1)", version)
+            await connection.execute(f'INSERT INTO "{schema}".agentdock_schema VALUES ($1)', version)
+
+
+async def _version(connection: "asyncpg.pool.PoolConnectionProxy[asyncpg.Record]", schema: str) -> int:
+    sql = "SELECT true FROM pg_tables WHERE schemaname = $1 AND tablename = 'agentdock_schema'"
+    if not await connection.fetchval(sql, schema):
+        return 0
+    found: int = await connection.fetchval(f'SELECT max(version) FROM "{schema}".agentdock_schema')
+    check_schema_version(found, supported=len(_MIGRATIONS))
+    return found

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from datetime import timedelta
 from secrets import token_urlsafe
@@ -26,6 +27,7 @@ from agentdock_checkpoint import (
 )
 
 from . import scripts, subscriptions
+from .clients import copy_client
 from .indexes import Indexes, stored_labels
 from .keys import Keys, to_document
 from .server import TRANSIENT, Command, Server
@@ -68,6 +70,7 @@ class RedisCheckpoint(CheckpointAdapter):
             raise ValueError(f"prefix must be letters, digits and any of _ . : -, not {self.prefix!r}.")
         self._durable = next(flag for flag in (durable, durable_in_url, True) if flag is not None)
         self._source: Any = client if url is None else url
+        self.shares_connections = url is None
         self._keys = Keys(self.prefix)
 
     async def connect(self) -> None:
@@ -86,6 +89,16 @@ class RedisCheckpoint(CheckpointAdapter):
     async def disconnect(self) -> None:
         if isinstance(self._source, str):
             await self._server.client.aclose()
+
+    @asynccontextmanager
+    async def connect_separately(self) -> AsyncIterator["RedisCheckpoint"]:
+        adapter = RedisCheckpoint(client=self._server.client, prefix=self.prefix)
+        source = copy_client(self._source) if self.shares_connections else self._source
+        adapter._server = Server(source, durable=self._durable)
+        try:
+            yield adapter
+        finally:
+            await adapter._server.client.aclose()
 
     def is_transient(self, error: Exception) -> bool:
         if any(isinstance(cause, exceptions.AuthenticationError) for cause in (error, error.__cause__)):

@@ -79,6 +79,9 @@ class SqliteCheckpoint(CheckpointAdapter):
     async def disconnect(self) -> None:
         await self._connection.close()
 
+    def connect_separately(self) -> "SqliteCheckpoint":
+        return SqliteCheckpoint(self.path)
+
     def is_transient(self, error: Exception) -> bool:
         return getattr(error, "sqlite_errorname", "").startswith(("SQLITE_BUSY", "SQLITE_PROTOCOL"))
 
@@ -241,10 +244,12 @@ class SqliteCheckpoint(CheckpointAdapter):
         self.path.parent.mkdir(parents=True, exist_ok=True)
         is_new = not self.path.exists()
         # The wait for another process's lock is short, as reads queue behind it. The store tries again.
-        db = sqlite3.connect(self.path, timeout=0.25, isolation_level=None)
+        db = sqlite3.connect(self.path, timeout=0.25, isolation_level=None, check_same_thread=False)
         if is_new:
             # It will hold conversations. SQLite gives the files beside it the same mode.
             self.path.chmod(0o600)
+        # Without this, a flush on macOS stops at the drive's cache. It covers checkpoints too.
+        db.execute("PRAGMA fullfsync = ON")
         return db
 
     async def _run(self, mode: Mode, operation: Callable[[sqlite3.Connection, float], _T]) -> _T:

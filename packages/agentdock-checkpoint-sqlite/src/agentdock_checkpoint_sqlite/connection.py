@@ -1,17 +1,24 @@
 """A connection that runs whole operations on its thread, and commits concurrent writes together."""
 
 import asyncio
+import os
 import sqlite3
+import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import aiosqlite
 
 _T = TypeVar("_T")
+
+_connections: WeakSet["Connection"] = WeakSet()
+_forking = threading.Lock()
+_paused = ExitStack()
 
 
 class Mode(Enum):
@@ -44,6 +51,10 @@ class Connection(aiosqlite.Connection):
         self._thread.daemon = True
         self._jobs: deque[_Job] = deque()
         self._flushing: bool | None = None
+        self._busy = threading.Lock()
+        self._closed_for_fork = False
+        with _forking:
+            _connections.add(self)
 
     def run(self, mode: Mode, operation: Callable[[sqlite3.Connection], _T]) -> asyncio.Future[_T]:
         """Run `operation` wholly or, if the caller is cancelled in time, not at all."""
@@ -54,7 +65,17 @@ class Connection(aiosqlite.Connection):
         self._tx.put_nowait((None, self._drain))
         return future
 
+    @property
+    def _db(self) -> sqlite3.Connection:
+        if self._closed_for_fork and self._connection:
+            self._connection, self._flushing, self._closed_for_fork = self._connector(), None, False
+        return self._conn
+
     def _drain(self) -> None:
+        with self._busy:
+            self._run_jobs()
+
+    def _run_jobs(self) -> None:
         reads: list[_Job] = []
         writes: list[_Job] = []
         for _ in range(len(self._jobs)):
@@ -63,7 +84,7 @@ class Connection(aiosqlite.Connection):
                 (reads if job.mode is Mode.BARE else writes).append(job)
         for job in reads:
             try:
-                job.result = job.operation(self._conn)
+                job.result = job.operation(self._db)
             except Exception as error:
                 job.error = error
         _deliver(reads)
@@ -74,7 +95,7 @@ class Connection(aiosqlite.Connection):
     def _commit(self, jobs: Sequence[_Job]) -> None:
         began = False
         try:
-            with self._conn as db:
+            with self._db as db:
                 flush = any(job.mode is Mode.FLUSHED for job in jobs)
                 if flush is not self._flushing:
                     db.execute(f"PRAGMA synchronous = {'FULL' if flush else 'NORMAL'}")
@@ -90,6 +111,35 @@ class Connection(aiosqlite.Connection):
                     self._commit([job])
                 else:
                     job.error = error
+
+
+def _close_for_fork() -> None:
+    """No connection may be open during a fork. Each opens again for its next operation.
+
+    The child would inherit SQLite's record of the file's locks, but not the locks. Its parent could then
+    delete the write-ahead log while the child is writing to it.
+    """
+    _forking.acquire()
+    for connection in _connections:
+        _paused.enter_context(connection._busy)
+        if db := connection._connection:
+            db.close()
+            connection._closed_for_fork = True
+
+
+def _resume() -> None:
+    _paused.close()
+    _forking.release()
+
+
+def _resume_in_child() -> None:
+    for connection in _connections:
+        connection._connection, connection._running = None, False
+    _resume()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_close_for_fork, after_in_parent=_resume, after_in_child=_resume_in_child)
 
 
 def _deliver(jobs: Sequence[_Job]) -> None:

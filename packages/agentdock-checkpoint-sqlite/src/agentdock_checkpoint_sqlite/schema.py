@@ -90,8 +90,6 @@ _MIGRATIONS = [
 
 def migrate(db: sqlite3.Connection) -> None:
     """Create or update the tables. The write lock is taken only if there is something to do."""
-    # Without this, a flush on macOS stops at the drive's cache. It covers checkpoints too.
-    db.execute("PRAGMA fullfsync = ON")
     db.execute("PRAGMA journal_mode = WAL")
     db.execute("CREATE TABLE IF NOT EXISTS agentdock_schema (version INTEGER PRIMARY KEY)")
     if _version(db) == len(_MIGRATIONS):

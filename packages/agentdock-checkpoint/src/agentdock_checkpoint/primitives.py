@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 
 from .documents import Acquisition, Content, Cursor, Document, Lease, Selection
 from .intersection import PAGE, intersect, select_all
@@ -17,6 +18,9 @@ class Primitives(ABC):
 
     bound_to_loop = True
     """Whether what `connect` opens works only on the event loop that opened it."""
+
+    shares_connections = False
+    """Whether its pool or client is the application's, which `connect` can't make again after a fork."""
 
     keeps_orders = False
     """Whether it stores `Content.orders`. If so, it also overrides `select_page` and `count_selected`.
@@ -156,6 +160,14 @@ class Primitives(ABC):
                 place = page[-1].cursor
                 yield []
         yield sorted(key for key in keys if after is None or key > after)
+
+    def connect_separately(self) -> AbstractAsyncContextManager["Primitives | None"]:
+        """The same database on a new connection of the running loop, for `renew` and `now`.
+
+        Another thread calls this to keep leases while the adapter's own loop is blocked or its pool is busy.
+        The default gives the adapter itself if it isn't `bound_to_loop`, and otherwise `None`.
+        """
+        return nullcontext(None if self.bound_to_loop else self)
 
     async def listen_for_changes(self, watched: Watched) -> None:  # noqa: B027
         """Until cancelled, call `watched.wake` for other processes' puts, appends, deletions and releases.

@@ -1,13 +1,15 @@
 """What every caller of an adapter needs, written once: lazy start, limits, retries and errors."""
 
 import asyncio
+import os
 import random
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AbstractContextManager, asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
 from dataclasses import replace
 from secrets import token_urlsafe
 from typing import TypeVar
+from weakref import WeakSet
 
 from .documents import Acquisition, Content, Cursor, Document, Lease, make_key
 from .errors import CheckpointError, CheckpointUnavailableError
@@ -16,12 +18,19 @@ from .listener import Listener
 from .orders import MARK, pack, unpack
 from .primitives import Primitives
 from .reindexing import reindex
+from .timeouts import Timeout
 
 _T = TypeVar("_T")
 
 _FIRST_CONTACT = 3
 """Seconds to keep trying a database that has never answered, where a wrong URL is the likely cause."""
 _MAX_RESTARTS = 3
+_DIAGNOSIS = 2
+"""Seconds for finding out whether the database or the application's pool is at fault."""
+
+_stores: WeakSet["Store"] = WeakSet()
+_inherited: list[object] = []
+"""A parent process's connections. Collecting them as garbage could close them for the parent too."""
 
 
 class Store:
@@ -39,6 +48,8 @@ class Store:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._listener = Listener(adapter, self.open)
         self._wake = self._listener.watched.wake
+        self._lost_to_fork = False
+        _stores.add(self)
 
     async def open(self) -> None:
         """Connect and prepare the schema now, not at first use."""
@@ -189,10 +200,15 @@ class Store:
         self._wake(collection, key)
         return deleted or (retried and await self.get(collection, key) is None)
 
-    async def acquire(self, collection: str, key: str, ttl: float) -> tuple[Lease, Acquisition]:
-        """Ask for a lease, which is of use only if the acquisition says that it was granted."""
+    async def acquire(
+        self, collection: str, key: str, ttl: float, *, token: str | None = None
+    ) -> tuple[Lease, Acquisition]:
+        """Ask for a lease, which is of use only if the acquisition says that it was granted.
+
+        A `token` must be random and new.
+        """
         check_names(collection, key)
-        lease = Lease(collection=collection, key=key, token=token_urlsafe(12))
+        lease = Lease(collection=collection, key=key, token=token or token_urlsafe(12))
         taken, _ = await self._call(lambda: self._adapter.acquire(lease, ttl))
         document = unpack(taken.document)
         return lease, taken if document is taken.document else taken._replace(document=document)
@@ -202,6 +218,14 @@ class Store:
         if not leases:
             return []
         return (await self._call(lambda: self._adapter.renew(leases, ttl)))[0]
+
+    async def renew_separately(self, leases: Sequence[Lease], ttl: float) -> None:
+        """Try once to extend the leases, from any loop, on a new connection. Errors pass unchanged."""
+        if self._connected:
+            with Timeout(max(ttl / 3, _DIAGNOSIS)):
+                async with self._adapter.connect_separately() as adapter:
+                    if adapter:
+                        await adapter.renew(leases, ttl)
 
     async def release(self, lease: Lease) -> None:
         """End the lease, if it is still held."""
@@ -321,11 +345,10 @@ class Store:
         name = type(self._adapter).__name__
         failure: Exception | None = None
         pause = 0.02
-        loop = self._enter_loop()
-        started = loop.time()
+        self._enter_loop()
         try:
-            async with asyncio.timeout_at(started + self.outage_timeout):
-                while self._ever_connected or failure is None or loop.time() < started + _FIRST_CONTACT:
+            with Timeout(self.outage_timeout) as timeout:
+                while self._ever_connected or failure is None or timeout.used() < _FIRST_CONTACT:
                     try:
                         if not self._connected:
                             await self._connect()
@@ -338,21 +361,35 @@ class Store:
                                 f"{name} failed: {_describe(error)}{self._advice}"
                             ) from error
                         failure = error
+                    if timeout.expired():
+                        # The driver turned the cancellation into an error of its own.
+                        break
                     await asyncio.sleep(pause * random.uniform(0.5, 1.5))
                     pause = min(pause * 2, 0.5)
         except TimeoutError:
             pass
-        cause = _describe(failure) if failure and str(failure) else "it didn't answer"
+        cause = _describe(failure) if failure and str(failure) else await self._explain_silence()
         raise CheckpointUnavailableError(
-            f"{name} couldn't reach its database for {loop.time() - started:.1f} s: {cause}{self._advice}"
+            f"{name} couldn't reach its database for {timeout.used():.1f} s: {cause}{self._advice}"
         ) from failure
+
+    async def _explain_silence(self) -> str:
+        if self._adapter.shares_connections and self._connected:
+            with suppress(Exception), Timeout(_DIAGNOSIS):
+                async with self._adapter.connect_separately() as adapter:
+                    if adapter and await adapter.now():
+                        return (
+                            "the database answers a new connection, so other queries have probably used up "
+                            "the pool or client that it was given. Make that larger, or give it a URL."
+                        )
+        return "it didn't answer"
 
     @property
     def _advice(self) -> str:
         """A database that has never answered is more likely misnamed than down."""
         return "" if self._ever_connected else "\nCheck its URL or path, and that the database is running."
 
-    def _enter_loop(self) -> asyncio.AbstractEventLoop:
+    def _enter_loop(self) -> None:
         """Move to the running event loop, if the connections can follow or the last loop has ended."""
         loop = asyncio.get_running_loop()
         if loop is not self._loop:
@@ -364,7 +401,15 @@ class Store:
                     )
                 self._connected, self._connecting = False, threading.Lock()
             self._loop = loop
-        return loop
+
+    def _forget_parent(self) -> None:
+        """A forked process has none of its parent's threads, and must leave its sockets alone."""
+        if self._connected:
+            _inherited.append((self._loop, vars(self._adapter).copy()))
+            self._lost_to_fork = self._adapter.shares_connections
+        self._connected, self._connecting, self._loop = False, threading.Lock(), None
+        self._listener = Listener(self._adapter, self.open)
+        self._wake = self._listener.watched.wake
 
     @asynccontextmanager
     async def _alone(self) -> AsyncIterator[None]:
@@ -378,10 +423,24 @@ class Store:
             lock.release()
 
     async def _connect(self) -> None:
+        if self._lost_to_fork:
+            raise CheckpointError(
+                f"This {type(self._adapter).__name__} was given a pool or client that connected before the "
+                "process forked. Make both after the fork, or give the adapter a URL."
+            )
         async with self._alone():
             if not self._connected:
                 await self._adapter.connect()
                 self._connected = self._ever_connected = True
+
+
+def _after_fork() -> None:
+    for store in _stores:
+        store._forget_parent()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def _describe(error: Exception) -> str:

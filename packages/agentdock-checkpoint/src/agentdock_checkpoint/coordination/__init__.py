@@ -1,5 +1,6 @@
 """How Agentdock's processes share work through the database. Its own packages use this; it may change."""
 
+from ..timeouts import Timeout
 from .agenda import Agenda, due
 from .calling import call, in_thread
 from .flags import Flags
@@ -19,6 +20,7 @@ __all__ = [
     "Records",
     "RunQueue",
     "Tasks",
+    "Timeout",
     "Versioned",
     "Watcher",
     "Work",

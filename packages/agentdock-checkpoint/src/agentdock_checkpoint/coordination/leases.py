@@ -4,10 +4,12 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Sequence
+from secrets import token_urlsafe
 
 from ..documents import Acquisition, Document, Lease
 from ..errors import CheckpointError
 from ..store import Store
+from .standby import Standby
 from .tasks import Tasks
 
 logger = logging.getLogger("agentdock")
@@ -65,26 +67,42 @@ class HeldLease:
 
 
 class Leases:
-    """Takes leases of `ttl` seconds. One task renews them in one batch, and runs only while any is held."""
+    """Takes leases of `ttl` seconds. One task renews them in one batch, and runs only while any is held.
+
+    If that task is late, a thread renews them. It gives up on a loop that is blocked for `max_stall` seconds.
+    """
 
     def __init__(
-        self, store: Store, tasks: Tasks, *, ttl: float, lost_error: Callable[[], Exception] = LeaseLostError
+        self,
+        store: Store,
+        tasks: Tasks,
+        *,
+        ttl: float,
+        lost_error: Callable[[], Exception] = LeaseLostError,
+        max_stall: float = 300,
     ) -> None:
         self.store = store
         self.ttl = ttl
         self.lost_error = lost_error
         """Makes the error that `HeldLease.confirm` raises."""
         self.held: set[HeldLease] = set()
-        self._tasks = tasks
+        self._tasks, self._max_stall = tasks, max_stall
+        self._asked: dict[str, tuple[str, str, float]] = {}
+        """Requests by token. One may be granted just as the loop blocks, and then needs renewing too."""
+        self._standby: Standby | None = None
 
     async def acquire(self, collection: str, key: str) -> HeldLease | Document:
         """The lease, or the document if someone else holds its lease."""
-        asked_at = time.monotonic()
-        lease, acquired = await self.store.acquire(collection, key, self.ttl)
+        token, asked_at = token_urlsafe(12), time.monotonic()
+        self._start_renewing()
+        self._asked[token] = collection, key, asked_at
+        try:
+            lease, acquired = await self.store.acquire(collection, key, self.ttl, token=token)
+        finally:
+            del self._asked[token]
         if not acquired.granted:
             return acquired.document
         self.held.add(held := HeldLease(self, lease, acquired, asked_at))
-        self._tasks.once(self, self._keep_renewing)
         return held
 
     async def renew(self, leases: Sequence[HeldLease]) -> None:
@@ -97,8 +115,26 @@ class Leases:
             else:
                 held.lose()
 
+    def _start_renewing(self) -> None:
+        renewing = self._tasks.once(self, self._keep_renewing)
+        if self._standby is None or self._standby.renewing is not renewing:
+            self._standby = Standby(
+                self.store, renewing, ttl=self.ttl, max_stall=self._max_stall, overdue=self._overdue
+            )
+            self._standby.start()
+
+    def _overdue(self) -> list[Lease]:
+        """Every lease, if the renewal of any is late. Another thread calls this, so it reads copies."""
+        times = {
+            Lease(collection=collection, key=key, token=token): asked_at
+            for token, (collection, key, asked_at) in self._asked.copy().items()
+        }
+        times.update((held.lease, held._renewed_at) for held in self.held.copy())
+        return list(times) if times and time.monotonic() - min(times.values()) > self.ttl * 0.4 else []
+
     async def _keep_renewing(self) -> None:
-        while self.held:
+        # A driver may swallow a cancellation, and the leases of a closed agent must not be renewed for ever.
+        while (task := asyncio.current_task()) and not task.cancelling():
             await asyncio.sleep(self.ttl / 3)
             try:
                 await self.renew(list(self.held))
@@ -106,3 +142,5 @@ class Leases:
                 logger.warning("Leases could not be renewed: %s", error)
             except Exception:
                 logger.exception("The holder of a lost lease failed when it was told.")
+            if not (self.held or self._asked):
+                return

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import os
 import threading
 from collections.abc import Coroutine
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ class LoopRunner:
         self._made_on = _running_loop()
         self._own: asyncio.AbstractEventLoop | None = None
         self._choosing = threading.Lock()
+        self._process = os.getpid()
 
     async def run(self, work: Coroutine[Any, Any, _T]) -> _T:
         """Await the work from any loop."""
@@ -52,6 +54,10 @@ class LoopRunner:
 
     def _choose(self) -> asyncio.AbstractEventLoop:
         here = _running_loop()
+        if self._process != os.getpid():
+            # After a fork the parent's loops seem to be running, but no thread runs them.
+            self._made_on, self._own, self._choosing = None, None, threading.Lock()
+            self._process = os.getpid()
         with self._choosing:
             known = (self._store._loop, self._own, self._made_on)
             loop = next((each for each in known if each and each.is_running()), here)

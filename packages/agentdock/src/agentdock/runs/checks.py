@@ -8,7 +8,7 @@ from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any
 
-from agentdock_checkpoint.coordination import call
+from agentdock_checkpoint.coordination import Timeout, call
 from agentdock_contracts import InvalidValueError, ToolCall, ToolErrorCode
 
 from ..journal.answers import failure, outcome_unknown
@@ -135,10 +135,11 @@ async def _consult(run: Run, rule: Callable[..., object], judged: ToolCall, subj
     task = run.storage.tasks.spawn(call(rule, judged, run.context), context=copy_context())
     try:
         # Not `wait_for`, which would hang on a rule that ignores its cancellation.
-        done, _ = await asyncio.wait([task], timeout=timeout)
+        with suppress(TimeoutError), Timeout(timeout):
+            await asyncio.wait([task])
     finally:
         task.cancel()
-    if not done:
+    if not task.done():
         raise RefusalError("authorization_timeout", f"{subject} took more than {timeout:g} s.")
     try:
         return task.result()

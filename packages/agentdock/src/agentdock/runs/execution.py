@@ -3,14 +3,15 @@
 import asyncio
 import logging
 import math
-import time
 from collections.abc import Sequence
+from contextlib import suppress
 from contextvars import copy_context
 from secrets import token_hex
 from typing import Any
 
 from pydantic import TypeAdapter
 
+from agentdock_checkpoint.coordination import Timeout
 from agentdock_contracts import (
     ApprovalRequest,
     InvalidValueError,
@@ -143,21 +144,20 @@ class _Execution:
             raise CallError("tool_execution_failed", str(raised(middleware, error))) from error
 
     async def _invoke(self) -> ToolResult:
-        call, ctx, began = self._call, self._context(), time.monotonic()
+        call, ctx, timeout = self._call, self._context(), Timeout(self._timeout - self._elapsed)
         self._no_effect = False
         task = self._run.storage.tasks.spawn(_enter(call, ctx), context=copy_context())
         try:
             # Not `wait_for`, which would hang on a tool that ignores its cancellation.
-            await asyncio.wait(
-                [task], timeout=None if self._timeout == math.inf else self._timeout - self._elapsed
-            )
+            with suppress(TimeoutError), timeout:
+                await asyncio.wait([task])
         except asyncio.CancelledError:
             # A result that exists is kept, also when the run is cancelled at this moment.
             if not task.done():
                 raise
             self.cancelled = True
         finally:
-            self._elapsed += time.monotonic() - began
+            self._elapsed += timeout.used()
             if not task.done():
                 ctx.signal.set()
                 task.cancel()

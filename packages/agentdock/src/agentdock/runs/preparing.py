@@ -1,12 +1,11 @@
 """What the application decides before a run begins: its prompt, model, tools and system prompt."""
 
-import asyncio
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from agentdock_checkpoint.coordination import call
+from agentdock_checkpoint.coordination import Timeout, call
 from agentdock_contracts import (
     AgentDockError,
     InvalidArgumentError,
@@ -95,7 +94,7 @@ async def _choose(run: Run, view: RunContext) -> None:
 async def _ask(run: Run, what: str, kind: Any, function: Callable[..., Any], *arguments: object) -> Any:
     subject, seconds = f"The function for the run's {what}", run.settings.middleware_timeout
     try:
-        async with asyncio.timeout(seconds) as timeout:
+        with Timeout(seconds) as timeout:
             value = await call(function, *arguments)
     except AgentDockError:
         raise

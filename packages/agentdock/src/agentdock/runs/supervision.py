@@ -1,11 +1,10 @@
 """Calling the application's middleware so that its faults become clear errors."""
 
-import asyncio
 import logging
-import time
 from types import TracebackType
 from typing import Self
 
+from agentdock_checkpoint.coordination import Timeout
 from agentdock_contracts import AgentDockError
 
 from ..middleware import Middleware
@@ -45,46 +44,37 @@ class MiddlewareTimeout:
     Use `async with` around the whole chain, and `with` around the call at its centre, which stops the clock.
     """
 
-    __slots__ = ("_inside", "_seconds", "_since", "_timeout", "_timer", "current")
+    __slots__ = ("_inside", "_seconds", "_timeout", "current")
 
     def __init__(self, seconds: float) -> None:
         self.current: Middleware | None = None
         """The one whose code is running."""
         self._seconds = seconds
-        self._since = time.monotonic()
         self._inside = 0
-        self._timeout = asyncio.timeout(None)
+        self._timeout = Timeout(seconds)
 
     async def __aenter__(self) -> Self:
-        await self._timeout.__aenter__()
-        self._timer = asyncio.get_running_loop().call_later(self._seconds, self._check)
+        self._timeout.__enter__()
         return self
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._timer.cancel()
         try:
-            await self._timeout.__aexit__(kind, error, traceback)
+            self._timeout.__exit__(kind, error, traceback)
         except TimeoutError:
             raise MiddlewareError(self.current, f"took more than {self._seconds:g} s") from None
 
     def __enter__(self) -> None:
         self._inside += 1
+        self._timeout.paused = True
 
     def __exit__(self, *_: object) -> None:
         self._inside -= 1
-        self._since = time.monotonic()
+        self._timeout.paused = self._inside > 0
+        self._timeout.restart()
 
     def hand_to(self, middleware: Middleware | None) -> None:
         # While the timeout unwinds the chain, the name stays that of the one that hung.
         if not self._timeout.expired():
             self.current = middleware
-
-    def _check(self) -> None:
-        loop = asyncio.get_running_loop()
-        left = self._seconds if self._inside else self._since + self._seconds - time.monotonic()
-        if left > 0:
-            self._timer = loop.call_later(left, self._check)
-        else:
-            self._timeout.reschedule(loop.time())
