@@ -385,5 +385,5 @@ async def test_an_assistant_made_under_a_future_graphs_id_doesnt_become_its_defa
     assert await after.runs.wait(None, "steps", input=EMPTY) == {"log": ["one", "two"]}
     assert await after.assistants.count() == 0
 
-    await after.server.assistants.change(taken, lambda default: default.but(name="Edited"))
+    await after.server.assistants.update(taken, lambda default: default.but(name="Edited"))
     assert (await (await release(steps=graphs.steps())).assistants.get(taken))["name"] == "Edited"

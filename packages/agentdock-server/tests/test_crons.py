@@ -76,13 +76,13 @@ async def test_each_time_fires_once_among_three_replicas(database, serve):
 async def test_a_firing_that_broke_off_after_making_its_run_is_not_repeated(serve, monkeypatch):
     fired = []
     client = await serve(counting(fired), settings=Settings(lease_ttl=1))
-    admit = client.server.runs.admit
+    admit = client.server.admission.admit
 
     async def admit_and_lose_the_database(*arguments, **options):
         await admit(*arguments, **options)
         raise CheckpointUnavailableError
 
-    monkeypatch.setattr(client.server.runs, "admit", admit_and_lose_the_database)
+    monkeypatch.setattr(client.server.admission, "admit", admit_and_lose_the_database)
     await client.crons.create("count", schedule=EVERY_SECOND, input=EMPTY)
     await until(lambda: len(fired) >= 3)
     assert len({run["run_id"] for run in fired}) == len(fired)
@@ -97,7 +97,9 @@ async def test_a_process_that_froze_in_a_firing_neither_repeats_nor_harms_it(
     options = {"settings": Settings(lease_ttl=1, sweep_interval=0.1)}
     frozen = await serve({"gate": gate.graph}, checkpoint=sqlite.open(), **options)
     cron_id = (await frozen.crons.create("gate", schedule=YEARLY, input={"log": ["go"]}))["cron_id"]
-    runs, do_step = frozen.server.runs, getattr(frozen.server.runs, step)
+    runs, admission = frozen.server.runs, frozen.server.admission
+    part = runs if hasattr(runs, step) else admission
+    do_step = getattr(part, step)
 
     async def stall(*arguments, **options):
         result = await do_step(*arguments, **options)
@@ -106,9 +108,9 @@ async def test_a_process_that_froze_in_a_firing_neither_repeats_nor_harms_it(
             await thaw.wait()
         return result
 
-    monkeypatch.setattr(runs, step, stall)
+    monkeypatch.setattr(part, step, stall)
     stored = Records(frozen.server.checkpoint.store, "server_crons", Cron)
-    run_id = (await stored.change(cron_id, lambda old: old.but(due_at=datetime.now(UTC)))).run_id
+    run_id = (await stored.update(cron_id, lambda old: old.but(due_at=datetime.now(UTC)))).run_id
     await stalled.wait()
     other = await serve({"gate": gate.graph}, checkpoint=sqlite.open(), **options)
     await gate.reached("go")
@@ -132,7 +134,7 @@ async def test_times_missed_while_no_server_ran_give_one_run(sqlite, serve):
     await stopped.server.drain(0)
     cron = await stopped.crons.create("count", schedule=YEARLY, input=EMPTY)
     stored = Records(stopped.server.checkpoint.store, "server_crons", Cron)
-    await stored.change(cron["cron_id"], lambda old: old.but(due_at=datetime(2020, 1, 1, 9, tzinfo=UTC)))
+    await stored.update(cron["cron_id"], lambda old: old.but(due_at=datetime(2020, 1, 1, 9, tzinfo=UTC)))
     fired = []
     client = await serve(counting(fired), checkpoint=sqlite.open())
 

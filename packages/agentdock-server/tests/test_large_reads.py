@@ -133,7 +133,7 @@ def talkative(entered, pause):
 
 
 async def started(app):
-    return await app.state.server.runs.create(
+    return await app.state.server.admission.create(
         RunRequest(assistant_id="talk", input=EMPTY, stream_mode=["custom"], on_completion="keep")
     )
 

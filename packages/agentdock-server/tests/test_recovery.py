@@ -46,7 +46,7 @@ async def collect(parts):
 async def die(client):
     """Everything that the server does in the background stops, with nothing written and no lease released."""
     client.server.engine.draining = True
-    await client.server.tasks.close()
+    await client.server.tasks.cancel(timeout=5)
 
 
 async def die_before_the_commit(client, thread, **options):
@@ -307,7 +307,7 @@ async def test_repeating_a_run_id_from_code_makes_one_run(replica):
     request = RunRequest(assistant_id="graph", input=EMPTY)
     for _ in range(2):
         tries = [
-            client.server.runs.create(request, thread_id=thread, run_id=run_id) for client in clients * 2
+            client.server.admission.create(request, thread_id=thread, run_id=run_id) for client in clients * 2
         ]
         await asyncio.gather(*tries)
         await clients[0].runs.join(thread, run_id)
@@ -335,7 +335,7 @@ async def test_a_slow_creator_leaves_alone_a_run_that_ended_meanwhile(
 
     def create(client):
         request = RunRequest(assistant_id="graph", input=EMPTY)
-        return client.server.runs.create(request, thread_id=thread, run_id=run_id)
+        return client.server.admission.create(request, thread_id=thread, run_id=run_id)
 
     monkeypatch.setattr(slow.server.threads, "change", stall)
     if not slow_one_is_first:
@@ -488,7 +488,7 @@ async def test_a_run_that_makes_its_thread_anew_outlasts_the_old_ones_erasure(re
     thread = await new_thread(client)
     await client.runs.wait(thread, "graph", input={"log": ["old"]})
     # As a process leaves it that dies while deleting.
-    await client.server.threads.change(thread, lambda old: old.but(deleted=True))
+    await client.server.threads.update(thread, lambda old: old.but(deleted=True))
     body = {"assistant_id": "graph", "input": EMPTY, "if_not_exists": "create"}
     response = await client.http.client.post(f"/threads/{thread}/{route}", json=body)
     assert await client.http.get(f"{response.headers['content-location']}/join") == {"log": ["one", "two"]}

@@ -91,12 +91,12 @@ class Assistants(Records[Assistant]):
 
     async def create_defaults(self) -> None:
         for graph_id, assistant_id in self._default_ids.items():
-            if await self._store.get(_SERVED, assistant_id):
+            if await self.store.get(_SERVED, assistant_id):
                 await self.save(_default(graph_id, assistant_id))
             else:
                 # Anyone can work out the id, and what a client stored under it mustn't run for everyone.
                 await self.replace(_default(graph_id, assistant_id))
-                await self._store.put(_SERVED, assistant_id, Content(), expected=None)
+                await self.store.put(_SERVED, assistant_id, Content(), expected=None)
 
     async def defaults(self) -> list[Assistant]:
         return [assistant async for assistant in self.each(list(self._default_ids.values()))]

@@ -11,9 +11,10 @@ from langgraph_sdk import Auth
 from pydantic_core import from_json
 from starlette.requests import Request
 
+from agentdock_checkpoint.coordination import call
+
 from .encoding import Json, dumps, loads
 from .errors import ApiError
-from .tasks import ask
 
 
 class User(Mapping[str, Any]):
@@ -121,7 +122,7 @@ class Authority:
         arguments = {name: _ARGUMENTS[name](request) for name in self._wanted if name != "body"}
         if "body" in self._wanted:
             arguments["body"] = loads(await request.body() or b"{}")
-        user = _user(await _call(self._auth._authenticate_handler, arguments, refusal=401))
+        user = _user(await _run_handler(self._auth._authenticate_handler, arguments, refusal=401))
         if user is None or not user.is_authenticated:
             raise ApiError(401, "Unauthorized")
         return user
@@ -136,7 +137,7 @@ class Authority:
             return Filter(owner=user.identity)
         context: Any = {"user": user, "permissions": user.permissions, "resource": resource, "action": action}
         arguments = {"ctx": Auth.types.AuthContext(**context), "value": value}
-        verdict = await _call(handlers[-1], arguments, refusal=403)
+        verdict = await _run_handler(handlers[-1], arguments, refusal=403)
         if verdict is False:
             raise ApiError(403, "Forbidden")
         if verdict is None or verdict is True:
@@ -177,9 +178,9 @@ def _handlers(auth: Auth, resource: str, action: str) -> Sequence[Callable[..., 
     return next(filter(None, map(auth._handlers.get, keys)), auth._global_handlers)
 
 
-async def _call(handler: Callable[..., Any], arguments: Json, *, refusal: int) -> Any:
+async def _run_handler(handler: Callable[..., Any], arguments: Json, *, refusal: int) -> Any:
     try:
-        return await ask(handler, **arguments)
+        return await call(handler, **arguments)
     except Auth.exceptions.HTTPException as error:
         raise ApiError(error.status_code, error.detail, headers=error.headers) from None
     except AssertionError as error:

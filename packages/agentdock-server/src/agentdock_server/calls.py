@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, get_origin
+from typing import Any, get_origin
 from uuid import UUID
 
 from starlette.requests import Request
@@ -15,9 +15,7 @@ from .configurable import clients_part
 from .encoding import Json, dumps, loads
 from .errors import ApiError
 from .owned import Owned
-
-if TYPE_CHECKING:
-    from .server import Server
+from .server import Server
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,7 +23,7 @@ class Call:
     """One authenticated request."""
 
     request: Request
-    server: "Server"
+    server: Server
     user: User | None
 
     async def body(self, model: type[M]) -> M:

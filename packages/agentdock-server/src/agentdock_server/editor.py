@@ -1,32 +1,29 @@
 """Changes to a thread outside its runs: making it, editing its state, pruning it and deleting it."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from secrets import token_urlsafe
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 from uuid import UUID
 
 from .auth import User
 from .bodies import parse
 from .encoding import Json, now
+from .engine.dispatch import Engine
+from .engine.erasing import erase_thread
+from .engine.services import Services
 from .errors import ApiError, not_found
 from .graph import Scope
 from .settings import Ttl
-from .threads import THREADS, Thread, state_fields
-
-if TYPE_CHECKING:
-    from .server import Server
-
-_HOLD_SECONDS = 60
+from .threads import EDIT_SECONDS, THREADS, Thread, state_fields
 
 
 class Editor:
     """Keeps edits and runs from overlapping, in any process."""
 
-    def __init__(self, server: "Server") -> None:
-        self._server = server
+    def __init__(self, services: Services, engine: Engine) -> None:
+        self._services = services
+        self._engine = engine
 
     async def draft(
         self,
@@ -43,11 +40,11 @@ class Editor:
         value: Json = {"thread_id": UUID(thread_id), "metadata": dict(metadata), "if_exists": if_exists}
         if ttl:
             value["ttl"] = ttl.model_dump()
-        allowed = await self._server.authority.authorize(user, "threads", "create", value)
+        allowed = await self._services.authority.authorize(user, "threads", "create", value)
         allowed.require(value["metadata"])
         if user and named_by_client:
             await self._refuse_others_state(thread_id)
-        at, default = now(), None if temporary else self._server.settings.thread_ttl
+        at, default = now(), None if temporary else self._services.settings.thread_ttl
         return Thread(
             thread_id=thread_id,
             owner=user.identity if user else None,
@@ -61,8 +58,8 @@ class Editor:
 
     async def create(self, thread: Thread) -> Thread | None:
         """`None` if the id is taken."""
-        threads = self._server.threads
-        await self._server.expiry.schedule(thread)
+        threads = self._services.threads
+        await self._services.reminders.schedule(thread)
         if saved := await threads.save(thread):
             return saved
         existing = await threads.get(thread.thread_id)
@@ -78,7 +75,7 @@ class Editor:
 
         An edit that isn't made `visibly` leaves the latest state as it is, and doesn't count as activity.
         """
-        server = self._server
+        services = self._services
         fields: Json = {}
         held = await self._hold(thread, scope)
         if held is None:
@@ -89,17 +86,17 @@ class Editor:
             return thread.but(holder=None, held_until=0) if thread.holder == held.holder else thread
 
         try:
-            async with asyncio.timeout(_HOLD_SECONDS - 5):
+            async with asyncio.timeout(EDIT_SECONDS):
                 yield
                 if visibly:
-                    fields = state_fields(await server.graphs.state(held.scope(scope.user)))
+                    fields = state_fields(await services.graphs.state(held.scope(scope.user)))
         finally:
-            if released := await server.threads.change(thread.thread_id, release, known=held):
-                await server.engine.dispatch(released)
+            if released := await services.threads.change(held, release):
+                await self._engine.dispatch(released)
 
     async def prune(self, thread: Thread, user: User | None) -> None:
         if thread.graph_id and (scope := thread.scope(user)):
-            prune = self._server.graphs.require(scope.graph_id, "prune_thread")
+            prune = self._services.graphs.require(scope.graph_id, "prune_thread")
             async with self.editing(thread, scope, visibly=False):
                 await prune(scope)
 
@@ -110,45 +107,26 @@ class Editor:
             same = current.created_at == thread.created_at
             return current.cancel(None, "interrupt").but(deleted=True) if same else current
 
-        marked = await self._server.threads.change(thread.thread_id, mark, known=thread)
+        marked = await self._services.threads.change(thread, mark)
         if marked and marked.deleted:
             if marked.line:
-                await self._server.engine.dispatch(marked)
+                await self._engine.dispatch(marked)
             await self.finish_deleting(marked)
-
-    async def erase(self, thread: Thread) -> bool:
-        """Remove all of a deleted thread, unless it has a run yet to stop or someone holds it."""
-        server = self._server
-        if thread.line or thread.held or not (held := await server.threads.save(_held(thread))):
-            return False
-        async with asyncio.timeout(_HOLD_SECONDS - 5):
-            runs = [(run.run_id, run.graph_id) async for run in server.runs.scan(thread.thread_id)]
-            used, served = {*thread.graph_ids, *(graph_id for _, graph_id in runs)}, {*server.graphs.ids}
-            # Graphs share a saver, so the others can remove the state of one that was renamed or retired.
-            for graph_id in used if used <= served else served:
-                if delete := server.graphs.offers(graph_id, "delete_thread"):
-                    await delete(Scope(graph_id=graph_id, thread_id=thread.thread_id))
-            for run_id, _ in runs:
-                # A stateless run's events stay for their short time, for a client that lost its connection.
-                await (server.runs.delete(run_id) if thread.temporary else server.runs.erase(run_id))
-        await server.threads.delete(thread.thread_id, revision=held.revision)
-        server.changes.announce(THREADS, thread.thread_id)
-        return True
 
     async def finish_deleting(self, deleted: Thread) -> None:
         """Returns once the thread is erased, by this process or another."""
         thread: Thread | None = deleted
-        with self._server.changes.watch((THREADS, deleted.thread_id)) as bell:
-            while thread and thread.deleted and not await self.erase(thread):
+        with self._services.watcher.watch((THREADS, deleted.thread_id)) as bell:
+            while thread and thread.deleted and not await erase_thread(self._services, thread):
                 await _rung(bell)
-                thread = await self._server.threads.get(deleted.thread_id)
+                thread = await self._services.threads.get(deleted.thread_id)
 
     async def _refuse_others_state(self, thread_id: str) -> None:
         """The application may keep threads of its own in the same saver."""
-        graphs = self._server.graphs
+        graphs = self._services.graphs
         # Graphs share a saver, so one answers for all.
         has_state = next(filter(None, (graphs.offers(each, "has_state") for each in graphs.ids)), None)
-        if not has_state or not await has_state(thread_id) or await self._server.threads.get(thread_id):
+        if not has_state or not await has_state(thread_id) or await self._services.threads.get(thread_id):
             return
         # Asked again, since the thread may have been the server's own, and erased just now.
         if await has_state(thread_id):
@@ -158,20 +136,16 @@ class Editor:
 
     async def _hold(self, known: Thread, scope: Scope) -> Thread | None:
         thread: Thread | None = known
-        with self._server.changes.watch((THREADS, known.thread_id)) as bell:
+        with self._services.watcher.watch((THREADS, known.thread_id)) as bell:
             while thread and not thread.deleted and thread.created_at == known.created_at:
                 if thread.line:
                     raise ApiError(409, "The thread is busy with a run. Wait for it, or cancel it.")
                 if thread.held:
                     await _rung(bell)
-                elif held := await self._server.threads.save(_held(thread.used_by(scope))):
+                elif held := await self._services.threads.save(thread.used_by(scope).hold()):
                     return held
-                thread = await self._server.threads.get(known.thread_id)
+                thread = await self._services.threads.get(known.thread_id)
         return None
-
-
-def _held(thread: Thread) -> Thread:
-    return thread.but(holder=token_urlsafe(9), held_until=time.time() + _HOLD_SECONDS)
 
 
 async def _rung(bell: asyncio.Event) -> None:

@@ -1,6 +1,9 @@
-"""The errors that become HTTP responses."""
+"""The errors that become HTTP responses, and the log for those that don't."""
 
+import logging
 from collections.abc import Mapping
+
+logger = logging.getLogger("agentdock.server")
 
 
 class ApiError(Exception):

@@ -1,6 +1,6 @@
 """What a client is told when a run fails."""
 
-from .tasks import logger
+from .errors import logger
 
 _PLAIN_FAILURES = {"agent_step_limit", "agent_usage_limit", "run_abandoned"}
 """Failures whose message is Agentdock's own. Any other may quote a provider or a database."""

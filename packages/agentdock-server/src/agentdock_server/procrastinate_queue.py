@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import logging
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -11,6 +10,8 @@ from typing import Any, Self
 
 from agentdock_checkpoint import CheckpointUnavailableError, take_url_option
 from agentdock_checkpoint.coordination import Tasks, Work, in_thread
+
+from .errors import logger
 
 try:
     import procrastinate
@@ -24,8 +25,6 @@ except ImportError as error:
         "The queue needs an extra. Install 'agentdock-server[queue]' from the same path, wheel folder or "
         "git URL as before."
     ) from error
-
-logger = logging.getLogger("agentdock.server")
 
 _NAME = "agentdock_run"
 _STALLED_SECONDS = 30

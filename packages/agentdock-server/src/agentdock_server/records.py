@@ -1,18 +1,20 @@
 """Typed records on the storage contract's documents."""
 
-import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from datetime import datetime
-from typing import Any, Generic, Self, TypeVar
-from weakref import WeakValueDictionary
+from functools import partial
+from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, Field
 
-from agentdock_checkpoint import MAX_BYTES, Content, Document, Store
+from agentdock_checkpoint import MAX_BYTES, Content, Document, Store, coordination, time_key
+from agentdock_checkpoint.coordination import Codec, Versioned, Watcher
 
 from .encoding import dumps
 from .errors import ApiError
 from .formats import FORMAT, NewerFormatError, format_of, with_format
+
+SCHEDULED = "scheduled"
 
 _NEW_BYTES = 4_000_000
 _BATCH = 100
@@ -46,6 +48,11 @@ class Record(BaseModel, frozen=True):
         return ""
 
     @property
+    def orders(self) -> Mapping[str, str]:
+        """Its place in each other order."""
+        return {}
+
+    @property
     def lifetime(self) -> float | None:
         """Seconds after each write at which it expires."""
         return None
@@ -61,38 +68,81 @@ class Dated(Record, frozen=True):
     updated_at: datetime
 
 
+class Scheduled(Record, frozen=True):
+    """A record that is handled at `due_at`, while its tags include `SCHEDULED`."""
+
+    due_at: datetime | None
+
+    @property
+    def sort(self) -> str:
+        return time_key(self.due_at.timestamp()) if self.due_at else ""
+
+
 R = TypeVar("R", bound=Record)
 
 
-class Records(Generic[R]):
-    """One collection of records."""
-
-    def __init__(self, store: Store, collection: str, kind: type[R]) -> None:
-        self._store = store
-        self._collection = collection
+class _Codec(Codec[R]):
+    def __init__(self, kind: type[R]) -> None:
         self._kind = kind
-        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    async def get(self, key: str) -> R | None:
-        document = await self._store.get(self._collection, key)
-        return self._open(document) if document else None
+    def encode(self, record: R) -> Content:
+        body = with_format(dumps(record), record.format)
+        # A new record leaves room for what the server adds later, such as a run's error.
+        if len(body) > (limit := MAX_BYTES if record.revision else _NEW_BYTES):
+            kind = self._kind.__name__.lower()
+            raise ApiError(413, f"The {kind} would take {len(body):,} bytes; the limit is {limit:,}.")
+        return Content(
+            body=body, tags=tuple(record.tags), sort=record.sort, orders=record.orders, ttl=record.lifetime
+        )
+
+    def decode(self, document: Document) -> R:
+        stored_as = format_of(document)
+        return self._kind.model_validate_json(document.body).but(
+            revision=document.version, format=stored_as, size=len(document.body)
+        )
+
+    def written(self, record: R, version: str) -> R:
+        return record.but(revision=version)
+
+    def same(self, stored: R, edited: R) -> bool:
+        return stored is edited
+
+
+class Records(coordination.Records[R]):
+    """One collection of records that carry their own key and version, and may be large."""
+
+    def __init__(
+        self, store: Store, collection: str, kind: type[R], *, watcher: Watcher | None = None
+    ) -> None:
+        super().__init__(store, collection, _Codec(kind), watcher=watcher)
 
     async def each(self, keys: Sequence[str]) -> AsyncIterator[R]:
         """Those that exist, in any order."""
         for start in range(0, len(keys), _FIRST_BATCH):
-            for document in await get_many(self._store, self._collection, keys[start : start + _FIRST_BATCH]):
-                yield self._open(document)
+            for record in (await self.get_many(keys[start : start + _FIRST_BATCH])).values():
+                yield record
 
-    async def scan(self, tag: str, *, descending: bool = False, skip_newer: bool = False) -> AsyncIterator[R]:
-        """Background work sets `skip_newer`, and leaves a newer version's records to that version."""
+    async def scan(
+        self,
+        tag: str | Sequence[str],
+        *,
+        order: str | None = None,
+        until: float | None = None,
+        offset: int = 0,
+        descending: bool = False,
+        skip_newer: bool = False,
+    ) -> AsyncIterator[R]:
+        """Reads about `READ_BYTES` at a time. `until` ends an order of times.
+
+        Background work sets `skip_newer`, and leaves a newer version's records to that version.
+        """
+        stop = None if until is None else time_key(until)
+        read = partial(self.store.query, self.collection, tag, order=order, stop=stop, descending=descending)
         after, limit = None, _FIRST_BATCH
-        while True:
-            documents = await self._store.query(
-                self._collection, tag, after=after, limit=limit, descending=descending
-            )
+        while documents := await read(after=after, offset=0 if after else offset, limit=limit):
             for document in documents:
                 try:
-                    yield self._open(document)
+                    yield self.codec.decode(document)
                 except NewerFormatError:
                     if not skip_newer:
                         raise
@@ -102,40 +152,13 @@ class Records(Generic[R]):
 
     async def save(self, record: R) -> R | None:
         """Write it unless someone else has since it was read. One that was never read must be new."""
-        body = with_format(dumps(record), record.format)
-        # A new record leaves room for what the server adds later, such as a run's error.
-        if len(body) > (limit := MAX_BYTES if record.revision else _NEW_BYTES):
-            kind = self._kind.__name__.lower()
-            raise ApiError(413, f"The {kind} would take {len(body):,} bytes; the limit is {limit:,}.")
-        content = Content(body=body, tags=tuple(record.tags), sort=record.sort, ttl=record.lifetime)
-        revision = await self._store.put(self._collection, record.key, content, expected=record.revision)
-        return record.but(revision=revision, size=len(body)) if revision else None
+        written = await self.put(record.key, record, expected=record.revision)
+        return written.record if written else None
 
-    async def change(
-        self,
-        key: str,
-        edit: Callable[[R], R],
-        *,
-        known: R | None = None,
-        recheck: Callable[[], Awaitable[None]] | None = None,
-    ) -> R | None:
-        """Store `edit(record)`, again if another writer came between. `None` if there is no such record.
-
-        `known` is a recent reading, which saves a round trip if it is still current. `recheck` follows each
-        newer reading, and raises if the edit is no longer wanted.
-        """
-        # Writers in one process take turns, so that only other processes cause retries.
-        async with self._locks.setdefault(key, asyncio.Lock()):
-            while record := known or await self.get(key):
-                if recheck and known is None:
-                    await recheck()
-                edited = edit(record)
-                if edited is record and known is None:
-                    return record
-                if edited is not record and (saved := await self.save(edited)):
-                    return saved
-                known = None
-        return None
+    async def change(self, known: R, edit: Callable[[R], R | Coroutine[Any, Any, R]]) -> R | None:
+        """`update`, starting from a recent reading."""
+        version = known.revision
+        return await self.update(known.key, edit, known=Versioned(known, version) if version else None)
 
     async def replace(self, record: R, *, keep: Sequence[str] = ()) -> None:
         """Write it whether or not it exists. If it does, the fields named in `keep` stay as they are."""
@@ -143,26 +166,9 @@ class Records(Generic[R]):
         def over(old: R) -> R:
             return record.but(**{name: getattr(old, name) for name in ("revision", *keep)})
 
-        while not (await self.change(record.key, over) or await self.save(record)):
-            pass
-
-    async def delete(self, key: str, *, revision: str | None = None) -> bool:
-        return await self._store.delete(self._collection, key, expected=revision)
-
-    def _open(self, document: Document) -> R:
-        stored_as = format_of(document)
-        return self._kind.model_validate_json(document.body).but(
-            revision=document.version, format=stored_as, size=len(document.body)
-        )
+        await self.update(record.key, over, default=record)
 
 
 def batch_size(largest: int) -> int:
     """How many to read next, given the bytes of the largest in the last batch."""
     return max(1, min(_BATCH, READ_BYTES // max(largest, 1)))
-
-
-async def get_many(store: Store, collection: str, keys: Sequence[str]) -> list[Document]:
-    found: list[Document] = []
-    for start in range(0, len(keys), _BATCH):
-        found += (await store.get_many(collection, keys[start : start + _BATCH])).values()
-    return found

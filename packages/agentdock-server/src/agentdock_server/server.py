@@ -1,5 +1,6 @@
 """Everything that one server process consists of, and its life."""
 
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from functools import partial
@@ -10,27 +11,22 @@ from starlette.middleware import Middleware
 from starlette.routing import BaseRoute
 
 from agentdock_checkpoint import CheckpointAdapter
-from agentdock_checkpoint.coordination import RunQueue
+from agentdock_checkpoint.coordination import Agenda, RunQueue
 
-from .assistants import Assistants
-from .auth import Authority
+from .admission import Admission
 from .editor import Editor
-from .engine.changes import Changes
 from .engine.dispatch import Engine
 from .engine.events import Events
 from .engine.queue import LocalQueue
-from .engine.run import Run
-from .engine.runs import Runs
+from .engine.services import Services
 from .expiry import Expiry
 from .graph import AgentGraph, Storage
-from .graphs import Graphs
+from .records import SCHEDULED, R, Records
 from .settings import Settings
-from .tasks import Tasks, repeat
-from .threads import Threads
 from .upgrade import Upgrade, upgrade_thread
 
 
-class Server:
+class Server(Services):
     """The parts behind the routes. Entering it with `async with` starts its background work."""
 
     def __init__(
@@ -44,53 +40,51 @@ class Server:
         auth: Auth | None,
         settings: Settings,
     ) -> None:
-        self.checkpoint = checkpoint
+        super().__init__(graphs, checkpoint, auth, settings)
         self.checkpointer = checkpointer
         self.store = store
-        self.settings = settings
         self.started = False
 
         self.routes: list[BaseRoute] = []
         self.middleware: list[Middleware] = []
         self.services: list[Callable[[], AbstractAsyncContextManager[object]]] = []
         """Entered at the start, and left in reverse at the end."""
-        self.on_run_end: list[Callable[[Run, Any], Awaitable[object]]] = []
-        """Given a run and its values before it is committed, and again if the process dies first."""
-        self.check_webhook: Callable[[str], Awaitable[object]] | None = None
         self.flags: dict[str, bool] = {"assistants": True, "stream_lifecycle": True, "strict_resume": True}
 
-        self.tasks = Tasks()
-        self.authority = Authority(auth)
-        self.graphs = Graphs(graphs)
-        self.changes = Changes(checkpoint.store)
-        self.assistants = Assistants(checkpoint.store, self.graphs.ids, self.authority)
-        self.threads = Threads(checkpoint.store, self.changes)
-        self.runs = Runs(self)
         self.events = Events(self)
-        self.editor = Editor(self)
-        self.expiry = Expiry(self)
-        self.engine = Engine(self, queue or LocalQueue(settings.concurrency))
+        self.engine = Engine(self, self.events, queue or LocalQueue(settings.concurrency))
+        self.editor = Editor(self, self.engine)
+        self.admission = Admission(self, self.editor, self.engine)
         self.upgrades: list[Upgrade[Any]] = [
             Upgrade(self.assistants),
             Upgrade(self.threads, partial(upgrade_thread, self.runs)),
         ]
 
+        self._agendas: list[Agenda[Any]] = []
         self._jobs: list[tuple[float, Callable[[], Awaitable[object]]]] = [
-            (settings.poll_interval, self.changes.poll),
-            (settings.lease_ttl / 3, self.engine.claims.renew),
             (settings.sweep_interval, self.engine.sweep),
             (settings.sweep_interval, self._catch_up),
-            (settings.expiry_interval, self.expiry.sweep),
+            (settings.expiry_interval, Expiry(self, self.editor).sweep),
         ]
 
     def every(self, seconds: float, job: Callable[[], Awaitable[object]]) -> None:
         """Run the job at the start, and then with this pause between. Its errors are logged."""
         self._jobs.append((seconds, job))
 
+    def agenda(
+        self, records: Records[R], handle: Callable[[R], Awaitable[None]], *, retry_after: float
+    ) -> Agenda[R]:
+        """Have one process of many call `handle` with each scheduled record when it is due."""
+        agenda = Agenda(records, self.tasks, handle, tag=SCHEDULED, retry_after=retry_after, clock=time.time)
+        self._agendas.append(agenda)
+        return agenda
+
     async def drain(self, grace: float) -> None:
         """Let runs finish for `grace` seconds, leave the rest to other processes, and end open streams."""
         await self.engine.drain(grace)
         self.events.close()
+        for agenda in self._agendas:
+            agenda.paused = True
 
     async def _catch_up(self) -> None:
         for upgrade in self.upgrades:
@@ -113,9 +107,12 @@ class Server:
             for service in self.services:
                 await stack.enter_async_context(service())
             await stack.enter_async_context(self.engine.queue.serve(self.engine.work))
-            stack.push_async_callback(self.tasks.close)
+            stack.push_async_callback(self.tasks.cancel, timeout=5)
             for seconds, job in self._jobs:
-                self.tasks.spawn(repeat(seconds, job))
+                self.tasks.repeat(job, job, seconds=seconds)
+            for agenda in self._agendas:
+                agenda.paused = False
+                agenda.keep_starting(interval=1)
             stack.push_async_callback(self.drain, self.settings.shutdown_grace)
             self._stack, self.started = stack.pop_all(), True
         return self

@@ -1,11 +1,12 @@
 """Responses that stay open: server-sent events, and JSON that is slow to come."""
 
-import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
-from contextlib import aclosing
+import math
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import aclosing, suppress
+from typing import Any, cast
 
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from sse_starlette import EventSourceResponse
+from starlette.types import Message, Receive, Scope, Send
 
 from .errors import ClosingError
 
@@ -32,8 +33,8 @@ def slices(*parts: bytes) -> Iterator[bytes]:
     return (part[at : at + _SLICE_BYTES] for part in parts for at in range(0, len(part), _SLICE_BYTES))
 
 
-class StreamResponse(Response):
-    """Sends each piece as it comes, with a heartbeat. It is an event stream unless told otherwise.
+class StreamResponse(EventSourceResponse):
+    """Sends each piece in slices, with a heartbeat. It is an event stream unless told otherwise.
 
     A piece may be a list of parts. No heartbeat comes in the middle of a piece.
     """
@@ -45,46 +46,34 @@ class StreamResponse(Response):
         headers: Mapping[str, str] | None = None,
         media_type: str = "text/event-stream",
         heartbeat: bytes = b": heartbeat\n\n",
-        on_disconnect: Callable[[], object] | None = None,
+        on_disconnect: Callable[[Message], Awaitable[None]] | None = None,
     ) -> None:
-        self.status_code = 200
-        self.media_type = media_type
-        self.background = None
-        self.init_headers({"Cache-Control": "no-store", "X-Accel-Buffering": "no", **(headers or {})})
-        self._pieces = pieces
-        self._heartbeat = heartbeat
-        self._on_disconnect = on_disconnect
-        self._complete = self._mid_piece = False
+        super().__init__(
+            self._sliced(pieces),
+            headers=headers,
+            media_type=media_type,
+            ping=HEARTBEAT,
+            ping_message_factory=lambda: cast(Any, heartbeat),
+            client_close_handler_callable=on_disconnect,
+            # At SIGTERM the library would end the response in good order, as if the run had ended.
+            shutdown_grace_period=math.inf,
+        )
+        self._unsent: bytes | None = None
+        """The slice that must be sent next, while a piece is under way."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        sending = asyncio.create_task(self._send(send))
-        leaving = asyncio.create_task(_disconnection(receive))
-        both = (sending, leaving)
-        try:
-            while not (await asyncio.wait(both, timeout=HEARTBEAT, return_when=asyncio.FIRST_COMPLETED))[0]:
-                if not (self._complete or self._mid_piece):
-                    await send({"type": "http.response.body", "body": self._heartbeat, "more_body": True})
-            # A response left unfinished breaks the connection, which is what makes a client reconnect.
-            if sending.done() and not isinstance(sending.exception(), ClosingError):
-                sending.result()
-        finally:
-            if leaving.done() and not self._complete and self._on_disconnect:
-                self._on_disconnect()
-            sending.cancel()
-            leaving.cancel()
+        async def send_in_turn(message: Message) -> None:
+            if self._unsent is None or message.get("body") is self._unsent:
+                await send(message)
 
-    async def _send(self, send: Send) -> None:
-        async with aclosing(self._pieces):
-            async for piece in self._pieces:
-                self._mid_piece = True
+        # A response left unfinished breaks the connection, which is what makes a client reconnect.
+        with suppress(ClosingError):
+            await super().__call__(scope, receive, send_in_turn)
+
+    async def _sliced(self, pieces: AsyncGenerator[bytes | list[bytes], None]) -> AsyncIterator[bytes]:
+        async with aclosing(pieces):
+            async for piece in pieces:
                 for part in slices(piece) if isinstance(piece, bytes) else slices(*piece):
-                    await send({"type": "http.response.body", "body": part, "more_body": True})
-                self._mid_piece = False
-        self._complete = True
-        await send({"type": "http.response.body", "body": b""})
-
-
-async def _disconnection(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+                    self._unsent = part
+                    yield part
+                self._unsent = None

@@ -7,15 +7,15 @@ That alone keeps a thread's runs in order across processes.
 import time
 from collections.abc import Sequence
 from datetime import datetime
+from secrets import token_urlsafe
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel
 
-from agentdock_checkpoint import Store, time_key
+from agentdock_checkpoint import time_key
 
 from .auth import Filter, User
 from .encoding import Json, dumps, now
-from .engine.changes import Changes
 from .errors import not_found
 from .graph import Scope
 from .owned import Owned
@@ -28,6 +28,9 @@ UNSETTLED = "unsettled"
 
 CancelAction = Literal["interrupt", "rollback"]
 ThreadStatus = Literal["idle", "busy", "interrupted", "error"]
+
+EDIT_SECONDS = 55
+"""How long an edit may take. Its hold on the thread lasts a little longer."""
 
 _SUMMARY_BYTES = 32 * 1024
 _RECENT = 20
@@ -101,6 +104,9 @@ class Thread(Owned, frozen=True):
     def held(self) -> bool:
         return self.held_until > time.time()
 
+    def hold(self) -> Self:
+        return self.but(holder=token_urlsafe(9), held_until=time.time() + EDIT_SECONDS + 5)
+
     def claimed_by(self, identity: str | None) -> Self:
         """A thread that has no owner and no state, as format 1 left them, goes to its first run's user."""
         return self.but(owner=identity) if identity and self.owner is None and not self.graph_id else self
@@ -172,18 +178,9 @@ class Thread(Owned, frozen=True):
 class Threads(Records[Thread]):
     """All threads."""
 
-    def __init__(self, store: Store, changes: Changes) -> None:
-        super().__init__(store, THREADS, Thread)
-        self._changes = changes
-
     async def find(self, thread_id: str, allowed: Filter) -> Thread:
         """The thread, or 404."""
         return visible(await self.get(thread_id), thread_id, allowed)
-
-    async def save(self, record: Thread) -> Thread | None:
-        if saved := await super().save(record):
-            self._changes.announce(THREADS, record.key)
-        return saved
 
 
 def visible(thread: Thread | None, thread_id: str, allowed: Filter) -> Thread:

@@ -6,10 +6,10 @@ from typing import Any, Generic, TypeVar
 
 from .auth import identity_only
 from .engine.run import Run
+from .errors import logger
 from .formats import FORMAT
 from .owned import FORMAT_1, Owned
 from .records import Records
-from .tasks import logger
 from .threads import Thread
 
 _O = TypeVar("_O", bound=Owned)
@@ -60,5 +60,5 @@ async def upgrade_thread(runs: Records[Run], thread: Thread) -> dict[str, Any]:
         if run.user:
             owner = run.user["identity"] if owner is None else owner
             if run.ended_at and not thread.ticket(run.run_id) and run.user != identity_only(run.user):
-                await runs.change(run.key, lambda old: old.but(user=identity_only(old.user)), known=run)
+                await runs.change(run, lambda old: old.but(user=identity_only(old.user)))
     return {"owner": owner}

@@ -1,7 +1,6 @@
 """The routes of crons."""
 
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING
 from uuid import UUID, uuid4
 
 from starlette.responses import Response
@@ -13,16 +12,14 @@ from ..encoding import Json, now
 from ..errors import ApiError, not_found
 from ..owned import narrowest_tag
 from ..search import SortedPage, contains
+from ..server import Server
 from .bodies import Count, Create, Search, Update
 from .schedule import Cron, Scheduler
-
-if TYPE_CHECKING:
-    from ..server import Server
 
 _TIMING = {"schedule", "timezone", "end_time", "enabled"}
 
 
-def install(server: "Server") -> None:
+def install(server: Server) -> None:
     routes = _Routes(server)
     server.flags["crons"] = True
     server.routes += [
@@ -37,7 +34,7 @@ def install(server: "Server") -> None:
 
 
 class _Routes:
-    def __init__(self, server: "Server") -> None:
+    def __init__(self, server: Server) -> None:
         self._crons = Scheduler(server).crons
 
     async def create_cron(self, call: Call) -> Json:
@@ -164,5 +161,5 @@ async def _checked(call: Call, cron: Cron, allowed: Filter) -> Cron:
     if cron.thread_id and cron.on_run_completed:
         raise ApiError(422, "on_run_completed: A cron on a thread always keeps the thread.")
     allowed.require(cron.metadata)
-    prepared = await call.server.runs.prepare(cron.request(), thread_id=cron.thread_id, user=call.user)
+    prepared = await call.server.admission.prepare(cron.request(), thread_id=cron.thread_id, user=call.user)
     return cron.but(assistant_id=prepared.run.assistant_id)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 from uuid import UUID, uuid5
 from zoneinfo import ZoneInfo
 
@@ -10,19 +10,16 @@ from cronsim import CronSim
 
 from agentdock_checkpoint import make_key
 
-from ..agenda import SCHEDULED, Agenda, Scheduled
 from ..auth import User, identity_only
 from ..bodies import parse
 from ..encoding import Json, now
 from ..engine.requests import RunRequest
 from ..engine.run import Run
-from ..errors import ApiError
+from ..errors import ApiError, logger
 from ..owned import Owned
-from ..tasks import logger
+from ..records import SCHEDULED, Records, Scheduled
+from ..server import Server
 from ..upgrade import Upgrade
-
-if TYPE_CHECKING:
-    from ..server import Server
 
 
 class Cron(Owned, Scheduled, frozen=True):
@@ -85,11 +82,10 @@ async def _upgrade(cron: Cron) -> Json:
 class Scheduler:
     """Fires each time once: one process holds the firing, and after a crash the run's id is the same."""
 
-    def __init__(self, server: "Server") -> None:
+    def __init__(self, server: Server) -> None:
         self._server = server
-        self.crons = Agenda(
-            server, "server_crons", Cron, self._fire, patience=server.settings.lease_ttl
-        ).records
+        self.crons = Records(server.checkpoint.store, "server_crons", Cron)
+        server.agenda(self.crons, self._fire, retry_after=server.settings.lease_ttl)
         server.on_run_end.append(self._ended)
         server.upgrades.append(Upgrade(self.crons, _upgrade))
 
@@ -99,16 +95,16 @@ class Scheduler:
             current = await self.crons.get(cron.key)
             return current is not None and current.run_id == cron.run_id
 
-        runs = self._server.runs
+        admission = self._server.admission
         try:
-            prepared = await runs.prepare(
+            prepared = await admission.prepare(
                 cron.request(),
                 thread_id=cron.thread_id,
                 user=User(cron.user) if cron.user else None,
                 run_id=cron.run_id,
                 configurable={"cron_id": cron.cron_id},
             )
-            await runs.admit(prepared._replace(still_wanted=is_still_due), attached=False)
+            await admission.admit(prepared._replace(still_wanted=is_still_due), attached=False)
         except ApiError as refusal:
             if refusal.status >= 500:
                 raise
@@ -127,7 +123,7 @@ class Scheduler:
         def onward(cron: Cron) -> Cron:
             return cron.next_after(max(now(), cron.due_at)) if cron.due_at and cron.run_id == run_id else cron
 
-        await self.crons.change(key, onward)
+        await self.crons.update(key, onward)
 
     async def _is_stranded(self, cron: Cron) -> bool:
         """Whether its assistant or its thread was deleted."""

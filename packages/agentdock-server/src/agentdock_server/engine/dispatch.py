@@ -2,42 +2,39 @@
 
 import asyncio
 import time
-from typing import TYPE_CHECKING
 
-from agentdock_checkpoint.coordination import RunQueue
+from agentdock_checkpoint.coordination import HeldLease, LeaseLostError, Leases, RunQueue
 
-from ..records import get_many
-from ..tasks import logger
+from ..errors import logger
 from ..threads import UNSETTLED, Thread, Ticket
-from .claims import Claim, ClaimLostError, Claims
+from .erasing import erase_thread
+from .events import Events
 from .execution import Execution
 from .log import EVENTS
 from .run import Run
-
-if TYPE_CHECKING:
-    from ..server import Server
+from .services import Services
 
 
 class Engine:
     """This process's part in doing runs."""
 
-    def __init__(self, server: "Server", queue: RunQueue) -> None:
+    def __init__(self, services: Services, events: Events, queue: RunQueue) -> None:
         self.queue = queue
-        self.claims = Claims(server.checkpoint.store, server.settings.lease_ttl)
+        self._leases = Leases(services.checkpoint.store, services.tasks, ttl=services.settings.lease_ttl)
+        self._events = events
         self.draining = False
-        self._server = server
+        self._services = services
         self._active: dict[Execution, asyncio.Task[None]] = {}
         self._trying: set[str] = set()
-        self._timers: set[str] = set()
         self._foreground: set[str] = set()
 
     async def dispatch(self, thread: Thread, *, orphaned: bool = False) -> None:
         """Set going whatever the thread has to do. A run that has started is left alone unless `orphaned`."""
         if self.draining:
             return
-        spawn, current = self._server.tasks.spawn, thread.current()
+        spawn, current = self._services.tasks.spawn, thread.current()
         if thread.deleted and not thread.line and not thread.held:
-            spawn(self._server.editor.erase(thread))
+            spawn(erase_thread(self._services, thread))
         for ticket in thread.line:
             if self._has(ticket.run_id) or (ticket.turn and not orphaned):
                 continue
@@ -45,18 +42,18 @@ class Engine:
                 spawn(self._take_up(thread, ticket))
             elif ticket is current:
                 await self._submit(thread.thread_id)
-            elif 0 < (wait := ticket.due - time.time()) < 2 * self._server.settings.sweep_interval:
+            elif 0 < (wait := ticket.due - time.time()) < 2 * self._services.settings.sweep_interval:
                 self._look_again(thread.thread_id, ticket.run_id, wait)
 
     async def work(self, thread_id: str) -> None:
         """Do the thread's next run, if no process holds it."""
-        thread = await self._server.threads.get(thread_id)
+        thread = await self._services.threads.get(thread_id)
         if thread and (ticket := thread.current()):
             await self._take_up(thread, ticket)
 
     def reserve(self, run_id: str) -> bool:
         """Count a run among those that passed the queue by, unless there are too many already."""
-        if len(self._foreground) < self._server.settings.max_foreground_runs:
+        if len(self._foreground) < self._services.settings.max_foreground_runs:
             self._foreground.add(run_id)
         return run_id in self._foreground
 
@@ -65,19 +62,25 @@ class Engine:
         if not self._has(run_id):
             self._foreground.discard(run_id)
 
-    def begin(self, thread: Thread, run: Run, claim: Claim) -> asyncio.Task[None]:
-        execution = Execution(self._server, thread, run, claim)
-        self._server.events.feeds[run.run_id] = execution.feed
-        self._server.changes.announce(EVENTS, run.run_id)
-        task = self._active[execution] = self._server.tasks.spawn(self._perform(execution, claim))
+    async def acquire(self, run_id: str) -> HeldLease | None:
+        """The right to work on a run, which is the lease on its event log."""
+        held = await self._leases.acquire(EVENTS, run_id)
+        return held if isinstance(held, HeldLease) else None
+
+    def begin(self, thread: Thread, run: Run, held: HeldLease) -> asyncio.Task[None]:
+        execution = Execution(self._services, thread, run, held)
+        self._events.feeds[run.run_id] = execution.feed
+        self._services.watcher.announce(EVENTS, run.run_id)
+        task = self._active[execution] = self._services.tasks.spawn(self._perform(execution, held))
         return task
 
     async def sweep(self) -> None:
         """Find runs whose process died, whose job was lost, or whose time has come."""
-        server = self._server
-        threads = [thread async for thread in server.threads.scan(UNSETTLED, skip_newer=True)]
+        services = self._services
+        threads = [thread async for thread in services.threads.scan(UNSETTLED, skip_newer=True)]
         started = [ticket.run_id for thread in threads for ticket in thread.line if ticket.turn]
-        alive = {log.key for log in await get_many(server.checkpoint.store, EVENTS, started) if log.leased}
+        logs = await services.checkpoint.store.get_many(EVENTS, started)
+        alive = {run_id for run_id, log in logs.items() if log.leased}
         for thread in threads:
             await self.dispatch(thread, orphaned=not any(ticket.run_id in alive for ticket in thread.line))
 
@@ -89,10 +92,10 @@ class Engine:
         for execution in self._active:
             execution.leave()
         if self._active:
-            await asyncio.wait(self._active.values(), timeout=self._server.settings.lease_ttl)
+            await asyncio.wait(self._active.values(), timeout=self._services.settings.lease_ttl)
 
     def _has(self, run_id: str) -> bool:
-        return run_id in self._trying or run_id in self._server.events.feeds
+        return run_id in self._trying or run_id in self._events.feeds
 
     async def _submit(self, thread_id: str) -> None:
         try:
@@ -109,44 +112,44 @@ class Engine:
             # A later sweep starts it, here or in a process that has room.
             return
         self._trying.add(run_id)
-        claim = task = None
+        held = task = None
         try:
-            if claim := await self.claims.take(run_id):
-                task = await self._start(thread, claim)
+            if held := await self.acquire(run_id):
+                task = await self._start(thread, held)
         finally:
             self._trying.discard(run_id)
             self.vacate(run_id)
-            if claim and not task:
-                await self.claims.release(claim)
+            if held and not task:
+                await held.release()
         if task:
             # Unlike awaiting the task, this leaves the run alone if the queue cancels its job.
             await asyncio.wait([task])
 
-    async def _start(self, known: Thread, claim: Claim) -> asyncio.Task[None] | None:
-        server, run_id = self._server, claim.run_id
+    async def _start(self, known: Thread, held: HeldLease) -> asyncio.Task[None] | None:
+        services, run_id = self._services, held.lease.key
         thread, run = await asyncio.gather(
-            server.threads.change(known.thread_id, lambda thread: thread.start(run_id), known=known),
-            server.runs.get(run_id),
+            services.threads.change(known, lambda thread: thread.start(run_id)),
+            services.runs.get(run_id),
         )
         ticket = thread.ticket(run_id) if thread else None
         if thread is None or ticket is None or not (ticket.turn or ticket.cancel):
             return None
         if run is None:
             logger.error("Run %s has no record, so it is taken out of its thread's line.", run_id)
-            await server.threads.change(thread.thread_id, lambda thread: thread.without(run_id))
+            await services.threads.update(thread.thread_id, lambda thread: thread.without(run_id))
             return None
-        return self.begin(thread, run, claim)
+        return self.begin(thread, run, held)
 
-    async def _perform(self, execution: Execution, claim: Claim) -> None:
+    async def _perform(self, execution: Execution, held: HeldLease) -> None:
         thread = None
         try:
             thread = await execution.perform()
-        except ClaimLostError:
-            logger.warning("Run %s was taken over or deleted, so this process left it.", claim.run_id)
+        except LeaseLostError:
+            logger.warning("Run %s was taken over or deleted, so this process left it.", held.lease.key)
         finally:
-            self.claims.forget(claim)
-            del self._active[execution], self._server.events.feeds[claim.run_id]
-            self.vacate(claim.run_id)
+            held.forget()
+            del self._active[execution], self._events.feeds[held.lease.key]
+            self.vacate(held.lease.key)
             execution.feed.close()
         if thread:
             await self.dispatch(thread)
@@ -154,10 +157,7 @@ class Engine:
     def _look_again(self, thread_id: str, run_id: str, wait: float) -> None:
         async def later() -> None:
             await asyncio.sleep(wait)
-            self._timers.discard(run_id)
-            if thread := await self._server.threads.get(thread_id):
+            if thread := await self._services.threads.get(thread_id):
                 await self.dispatch(thread)
 
-        if run_id not in self._timers:
-            self._timers.add(run_id)
-            self._server.tasks.spawn(later())
+        self._services.tasks.once(f"starting run {run_id}", later)

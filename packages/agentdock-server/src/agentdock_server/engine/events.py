@@ -3,7 +3,6 @@
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from ..auth import User
 from ..encoding import Json, dumps
@@ -11,9 +10,7 @@ from ..errors import ClosingError
 from ..threads import THREADS, Thread
 from .feed import Feed
 from .log import END, EVENTS, Event, Unpacker, batches, first_id, gap, header_of, last_id
-
-if TYPE_CHECKING:
-    from ..server import Server
+from .services import Services
 
 
 @dataclass(slots=True, kw_only=True)
@@ -41,15 +38,15 @@ def ending(run_id: str, status: str, error: Json | None, state: Json) -> Json:
 class Events:
     """Follows a local run in memory, and any other in the store."""
 
-    def __init__(self, server: "Server") -> None:
+    def __init__(self, services: Services) -> None:
         self.feeds: dict[str, Feed] = {}
         self.closing = False
-        self._server = server
-        self._unpacker = Unpacker(server.checkpoint.store)
+        self._services = services
+        self._unpacker = Unpacker(services.checkpoint.store)
 
     def close(self) -> None:
         self.closing = True
-        self._server.changes.announce_all()
+        self._services.watcher.announce_all()
 
     async def follow(
         self, thread_id: str, run_id: str, after: int | None = 0, *, reader: User | None
@@ -67,10 +64,10 @@ class Events:
                 if feed.end:
                     yield [feed.end]
                     return
-            with self._server.changes.watch((THREADS, thread_id), (EVENTS, run_id)) as bell:
+            with self._services.watcher.watch((THREADS, thread_id), (EVENTS, run_id)) as bell:
                 while self.feeds.get(run_id) in (None, feed):
                     bell.clear()
-                    thread = await self._server.threads.get(thread_id)
+                    thread = await self._services.threads.get(thread_id)
                     async for batch in self._from_store(run_id, place):
                         yield batch
                     if thread is None or thread.ticket(run_id) is None:
@@ -87,10 +84,10 @@ class Events:
     ) -> AsyncGenerator[list[Event], None]:
         """The same for one run after another. It waits for the thread to exist, and ends when it is gone."""
         born = None
-        with self._server.changes.watch((THREADS, thread_id)) as bell:
+        with self._services.watcher.watch((THREADS, thread_id)) as bell:
             while not self.closing:
                 bell.clear()
-                thread = await self._server.threads.get(thread_id)
+                thread = await self._services.threads.get(thread_id)
                 if born and (thread is None or thread.created_at != born):
                     return
                 born = thread.created_at if thread else None
@@ -132,7 +129,7 @@ class Events:
                 await feed.wait()
 
     async def _from_store(self, run_id: str, place: _Place) -> AsyncIterator[list[Event]]:
-        log = await self._server.checkpoint.store.get(EVENTS, run_id)
+        log = await self._services.checkpoint.store.get(EVENTS, run_id)
         if log and log.incarnation != place.incarnation:
             place.incarnation, place.position = log.incarnation, 0
         live_only, place.after = place.after is None, place.after or 0
@@ -154,11 +151,11 @@ class Events:
         self, thread: Thread | None, run_id: str, after: int | None, reader: User | None
     ) -> list[Event]:
         """The end of a run whose log has expired, or that was rolled back or deleted."""
-        server, run = self._server, await self._server.runs.get(run_id)
+        services, run = self._services, await self._services.runs.get(run_id)
         if run is None or thread is None:
             turn = next((turn for turn, each in (thread.recent if thread else ()) if each == run_id), 0)
-            data = ending(run_id, "interrupted", None, await server.graphs.state(None))
+            data = ending(run_id, "interrupted", None, await services.graphs.state(None))
             return [Event(last_id(turn), END, dumps(data))]
-        state = await server.graphs.state(thread.scope(reader))
+        state = await services.graphs.state(thread.scope(reader))
         end = Event(last_id(run.turn), END, dumps(ending(run_id, run.status, run.error, state)))
         return [end] if after is None or after >= end.id else [gap(end.id - 1, "expired"), end]

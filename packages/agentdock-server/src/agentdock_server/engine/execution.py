@@ -4,43 +4,45 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING
 
 from agentdock_checkpoint import CheckpointUnavailableError
+from agentdock_checkpoint.coordination import HeldLease, LeaseLostError
 
 from ..auth import identity_only
 from ..encoding import Json, now
+from ..errors import logger
 from ..failures import public_error
 from ..graphs import whole_state
-from ..tasks import logger
 from ..threads import THREADS, Thread, outcome_fields, state_fields
-from .claims import Claim, ClaimLostError
 from .events import ending
 from .feed import Feed
 from .log import Event, Header
 from .run import Run, RunStatus
-
-if TYPE_CHECKING:
-    from ..server import Server
+from .services import Services
 
 _STOP_SECONDS = 5
 _MESSAGE_CHARACTERS = 10_000
 
 
 class Execution:
-    """Does a claimed run. If it fails part way, the lease lapses and any process does the rest."""
+    """Does a run under its lease. If it fails part way, the lease lapses and any process does the rest."""
 
-    def __init__(self, server: "Server", thread: Thread, run: Run, claim: Claim) -> None:
+    def __init__(self, services: Services, thread: Thread, run: Run, held: HeldLease) -> None:
         ticket = thread.ticket(run.run_id)
         assert ticket
-        self._server, self._thread, self._run, self._claim, self._ticket = server, thread, run, claim, ticket
+        self._services, self._thread, self._run, self._held, self._ticket = (
+            services,
+            thread,
+            run,
+            held,
+            ticket,
+        )
         self._graph_run = replace(
             run.graph_run(),
             attempt=ticket.attempt,
             metadata=thread.metadata | run.metadata,
             pending_interrupts=thread.interrupt_ids,
-            confirm=partial(server.engine.claims.confirm, claim),
+            confirm=held.confirm,
         )
         self._latest = replace(self._graph_run.scope, checkpoint={})
         self._bell = asyncio.Event()
@@ -50,7 +52,7 @@ class Execution:
             metadata=thread.metadata if thread.temporary else None,
             owner=thread.owner,
         )
-        self.feed = Feed(server, claim, header, turn=ticket.turn)
+        self.feed = Feed(services, held, header, turn=ticket.turn)
 
     def leave(self) -> None:
         """Stop the graph, and let another process continue the run."""
@@ -76,7 +78,7 @@ class Execution:
 
     async def _attempt(self) -> bool:
         """Whether the run came to an end."""
-        ticket, settings, cut_short = self._ticket, self._server.settings, True
+        ticket, settings, cut_short = self._ticket, self._services.settings, True
         if ticket.cancel:
             self._end("interrupted")
         elif ticket.attempt - ticket.handovers > settings.max_attempts:
@@ -90,13 +92,13 @@ class Execution:
                 cut_short = self._run.status in ("interrupted", "timeout")
             finally:
                 await _stop(graph)
-        stop = self._server.graphs.offers(self._run.graph_id, "stop")
+        stop = self._services.graphs.offers(self._run.graph_id, "stop")
         if stop and ticket.turn and self._run.ended_at and cut_short:
             await self._notify(stop, self._graph_run)
         return self._run.ended_at is not None
 
     async def _stream(self) -> None:
-        chunks = self._server.graphs.get(self._run.graph_id).stream(self._graph_run)
+        chunks = self._services.graphs.get(self._run.graph_id).stream(self._graph_run)
         try:
             async for event, data, namespace in chunks:
                 self.feed.publish("|".join((event, *namespace)), data)
@@ -106,23 +108,23 @@ class Execution:
                 await chunks.aclose()
 
     async def _supervise(self, graph: asyncio.Task[None]) -> None:
-        server = self._server
-        deadline = asyncio.get_running_loop().time() + server.settings.run_timeout
-        with server.changes.watch((THREADS, self._run.thread_id)) as self._bell:
+        services = self._services
+        deadline = asyncio.get_running_loop().time() + services.settings.run_timeout
+        with services.watcher.watch((THREADS, self._run.thread_id)) as self._bell:
             graph.add_done_callback(lambda _: self._bell.set())
-            self._claim.on_lost = self._bell.set
+            self._held.on_lost = self._bell.set
             while not self._leaving:
                 try:
                     async with asyncio.timeout_at(deadline):
                         await self._bell.wait()
                 except TimeoutError:
-                    message = f"The run took more than {server.settings.run_timeout:g} seconds."
+                    message = f"The run took more than {services.settings.run_timeout:g} seconds."
                     return self._end("timeout", {"error": "TimeoutError", "message": message})
                 self._bell.clear()
                 if graph.done():
                     failure = asyncio.CancelledError() if graph.cancelled() else graph.exception()
                     return self._fail(failure) if failure else self._end("success")
-                self._observe(await server.threads.get(self._run.thread_id))
+                self._observe(await services.threads.get(self._run.thread_id))
                 if self._ticket.cancel:
                     return self._end("interrupted")
         return None
@@ -130,8 +132,8 @@ class Execution:
     def _observe(self, thread: Thread | None) -> Thread:
         """Take in a newer reading of the thread, and make sure that the run is still this process's."""
         ticket = thread.ticket(self._run.run_id) if thread else None
-        if self._claim.lost or thread is None or ticket is None or ticket.turn != self._ticket.turn:
-            raise ClaimLostError
+        if self._held.lost or thread is None or ticket is None or ticket.turn != self._ticket.turn:
+            raise LeaseLostError
         self._thread, self._ticket = thread, ticket
         return thread
 
@@ -160,7 +162,7 @@ class Execution:
         """The state and the thread's fields for it. Empty if the run never started or that fails."""
         if self._ticket.turn:
             try:
-                state = await self._server.graphs.state(self._latest)
+                state = await self._services.graphs.state(self._latest)
                 return state, state_fields(state)
             except Exception as failure:
                 if self._run.status == "success" or isinstance(failure, CheckpointUnavailableError):
@@ -172,11 +174,11 @@ class Execution:
         state, fields = await self._read_state()
         run = self._run.but(turn=self._ticket.turn)
         end = await self.feed.store_end(ending(run.run_id, run.status, run.error, state))
-        for hook in self._server.on_run_end:
+        for hook in self._services.on_run_end:
             await self._notify(hook, run, state["values"])
         outcome = (fields["outcome"], fields["interrupt_ids"]) if fields else None
         run = run.but(user=identity_only(run.user), outcome=outcome)
-        await self._server.runs.change(run.run_id, lambda old: run.but(revision=old.revision), known=run)
+        await self._services.runs.change(run, lambda old: run.but(revision=old.revision))
         return await self._commit(fields, end, whatever_is_asked=whatever_is_asked)
 
     async def _commit(
@@ -194,32 +196,32 @@ class Execution:
                 thread = thread.but(outcome="error", error=run.error)
             return thread
 
-        thread = await self._server.threads.change(run.thread_id, commit, known=self._thread)
+        thread = await self._services.threads.change(self._thread, commit)
         if thread is None:
-            raise ClaimLostError
+            raise LeaseLostError
         if thread.ticket(run.run_id):
             return None
         self.feed.close(end)
         return thread
 
     async def _roll_back(self) -> Thread | None:
-        server, run = self._server, self._run
+        services, run = self._services, self._run
         await self.feed.flush()
         if self._ticket.turn:
             try:
-                await server.graphs.require(run.graph_id, "rollback")(self._latest, run.run_id)
+                await services.graphs.require(run.graph_id, "rollback")(self._latest, run.run_id)
             except Exception as failure:
                 self._fail(failure)
                 return await self._conclude(whatever_is_asked=True)
         self._end("interrupted")
         _, fields = await self._read_state()
         # Without its end the record is hidden once its ticket goes, even if this process dies first.
-        await server.runs.change(run.run_id, lambda old: old.but(ended_at=None) if old.ended_at else old)
+        await services.runs.update(run.run_id, lambda old: old.but(ended_at=None) if old.ended_at else old)
         await self.feed.store_end(ending(run.run_id, "interrupted", None, whole_state({})))
-        thread = await server.threads.change(
+        thread = await services.threads.update(
             run.thread_id, lambda thread: self._without_run(self._observe(thread), fields)
         )
-        await server.runs.erase(run.run_id)
+        await services.runs.erase(run.run_id)
         return thread
 
     def _without_run(self, thread: Thread, fields: Json) -> Thread:
@@ -231,8 +233,8 @@ class Execution:
             return self._observe(thread).amend(self._run.run_id, handovers=self._ticket.handovers + 1)
 
         await self.feed.flush()
-        await self._server.threads.change(self._run.thread_id, excuse)
-        await self._server.engine.claims.release(self._claim)
+        await self._services.threads.update(self._run.thread_id, excuse)
+        await self._held.release()
 
 
 async def _stop(graph: asyncio.Task[None]) -> None:

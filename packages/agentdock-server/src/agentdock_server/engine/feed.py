@@ -2,17 +2,15 @@
 
 import asyncio
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from agentdock_checkpoint import Content
+from agentdock_checkpoint.coordination import HeldLease, LeaseLostError
 
 from ..encoding import dumps
 from ..formats import with_format
-from .claims import Claim, ClaimLostError
 from .log import END, Event, Header, first_id, gap, last_id, pack
-
-if TYPE_CHECKING:
-    from ..server import Server
+from .services import Services
 
 _FLUSH_SECONDS = 0.1
 _KEPT_BYTES = 1024 * 1024
@@ -23,15 +21,17 @@ _BACKLOG_BYTES = 8 * 1024 * 1024
 class Feed:
     """One attempt's events."""
 
-    def __init__(self, server: "Server", claim: Claim, header: Header, *, turn: int) -> None:
+    def __init__(self, services: Services, held: HeldLease, header: Header, *, turn: int) -> None:
         self.first = self.last = first_id(turn)
         """Its events have the ids past `first`, up to `last`."""
-        self.floor = self.last if claim.position else -1
+        self.floor = self.last if held.document.length else -1
         """Events up to this id are only in the store."""
         self.end: Event | None = None
         self.closed = False
-        self._server = server
-        self._claim = claim
+        self._services = services
+        self._held = held
+        self._position = held.document.length
+        self._writing = asyncio.Lock()
         self._header = header
         self._turn = turn
         self._events: list[Event] = []
@@ -79,34 +79,35 @@ class Feed:
             self._wake()
 
     async def flush(self, end: Event | None = None) -> None:
-        claim = self._claim
-        async with claim.writing:
-            if claim.lost:
-                raise ClaimLostError
+        async with self._writing:
+            if self._held.lost:
+                raise LeaseLostError
             self._stop_timer()
             batch, through, self._backlog_bytes = self.since(self._stored), self.last, 0
-            if batch and self._stored_bytes > self._server.settings.event_bytes:
+            if batch and self._stored_bytes > self._services.settings.event_bytes:
                 batch = [gap(through, "too_large")]
             if not batch and end is None:
                 return
             records = pack([*batch, end] if end else batch)
-            store, written = self._server.checkpoint.store, False
+            store, written = self._services.checkpoint.store, False
             try:
-                written = await store.append(claim.lease, claim.position, records, content=self._content(end))
+                written = await store.append(
+                    self._held.lease, self._position, records, content=self._content(end)
+                )
             finally:
                 if not written:
-                    claim.lose()
+                    self._held.lose()
             if not written:
-                raise ClaimLostError
-            claim.position += len(records)
+                raise LeaseLostError
+            self._position += len(records)
             self._stored_bytes += sum(map(len, records))
             self._trim(self._stored)
             self._stored = through
 
     def _content(self, end: Event | None) -> Content | None:
         if end:
-            header = self._header.model_copy(update={"last_batch": self._claim.position})
-            return Content(body=with_format(dumps(header)), ttl=self._server.settings.event_ttl)
+            header = self._header.model_copy(update={"last_batch": self._position})
+            return Content(body=with_format(dumps(header)), ttl=self._services.settings.event_ttl)
         return None if self._stored_bytes else Content(body=with_format(dumps(self._header)))
 
     def _trim(self, through: int) -> None:
@@ -117,10 +118,10 @@ class Feed:
 
     def _flush_soon(self) -> asyncio.Task[None]:
         async def flush() -> None:
-            with suppress(ClaimLostError):
+            with suppress(LeaseLostError):
                 await self.flush()
 
-        return self._server.tasks.spawn(flush())
+        return self._services.tasks.spawn(flush())
 
     def _stop_timer(self) -> None:
         if self._timer:

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from agentdock_checkpoint.coordination import Work
+from agentdock_checkpoint.coordination import Tasks, Work
 
-from ..tasks import Tasks
+from ..errors import logger
 
 
 class LocalQueue:
@@ -15,7 +15,7 @@ class LocalQueue:
     def __init__(self, concurrency: int) -> None:
         self._slots = asyncio.Semaphore(concurrency)
         self._waiting: set[str] = set()
-        self._tasks = Tasks()
+        self._tasks = Tasks(logger)
 
     async def submit(self, thread_id: str) -> None:
         if thread_id not in self._waiting:
@@ -28,7 +28,7 @@ class LocalQueue:
         try:
             yield
         finally:
-            await self._tasks.close()
+            await self._tasks.cancel(timeout=5)
             self._waiting.clear()
 
     async def _do(self, thread_id: str) -> None:

@@ -8,9 +8,11 @@ from agentdock_checkpoint import time_key
 
 from ..auth import User
 from ..encoding import Json
+from ..errors import not_found
 from ..graph import GraphRun, Scope
-from ..records import Record
+from ..records import Record, Records
 from ..threads import Thread
+from .log import EVENTS
 from .requests import Strategy
 
 RunStatus = Literal["pending", "running", "success", "error", "timeout", "interrupted"]
@@ -98,3 +100,18 @@ class Run(Record, frozen=True):  # type: ignore[no-redef]  # mypy's plugin has a
             durability=kwargs["durability"] or "sync",
             strict_resume=kwargs["strict_resume"],
         )
+
+
+class Runs(Records[Run]):
+    """All runs."""
+
+    async def find(self, thread: Thread, run_id: str) -> Run:
+        """The thread's run, or 404."""
+        stored = await self.get(run_id)
+        if run := stored and stored.within(thread):
+            return run
+        raise not_found("Run", run_id)
+
+    async def erase(self, run_id: str) -> None:
+        await self.store.delete(EVENTS, run_id)
+        await self.delete(run_id)

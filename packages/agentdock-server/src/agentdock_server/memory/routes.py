@@ -1,6 +1,6 @@
 """The store's routes."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, Field, field_validator
 from starlette.responses import Response
@@ -11,12 +11,10 @@ from ..encoding import Json
 from ..errors import ApiError
 from ..pages import json_list, listed
 from ..search import Paging, Wanted
+from ..server import Server
 from ..settings import MAX_TTL
 from .foreign import ForeignStore
 from .items import MAX_LABELS, Item, ItemStore
-
-if TYPE_CHECKING:
-    from ..server import Server
 
 
 def _label(label: str) -> str:
@@ -68,7 +66,7 @@ class ListNamespaces(Paging, frozen=True):
 _Request = TypeVar("_Request", bound=Body)
 
 
-def install(server: "Server") -> None:
+def install(server: Server) -> None:
     if server.store is None:
         server.store = ItemStore(server.checkpoint)
     routes = _Routes(server.store if isinstance(server.store, ItemStore) else ForeignStore(server.store))

@@ -12,7 +12,7 @@ from starlette.responses import Response
 
 from agentdock_contracts import AgentDockError, ApprovalPendingError, ApprovalRequest, RefusedError
 
-from ..tasks import logger
+from ..errors import logger
 
 _CLIENT_FAULTS = {
     "forbidden": 403,

@@ -112,7 +112,7 @@ def _enabled(routes: Sequence[BaseRoute], http: Http) -> list[BaseRoute]:
 
 async def _describe_graphs(server: Server, config: Config) -> None:
     async def describe(graph_id: str, description: str) -> None:
-        await server.assistants.change(
+        await server.assistants.update(
             server.assistants.id_of(graph_id), lambda assistant: assistant.but(description=description)
         )
 

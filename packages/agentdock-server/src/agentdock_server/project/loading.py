@@ -12,9 +12,9 @@ from dotenv import load_dotenv
 from langgraph_sdk import Auth
 from starlette.applications import Starlette
 
+from ..errors import logger
 from ..graph import AgentGraph
 from ..memory.vectors import SemanticIndex
-from ..tasks import logger
 from ..webhooks.policy import Webhooks
 from .config import Config, ConfigError, read_config
 from .targets import add_import_paths, load

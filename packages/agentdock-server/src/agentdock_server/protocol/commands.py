@@ -103,8 +103,8 @@ async def _run(call: Call, thread_id: str, fields: Json) -> Json:
     assistant = await server.assistants.for_run(request.assistant_id, call.user)
     offered = getattr(server.graphs.get(assistant.graph_id), "stream_modes", _MODES)
     request = request.model_copy(update={"stream_mode": [mode for mode in _MODES if mode in offered]})
-    prepared = await server.runs.prepare(
+    prepared = await server.admission.prepare(
         request, thread_id=thread_id, user=call.user, configurable=call.configurable
     )
-    run = await server.runs.admit(prepared, attached=True)
+    run = await server.admission.admit(prepared, attached=True)
     return {"result": {"run_id": run.run_id}, "meta": {"applied_through_seq": last_id(prepared.thread.turns)}}

@@ -68,7 +68,7 @@ def path_of(call: Call, run_id: str) -> str:
 
 
 async def start(call: Call, body: RunRequest, *, attached: bool) -> Run:
-    return await call.server.runs.create(
+    return await call.server.admission.create(
         body, thread_id=call.thread_id, user=call.user, attached=attached, configurable=call.configurable
     )
 
@@ -79,10 +79,10 @@ async def create(call: Call) -> Response:
 
 
 async def create_batch(call: Call) -> list[Json]:
-    runs, items = call.server.runs, (await call.body(Batch)).root
+    admission, items = call.server.admission, (await call.body(Batch)).root
     checked, size = [], 0
     for item in items:
-        each = await runs.prepare(
+        each = await admission.prepare(
             item, thread_id=item.thread_id, user=call.user, configurable=call.configurable
         )
         checked.append(each)
@@ -94,7 +94,7 @@ async def create_batch(call: Call) -> list[Json]:
     created: list[Json] = []
     try:
         for each in checked:
-            created.append((await runs.admit(each, attached=False)).show())
+            created.append((await admission.admit(each, attached=False)).show())
     except ApiError as refusal:
         if created:
             ids = ", ".join(run["run_id"] for run in created)
@@ -138,7 +138,7 @@ async def delete(call: Call) -> None:
 async def cancel(call: Call) -> Response:
     options, run_id, server = call.query(Cancel), call.id("run_id"), call.server
     thread = await _cancellable(call, call.id("thread_id"), options)
-    if not await server.runs.cancel(thread.thread_id, [run_id], options.action, options.reason):
+    if not await server.admission.cancel(thread.thread_id, [run_id], options.action, options.reason):
         raise ApiError(404, f"Run {run_id} was not found, or has ended.")
     if not options.wait:
         return Response(status_code=202)
@@ -164,7 +164,7 @@ async def cancel_many(call: Call) -> None:
             if (not named or ticket.run_id in named)
             and body.status in (None, "all", "running" if ticket.turn else "pending")
         ]
-        told = await server.runs.cancel(thread.thread_id, run_ids, options.action, options.reason)
+        told = await server.admission.cancel(thread.thread_id, run_ids, options.action, options.reason)
         cancelled += [(thread.thread_id, run_id) for run_id in told]
     if named and not cancelled:
         raise ApiError(404, "run_ids: None of them is an unfinished run of the thread.")

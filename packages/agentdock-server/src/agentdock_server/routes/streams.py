@@ -1,6 +1,6 @@
 """Streaming a run, waiting for it, and joining it later."""
 
-from collections.abc import AsyncGenerator, Callable, Collection
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
 from contextlib import aclosing
 from functools import partial
 from json import loads
@@ -130,8 +130,12 @@ def _links(call: Call, run_id: str, rejoin: str) -> dict[str, str]:
     return {"Content-Location": path, "Location": f"{path}/{rejoin}"}
 
 
-def _canceller(call: Call, thread_id: str, run_id: str) -> Callable[[], object]:
-    return lambda: call.server.tasks.spawn(call.server.runs.cancel(thread_id, [run_id]))
+def _canceller(call: Call, thread_id: str, run_id: str) -> Callable[[object], Awaitable[None]]:
+    async def cancel(_: object) -> None:
+        # In the background, so that it can outlast an outage of the database.
+        call.server.tasks.spawn(call.server.admission.cancel(thread_id, [run_id]))
+
+    return cancel
 
 
 def _waiting(call: Call, thread_id: str, run_id: str, *, cancel: bool) -> Response:

@@ -18,10 +18,10 @@ from ..calls import Call, route
 from ..encoding import Json, dumps, now
 from ..engine.requests import Command
 from ..errors import ApiError, not_found
-from ..expiry import expires_at
 from ..failures import public_error
 from ..graph import Scope
 from ..owned import narrowest_tag
+from ..reminders import expires_at
 from ..search import Page, SortedPage, Sorting, Wanted, contains
 from ..settings import Ttl
 from ..threads import Thread, ThreadStatus, summarize, visible
@@ -127,8 +127,8 @@ async def update(call: Call) -> Json | None:
 
     known = await server.threads.find(thread_id, allowed & readable)
     if ttl:
-        await server.expiry.schedule(edit(known))
-    thread = await server.threads.change(thread_id, edit, known=known)
+        await server.reminders.schedule(edit(known))
+    thread = await server.threads.change(known, edit)
     if thread is None:
         raise not_found("Thread", thread_id)
     return None if "return=minimal" in call.request.headers.get("prefer", "") else await _show(call, thread)

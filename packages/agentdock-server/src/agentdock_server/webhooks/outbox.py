@@ -6,23 +6,20 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import aiohttp
 from pydantic_core import from_json
 
 from agentdock_checkpoint import MAX_BYTES
 
-from ..agenda import SCHEDULED, Agenda, Scheduled
 from ..encoding import Json, dumps, now
 from ..engine.run import Run
-from ..errors import ApiError
-from ..tasks import logger
+from ..errors import ApiError, logger
+from ..records import SCHEDULED, Records, Scheduled
+from ..server import Server
 from ..threads import THREADS
 from .policy import Webhooks
-
-if TYPE_CHECKING:
-    from ..server import Server
 
 _COMMIT_SECONDS = 5
 _MAX_PAYLOAD = MAX_BYTES - 64 * 1024
@@ -49,11 +46,12 @@ class Delivery(Scheduled, frozen=True):
 class Outbox:
     """Adds webhooks to a server."""
 
-    def __init__(self, server: "Server", policy: Webhooks) -> None:
+    def __init__(self, server: Server, policy: Webhooks) -> None:
         self._server = server
         self._policy = policy
-        patience = _COMMIT_SECONDS + policy.timeout + server.settings.lease_ttl
-        self._agenda = Agenda(server, "server_webhooks", Delivery, self._deliver, patience=patience)
+        self._deliveries = Records(server.checkpoint.store, "server_webhooks", Delivery)
+        retry_after = _COMMIT_SECONDS + policy.timeout + server.settings.lease_ttl
+        self._agenda = server.agenda(self._deliveries, self._deliver, retry_after=retry_after)
         server.check_webhook = self._check
         server.on_run_end.append(self._post)
         server.services.append(self._connections)
@@ -69,11 +67,11 @@ class Outbox:
         delivery = Delivery(
             run_id=run.run_id, thread_id=run.thread_id, url=url, payload=payload, due_at=now()
         )
-        await self._agenda.records.replace(delivery)
-        self._agenda.take(delivery.key)
+        await self._deliveries.replace(delivery)
+        self._agenda.start(delivery.key)
 
     async def _deliver(self, delivery: Delivery) -> None:
-        records, delays = self._agenda.records, self._policy.retry_delays
+        records, delays = self._deliveries, self._policy.retry_delays
         if not delivery.failures and not await self._is_committed(delivery):
             return
         # Another process may have taken the run over meanwhile, and brought it to another end.
@@ -94,7 +92,7 @@ class Outbox:
 
     async def _is_committed(self, delivery: Delivery) -> bool:
         """A receiver that asks about the run must find it ended."""
-        with suppress(TimeoutError), self._server.changes.watch((THREADS, delivery.thread_id)) as bell:
+        with suppress(TimeoutError), self._server.watcher.watch((THREADS, delivery.thread_id)) as bell:
             async with asyncio.timeout(_COMMIT_SECONDS):
                 while (thread := await self._server.threads.get(delivery.thread_id)) and thread.ticket(
                     delivery.run_id

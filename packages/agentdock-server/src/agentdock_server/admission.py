@@ -1,24 +1,23 @@
-"""Creating runs, cancelling them, and finding them."""
+"""Creating runs and cancelling them."""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 from uuid import UUID, uuid4, uuid5
 
-from ..auth import Filter, User
-from ..encoding import Json, now
-from ..errors import ApiError, not_found
-from ..records import Records
-from ..threads import CancelAction, Thread, Ticket, visible
-from .claims import Claim
-from .drafts import draft, kwargs_of
-from .log import EVENTS
-from .requests import RunRequest
-from .run import Run
+from agentdock_checkpoint.coordination import HeldLease
 
-if TYPE_CHECKING:
-    from ..server import Server
+from .auth import Filter, User
+from .editor import Editor
+from .encoding import Json, now
+from .engine.dispatch import Engine
+from .engine.drafts import draft, kwargs_of
+from .engine.requests import RunRequest
+from .engine.run import Run
+from .engine.services import Services
+from .errors import ApiError, not_found
+from .threads import CancelAction, Thread, Ticket, visible
 
 MAX_LINE = 1000
 
@@ -42,12 +41,14 @@ class _EndedError(Exception):
         self.run = run
 
 
-class Runs(Records[Run]):
-    """All runs."""
+class Admission:
+    """Puts runs in their threads' lines, and tells them to stop."""
 
-    def __init__(self, server: "Server") -> None:
-        super().__init__(server.checkpoint.store, "server_runs", Run)
-        self._server = server
+    def __init__(self, services: Services, editor: Editor, engine: Engine) -> None:
+        self._services = services
+        self._runs = services.runs
+        self._editor = editor
+        self._engine = engine
 
     async def create(
         self,
@@ -78,13 +79,13 @@ class Runs(Records[Run]):
         configurable: Json | None = None,
     ) -> Prepared:
         """Every check that can be made before the run is stored."""
-        server, stateless, run_id = self._server, thread_id is None, run_id or str(uuid4())
+        services, stateless, run_id = self._services, thread_id is None, run_id or str(uuid4())
         if thread_id is None:
-            assistant, thread = await server.assistants.for_run(request.assistant_id, user), None
+            assistant, thread = await services.assistants.for_run(request.assistant_id, user), None
             thread_id = str(uuid5(UUID(run_id), "thread"))
         else:
             assistant, thread = await asyncio.gather(
-                server.assistants.for_run(request.assistant_id, user), server.threads.get(thread_id)
+                services.assistants.for_run(request.assistant_id, user), services.threads.get(thread_id)
             )
         if request.on_completion == "delete" and not stateless:
             raise ApiError(422, "on_completion: Only a stateless run's thread is deleted.")
@@ -101,36 +102,36 @@ class Runs(Records[Run]):
             "after_seconds": request.after_seconds,
             "kwargs": kwargs_of(request, assistant, user, temporary=temporary, added=configurable or {}),
         }
-        allowed = await server.authority.authorize(user, "threads", "create_run", value)
+        allowed = await services.authority.authorize(user, "threads", "create_run", value)
         run = draft(value, assistant, user, run_id=run_id, thread_id=thread_id)
         await self._check(run)
         if (thread is None or thread.deleted) and (stateless or value["if_not_exists"] == "create"):
             # The run must be allowed on the thread that is made for it.
             metadata = {**run.metadata, **allowed.equalities}
             old = thread
-            thread = await server.editor.draft(
+            thread = await self._editor.draft(
                 thread_id, user, metadata=metadata, temporary=temporary, named_by_client=not stateless
             )
             if old:
                 # Erasing takes every run that has the thread's id, so it must be over before this is stored.
-                await server.editor.finish_deleting(old)
+                await self._editor.finish_deleting(old)
         thread = visible(thread and thread.claimed_by(user.identity if user else None), thread_id, allowed)
         if not stateless:
             # A run is given the thread's content, and hands it on in its stream, its result and its webhook.
-            allowed &= await server.authority.readable(user, "threads", thread_id)
+            allowed &= await services.authority.readable(user, "threads", thread_id)
             if thread.revision:
                 visible(thread, thread_id, allowed)
         if "checkpoint_id" in run.kwargs["checkpoint"]:
             # A graph would take an unknown checkpoint for an empty thread, and start it afresh.
-            await server.graphs.state(run.graph_run().scope)
+            await services.graphs.state(run.graph_run().scope)
         run = run.but(seen_interrupts=thread.interrupt_ids) if run.kwargs["command"] else run
         return Prepared(run=run, thread=thread, allowed=allowed, delay=value["after_seconds"])
 
     async def admit(self, prepared: Prepared, *, attached: bool) -> Run:
         """Store a prepared run, and set it going."""
-        engine, run = self._server.engine, prepared.run
+        engine, run = self._engine, prepared.run
         if attached and not engine.reserve(run.run_id):
-            limit = self._server.settings.max_foreground_runs
+            limit = self._services.settings.max_foreground_runs
             detail = f"The server has its max_foreground_runs of {limit:,}. Retry, or make a background run."
             raise ApiError(429, detail, headers={"Retry-After": "1"})
         try:
@@ -142,13 +143,6 @@ class Runs(Records[Run]):
         await engine.dispatch(thread)
         return run
 
-    async def find(self, thread: Thread, run_id: str) -> Run:
-        """The thread's run, or 404."""
-        stored = await self.get(run_id)
-        if run := stored and stored.within(thread):
-            return run
-        raise not_found("Run", run_id)
-
     async def cancel(
         self,
         thread_id: str,
@@ -157,59 +151,55 @@ class Runs(Records[Run]):
         reason: str | None = None,
     ) -> list[str]:
         """Tell the runs to stop, wherever they are. Returns those that had not ended."""
-        thread, wanted = await self._server.threads.get(thread_id), set(run_ids)
+        thread, wanted = await self._services.threads.get(thread_id), set(run_ids)
         if thread is None or not any(ticket.run_id in wanted for ticket in thread.line):
             return []
         if action == "rollback":
             self._check_rollback([ticket for ticket in thread.line if ticket.run_id in wanted])
-        thread = await self._server.threads.change(
-            thread_id, lambda thread: thread.cancel(run_ids, action, reason), known=thread
+        thread = await self._services.threads.change(
+            thread, lambda thread: thread.cancel(run_ids, action, reason)
         )
         if thread is None:
             return []
-        await self._server.engine.dispatch(thread)
+        await self._engine.dispatch(thread)
         return [ticket.run_id for ticket in thread.line if ticket.run_id in wanted]
 
-    async def erase(self, run_id: str) -> None:
-        await self._store.delete(EVENTS, run_id)
-        await self.delete(run_id)
-
     async def _check(self, run: Run) -> None:
-        server, graph_run = self._server, run.graph_run()
-        server.graphs.get(run.graph_id)
+        services, graph_run = self._services, run.graph_run()
+        services.graphs.get(run.graph_id)
         if graph_run.scope.checkpoint:
-            server.graphs.require(run.graph_id, "get_state_history")
+            services.graphs.require(run.graph_id, "get_state_history")
         if run.multitask_strategy == "rollback":
-            server.graphs.require(run.graph_id, "rollback")
-        if check := server.graphs.offers(run.graph_id, "check_run"):
+            services.graphs.require(run.graph_id, "rollback")
+        if check := services.graphs.offers(run.graph_id, "check_run"):
             check(graph_run)
         if url := run.kwargs["webhook"]:
-            if server.check_webhook is None:
+            if services.check_webhook is None:
                 raise ApiError(422, "webhook: This server doesn't send webhooks.")
-            await server.check_webhook(url)
+            await services.check_webhook(url)
 
     def _check_rollback(self, tickets: Sequence[Ticket]) -> None:
         for graph_id in {ticket.graph_id for ticket in tickets}:
-            self._server.graphs.require(graph_id, "rollback")
+            self._services.graphs.require(graph_id, "rollback")
 
     async def _line_up(self, prepared: Prepared, *, attached: bool) -> Thread:
-        engine, (run, thread, allowed, delay, still_wanted) = self._server.engine, prepared
+        engine, (run, thread, allowed, delay, still_wanted) = self._engine, prepared
         due = time.time() + delay if delay else 0
         ticket = Ticket(run_id=run.run_id, graph_id=run.graph_id, attached=attached, due=due)
-        # A run that can start here and now is claimed first, so that one write both admits and starts it.
+        # A run that can start here and now gets its lease first, so that one write both admits and starts it.
         at_once = attached and not (delay or thread.line or engine.draining)
-        saved, claim = await self._save_and_claim(run) if at_once else (await self.save(run), None)
+        saved, held = await self._save_and_acquire(run) if at_once else (await self._runs.save(run), None)
 
         async def refuse_if_ended() -> None:
             # A run's end is stored before it leaves the line, so this must follow each reading of the thread.
-            if (stored := await self.get(run.run_id)) and stored.ended_at:
+            if (stored := await self._runs.get(run.run_id)) and stored.ended_at:
                 raise _EndedError(stored)
 
         def join(thread: Thread) -> Thread:
             joined = self._join(thread, run, ticket, allowed)
             # State can be read during a thread's first run, and that takes the run's config.
             joined = joined if joined.graph_id else joined.used_by(run.graph_run().scope)
-            return joined.start(run.run_id) if claim else joined
+            return joined.start(run.run_id) if held else joined
 
         try:
             if saved is None:
@@ -218,43 +208,45 @@ class Runs(Records[Run]):
                 await self._withdraw(saved)
                 raise _EndedError(saved)
             thread = await self._enter(thread, join, refuse_if_ended)
-            if claim and saved and (mine := thread.ticket(run.run_id)) and mine.turn:
-                engine.begin(thread, saved, claim)
-                claim = None
+            if held and saved and (mine := thread.ticket(run.run_id)) and mine.turn:
+                engine.begin(thread, saved, held)
+                held = None
         except ApiError:
             if saved:
-                await self.delete(run.run_id)
+                await self._runs.delete(run.run_id)
             raise
         finally:
-            if claim:
-                await engine.claims.release(claim)
+            if held:
+                await held.release()
         return thread
 
     async def _withdraw(self, saved: Run) -> None:
         """Delete a new record, unless another caller with the same id has put it in line since."""
-        thread = await self._server.threads.get(saved.thread_id)
+        thread = await self._services.threads.get(saved.thread_id)
         if thread is None or thread.ticket(saved.run_id) is None:
-            await self.delete(saved.run_id, revision=saved.revision)
+            await self._runs.delete(saved.run_id, expected=saved.revision)
 
-    async def _save_and_claim(self, run: Run) -> tuple[Run | None, Claim | None]:
+    async def _save_and_acquire(self, run: Run) -> tuple[Run | None, HeldLease | None]:
         """Both at once, since a client is waiting for the first event."""
-        claims, saved = self._server.engine.claims, None
-        claiming = asyncio.create_task(claims.take(run.run_id))
+        engine, saved = self._engine, None
+        acquiring = asyncio.create_task(engine.acquire(run.run_id))
         try:
-            saved = await self.save(run)
+            saved = await self._runs.save(run)
         finally:
-            if (claim := await claiming) and not saved:
-                await claims.release(claim)
-        return saved, claim if saved else None
+            if (held := await acquiring) and not saved:
+                await held.release()
+        return saved, held if saved else None
 
     async def _enter(
         self, thread: Thread, join: Callable[[Thread], Thread], recheck: Callable[[], Awaitable[None]]
     ) -> Thread:
-        server, entered = self._server, None
-        if thread.revision is None:
-            entered = await server.editor.create(join(thread))
-        known = thread if thread.revision else None
-        entered = entered or await server.threads.change(thread.thread_id, join, known=known, recheck=recheck)
+        async def checked_join(current: Thread) -> Thread:
+            if current is not thread:
+                await recheck()
+            return join(current)
+
+        entered = await self._editor.create(join(thread)) if thread.revision is None else None
+        entered = entered or await self._services.threads.change(thread, checked_join)
         if entered is None:
             raise not_found("Thread", thread.thread_id)
         return entered
