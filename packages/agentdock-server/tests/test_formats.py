@@ -32,7 +32,9 @@ async def rewrite(store, collection, key, listed="all", **fields):
     body = {
         name: value for name, value in json.loads(document.body).items() if name not in ("format", "owner")
     }
-    content = Content(body=json.dumps(body | fields).encode(), tags=(listed,), sort=document.sort)
+    content = Content(
+        body=json.dumps(body | fields).encode(), tags=(listed,), orders={"due": "0"}, sort=document.sort
+    )
     assert await store.put(collection, key, content, expected=document.version)
 
 
@@ -75,7 +77,7 @@ async def test_format_1_gets_its_owners_and_loses_its_tokens(database, serve):
 async def test_a_newer_format_is_refused_and_left_as_it_is(serve):
     client = await serve(GRAPHS)
     store, thread = client.server.checkpoint.store, (await client.threads.create())["thread_id"]
-    await rewrite(store, "server_threads", thread, "unsettled", format=3, created_at=["changed"])
+    await rewrite(store, "server_threads", thread, "listed", format=3, created_at=["changed"])
     stored = await store.get("server_threads", thread)
     for attempt in (client.threads.get, client.threads.delete):
         with pytest.raises(InternalServerError, match=r"stored in format 3.*Upgrade"):

@@ -9,10 +9,8 @@ from langchain_core.utils.pydantic import create_model_v2 as create_model
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.errors import InvalidUpdateError
 from langgraph.pregel import Pregel
-from langgraph.pregel._loop import PregelLoop
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import StateUpdate
-from langgraph_sdk.runtime import _ExecutionRuntime, _ReadRuntime
 
 from agentdock_checkpoint import CheckpointError, MemoryCheckpoint
 from agentdock_checkpoint.saver.durability import allow_unsaved_subgraphs
@@ -32,6 +30,7 @@ from . import cloning, running
 from .commands import to_command
 from .factories import Compiled, Factory, compiled
 from .fencing import fenced
+from .langgraph_internals import ExecutionRuntime, PregelLoop, ReadRuntime
 from .overwrites import check_command, check_overwrites
 from .running import config_of
 from .saving import langgraph_saver
@@ -183,7 +182,7 @@ class LangGraphAgent:
             yield self._source
             return
         known: Json = {"access_context": access, "user": scope.user, "store": self._store}
-        runtime = _ExecutionRuntime(**known, context=scope.context) if run else _ReadRuntime(**known)
+        runtime = ExecutionRuntime(**known, context=scope.context) if run else ReadRuntime(**known)
         async with self._source.open(config_of(scope, run), runtime) as graph:
             yield self._bind(graph)
 

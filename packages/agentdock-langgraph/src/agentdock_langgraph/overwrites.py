@@ -4,13 +4,12 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from langgraph._internal._typing import MISSING
 from langgraph.channels import BaseChannel
-from langgraph.channels.binop import _get_overwrite
 
 from agentdock_server import ApiError, Json
 
 from .factories import Compiled
+from .langgraph_internals import MISSING, get_overwrite
 
 
 def check_overwrites(graph: Compiled, field: str, update: Any) -> None:
@@ -20,7 +19,7 @@ def check_overwrites(graph: Compiled, field: str, update: Any) -> None:
     for name, value in update.items() if isinstance(update, Mapping) else ():
         channel = graph.channels.get(name)
         if (
-            _get_overwrite(value)[0]
+            get_overwrite(value)[0]
             and isinstance(channel, BaseChannel)
             and _takes_empty_update(channel)
             and not _takes_empty_update(channel, copy.deepcopy(value))

@@ -8,7 +8,6 @@ from typing import Any, cast
 from uuid import UUID
 
 from langchain_core.runnables import RunnableConfig
-from langgraph._internal._constants import PULL
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.errors import ParentCommand
 from langgraph.types import Command, StateSnapshot
@@ -20,6 +19,7 @@ from .chunks import Translator
 from .cloning import Saver
 from .commands import is_by_id, to_command
 from .factories import Compiled
+from .langgraph_internals import CONFIG_KEY_STRICT_RESUME, PULL, RESUME, update_pairs
 from .validation import retract_if_invalid, unvalidated, validate, validates
 
 _NO_TASK = str(UUID(int=0))
@@ -43,7 +43,7 @@ def config_of(scope: Scope, run: GraphRun | None = None) -> RunnableConfig:
     config["metadata"] = {**scope.config.get("metadata", {}), **run.metadata, **ids} if run else ids
     if run:
         config["run_id"] = UUID(run.run_id)
-        configurable["__pregel_strict_resume"] = run.strict_resume and run.attempt == 1
+        configurable[CONFIG_KEY_STRICT_RESUME] = run.strict_resume and run.attempt == 1
     return cast(RunnableConfig, config)
 
 
@@ -62,7 +62,7 @@ async def stream(graph: Compiled, saver: Saver, run: GraphRun) -> AsyncGenerator
         else:
             run = replace(run, scope=latest, input=None, command=None)
     if run.command and run.command.get("update"):
-        await _rehearse(graph, saver, run)
+        await _try_update(graph, saver, run)
     try:
         async with aclosing(_items(graph, run, translator)) as items:
             async for item in items:
@@ -87,10 +87,10 @@ async def _leave_usable(graph: Compiled, saver: Saver, run: GraphRun) -> None:
         await retract_if_invalid(graph, config)
 
 
-async def _rehearse(graph: Compiled, saver: Saver, run: GraphRun) -> None:
+async def _try_update(graph: Compiled, saver: Saver, run: GraphRun) -> None:
     """LangGraph stores an update before a reducer can refuse it, and every later read and run would fail."""
     command = _command(run)
-    writes = [(_NO_TASK, channel, value) for channel, value in command._update_as_tuples()]
+    writes = [(_NO_TASK, channel, value) for channel, value in update_pairs(command)]
 
     async def with_update(config: RunnableConfig) -> CheckpointTuple | None:
         saved = await saver.aget_tuple(config)
@@ -159,7 +159,7 @@ async def _what_remains(saver: Saver, run: GraphRun, state: StateSnapshot) -> Gr
         command["resume"] = {id: answer for id, answer in resume.items() if id in waiting} or None
     saved = await saver.aget_tuple(config_of(run.scope))
     writes = saved.pending_writes or () if saved else ()
-    if any(task == _NO_TASK and channel != "__resume__" for task, channel, _ in writes):
+    if any(task == _NO_TASK and channel != RESUME for task, channel, _ in writes):
         command = {"resume": command.get("resume")}
     remains = command.get("resume") is not None or command.get("update") or command.get("goto")
     return replace(run, command=command if remains else None)

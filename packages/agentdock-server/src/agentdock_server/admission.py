@@ -14,12 +14,14 @@ from .encoding import Json, now
 from .engine.dispatch import Engine
 from .engine.drafts import draft, kwargs_of
 from .engine.requests import RunRequest
-from .engine.run import Run
+from .engine.run import UNFINISHED, Run
 from .engine.services import Services
 from .errors import ApiError, not_found
 from .threads import CancelAction, Thread, Ticket, visible
 
 MAX_LINE = 1000
+_STRAY_SECONDS = 300
+"""Far longer than it takes to put a stored run in its line."""
 
 
 class Prepared(NamedTuple):
@@ -164,6 +166,26 @@ class Admission:
         await self._engine.dispatch(thread)
         return [ticket.run_id for ticket in thread.line if ticket.run_id in wanted]
 
+    async def erase_strays(self) -> None:
+        """Remove runs that a crash left in no line, during admission or a rollback. They hold credentials."""
+        until = time.time() - _STRAY_SECONDS
+        async for run in self._runs.scan((), order=UNFINISHED, until=until, skip_newer=True):
+            thread = await self._services.threads.get(run.thread_id)
+            if thread and (ticket := thread.ticket(run.run_id)):
+                await self._runs.save(run.but(wanted_at=max(time.time(), ticket.due)))
+            else:
+                # Only as it was read: its end is stored before it leaves the line.
+                await self._runs.delete(run.run_id, expected=run.revision)
+
+    async def _want_again(self, run_id: str) -> bool:
+        """Keep an earlier caller's record from being erased as a stray. Says if it is still there."""
+        stored = await self._runs.update(
+            run_id, lambda old: None if old.ended_at else old.but(wanted_at=time.time())
+        )
+        if stored and stored.ended_at:
+            raise _EndedError(stored)
+        return stored is not None
+
     async def _check(self, run: Run) -> None:
         services, graph_run = self._services, run.graph_run()
         services.graphs.get(run.graph_id)
@@ -202,9 +224,9 @@ class Admission:
             return joined.start(run.run_id) if held else joined
 
         try:
-            if saved is None:
-                await refuse_if_ended()
-            elif still_wanted and not await still_wanted():
+            while saved is None and not await self._want_again(run.run_id):
+                saved = await self._runs.save(run)
+            if saved and still_wanted and not await still_wanted():
                 await self._withdraw(saved)
                 raise _EndedError(saved)
             thread = await self._enter(thread, join, refuse_if_ended)

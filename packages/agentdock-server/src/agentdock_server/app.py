@@ -1,5 +1,6 @@
 """The ASGI application."""
 
+import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
@@ -11,7 +12,12 @@ from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import Response
 
-from agentdock_checkpoint import CheckpointAdapter, CheckpointUnavailableError, MemoryCheckpoint
+from agentdock_checkpoint import (
+    CheckpointAdapter,
+    CheckpointError,
+    CheckpointUnavailableError,
+    MemoryCheckpoint,
+)
 from agentdock_checkpoint.coordination import RunQueue
 
 from . import health, protocol
@@ -51,6 +57,11 @@ def create_app(
     `checkpointer` is any LangGraph saver and `store` any `BaseStore`. By default both use `checkpoint` too.
     `webhooks=None` refuses webhooks, and `guards=None` is for an app that has guards further out.
     """
+    if os.environ.get("LANGGRAPH_AES_KEY"):
+        raise CheckpointError(
+            "LANGGRAPH_AES_KEY is set, but this server doesn't encrypt what it stores. Encrypt the "
+            "database's storage, and unset the variable."
+        )
     server = Server(
         graphs=graphs,
         checkpoint=checkpoint or MemoryCheckpoint(),

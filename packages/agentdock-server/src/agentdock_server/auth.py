@@ -15,6 +15,7 @@ from agentdock_checkpoint.coordination import call
 
 from .encoding import Json, dumps, loads
 from .errors import ApiError
+from .sdk_internals import authenticate_handler, handlers_for
 
 
 class User(Mapping[str, Any]):
@@ -105,11 +106,12 @@ class Authority:
     def __init__(self, auth: Auth | None) -> None:
         self._auth = auth
         self._wanted: list[str] = []
+        self._authenticate = authenticate_handler(auth) if auth else None
         if auth is None:
             return
-        if auth._authenticate_handler is None:
+        if self._authenticate is None:
             raise ValueError("The Auth object has no @auth.authenticate handler, so it can identify no one.")
-        parameters = inspect.signature(auth._authenticate_handler).parameters
+        parameters = inspect.signature(self._authenticate).parameters
         self._wanted = [name for name in parameters if name in _ARGUMENTS or name == "body"]
         for name, parameter in parameters.items():
             variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
@@ -117,12 +119,12 @@ class Authority:
                 raise ValueError(f"authenticate can't take {name!r}, only body, {', '.join(_ARGUMENTS)}.")
 
     async def authenticate(self, request: Request) -> User | None:
-        if self._auth is None or self._auth._authenticate_handler is None:
+        if self._authenticate is None:
             return None
         arguments = {name: _ARGUMENTS[name](request) for name in self._wanted if name != "body"}
         if "body" in self._wanted:
             arguments["body"] = loads(await request.body() or b"{}")
-        user = _user(await _run_handler(self._auth._authenticate_handler, arguments, refusal=401))
+        user = _user(await _run_handler(self._authenticate, arguments, refusal=401))
         if user is None or not user.is_authenticated:
             raise ApiError(401, "Unauthorized")
         return user
@@ -131,7 +133,7 @@ class Authority:
         """Run the most specific handler, which may change `value`. No user means the server itself."""
         if self._auth is None or user is None:
             return Filter()
-        if not (handlers := _handlers(self._auth, resource, action)):
+        if not (handlers := handlers_for(self._auth, resource, action)):
             if resource == "store":
                 raise ApiError(403, _STORE_IS_CLOSED)
             return Filter(owner=user.identity)
@@ -145,6 +147,9 @@ class Authority:
         if not isinstance(verdict, dict):
             raise TypeError(f"An auth handler returns None, a bool or a dict, not {type(verdict).__name__}.")
         return Filter(conditions=from_json(dumps(verdict)))
+
+    def has_handler(self, resource: str, action: str) -> bool:
+        return self._auth is not None and bool(handlers_for(self._auth, resource, action))
 
     async def readable(self, user: User | None, resource: str, key: str) -> Filter:
         """The `read` handler's answer for one record, which every request that shows its content needs."""
@@ -171,11 +176,6 @@ _ARGUMENTS: dict[str, Callable[[Request], Any]] = {
     "headers": lambda request: dict(request.headers.raw),
     "authorization": lambda request: request.headers.get("authorization"),
 }
-
-
-def _handlers(auth: Auth, resource: str, action: str) -> Sequence[Callable[..., Any]]:
-    keys = ((resource, action), (resource, "*"), ("*", action))
-    return next(filter(None, map(auth._handlers.get, keys)), auth._global_handlers)
 
 
 async def _run_handler(handler: Callable[..., Any], arguments: Json, *, refusal: int) -> Any:

@@ -30,9 +30,16 @@ class Owned(Dated, frozen=True):
         return [FORMAT_1 if self.format == 1 else ALL, *_owner_tags(self.owner), *_value_tags(self.metadata)]
 
 
-def narrowest_tag(allowed: Filter, metadata: Json) -> str:
-    """An index that lists every record which the filter allows and whose metadata has these values."""
-    return [*_owner_tags(allowed.owner), *_value_tags(allowed.equalities), *_value_tags(metadata), ALL][0]
+def search_tags(allowed: Filter, metadata: Json) -> list[str]:
+    """Tags that every record has which the filter allows and whose metadata has these values."""
+    tags = [*_owner_tags(allowed.owner), *_value_tags(allowed.equalities), *_value_tags(metadata)]
+    return tags[:_METADATA_KEYS] or [ALL]
+
+
+def tags_suffice(allowed: Filter, metadata: Json) -> bool:
+    """Whether every record that has the `search_tags` is a match, so that none needs to be read."""
+    wanted = len(allowed.conditions) + len(metadata)
+    return len(_value_tags(allowed.conditions)) + len(_value_tags(metadata)) == wanted < _METADATA_KEYS
 
 
 def _owner_tags(owner: str | None) -> list[str]:

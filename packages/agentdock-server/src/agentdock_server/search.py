@@ -51,14 +51,20 @@ class Sorting(Paging, frozen=True):
 class Page(Generic[_T]):
     """Part of a list. It is read as it is iterated, and has its `headers` after that."""
 
-    def __init__(self, matches: AsyncIterator[_T], paging: Paging) -> None:
-        """The matches are in order already, and only as many are read as the page needs."""
+    def __init__(self, matches: AsyncIterator[_T], paging: Paging, *, total: int | None = None) -> None:
+        """The matches are in order already, and only as many are read as the page needs.
+
+        If their `total` is known, they begin at the page's offset.
+        """
+        self._total = total
         self.headers: dict[str, str] = {}
         self._matches = matches
         self._paging = paging
 
     async def __aiter__(self) -> AsyncIterator[_T]:
         stop, total = self._paging.offset + self._paging.limit, 0
+        if self._total is not None:
+            self.headers["X-Pagination-Total"], total = str(self._total), self._paging.offset
         async for match in self._matches:
             total += 1
             if total > stop:
@@ -66,7 +72,7 @@ class Page(Generic[_T]):
                 return
             if total > self._paging.offset:
                 yield match
-        self.headers["X-Pagination-Total"] = str(total)
+        self.headers.setdefault("X-Pagination-Total", str(total))
 
     async def response(
         self, show: Callable[[_T], Json | Awaitable[Json]], select: Collection[str] = ()

@@ -1,5 +1,6 @@
 """Everything that one server process consists of, and its life."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
@@ -17,6 +18,7 @@ from .admission import Admission
 from .editor import Editor
 from .engine.dispatch import Engine
 from .engine.events import Events
+from .engine.executor import NodeExecutor
 from .engine.queue import LocalQueue
 from .engine.services import Services
 from .expiry import Expiry
@@ -63,7 +65,8 @@ class Server(Services):
         self._agendas: list[Agenda[Any]] = []
         self._jobs: list[tuple[float, Callable[[], Awaitable[object]]]] = [
             (settings.sweep_interval, self.engine.sweep),
-            (settings.sweep_interval, self._catch_up),
+            (settings.sweep_interval, self._upgrade),
+            (settings.expiry_interval, self.admission.erase_strays),
             (settings.expiry_interval, Expiry(self, self.editor).sweep),
         ]
 
@@ -86,15 +89,17 @@ class Server(Services):
         for agenda in self._agendas:
             agenda.paused = True
 
-    async def _catch_up(self) -> None:
+    async def _upgrade(self) -> None:
         for upgrade in self.upgrades:
-            await upgrade.catch_up()
+            await upgrade.run()
 
     async def __aenter__(self) -> Self:
+        # LangGraph runs sync nodes in the default executor, which has only a few threads.
+        threads = self.settings.concurrency + self.settings.max_foreground_runs
+        asyncio.get_running_loop().set_default_executor(NodeExecutor(threads))
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(self.checkpoint)
-            for upgrade in self.upgrades:
-                await upgrade.run()
+            await self._upgrade()
             storage = Storage(
                 checkpoint=self.checkpoint,
                 checkpointer=self.checkpointer,

@@ -5,14 +5,14 @@ That alone keeps a thread's runs in order across processes.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from secrets import token_urlsafe
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel
 
-from agentdock_checkpoint import time_key
+from agentdock_checkpoint import make_key, time_key
 
 from .auth import Filter, User
 from .encoding import Json, dumps, now
@@ -23,8 +23,8 @@ from .records import Records
 from .settings import Ttl
 
 THREADS = "server_threads"
-UNSETTLED = "unsettled"
-"""The index of threads that have runs to do, or are yet to be erased."""
+DUE = "due"
+"""The order of threads that have runs to do or are yet to be erased, by when that is due."""
 
 CancelAction = Literal["interrupt", "rollback"]
 ThreadStatus = Literal["idle", "busy", "interrupted", "error"]
@@ -90,7 +90,21 @@ class Thread(Owned, frozen=True):
 
     @property
     def tags(self) -> Sequence[str]:
-        return [*super().tags, *([UNSETTLED] if self.line or self.deleted else [])]
+        return [] if self.deleted else [*super().tags, status_tag(self.status)]
+
+    @property
+    def orders(self) -> Mapping[str, str]:
+        if self.deleted:
+            return {DUE: time_key(0)}
+        orders = {
+            "thread_id": self.thread_id,
+            "status": f"{self.status}/{self.sort}",
+            "updated_at": time_key(self.updated_at.timestamp()),
+            "state_updated_at": time_key(self.state_updated_at.timestamp()),
+        }
+        if self.line:
+            orders[DUE] = time_key(min(0 if each.cancel else each.due for each in self.line))
+        return orders
 
     @property
     def sort(self) -> str:
@@ -181,6 +195,10 @@ class Threads(Records[Thread]):
     async def find(self, thread_id: str, allowed: Filter) -> Thread:
         """The thread, or 404."""
         return visible(await self.get(thread_id), thread_id, allowed)
+
+
+def status_tag(status: str) -> str:
+    return make_key("status", status)
 
 
 def visible(thread: Thread | None, thread_id: str, allowed: Filter) -> Thread:

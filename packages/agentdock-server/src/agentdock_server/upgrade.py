@@ -27,6 +27,7 @@ class Upgrade(Generic[_O]):
         self._found_any = False
 
     async def run(self) -> None:
+        """It is repeated, since in a rolling deploy the earlier version goes on writing format 1."""
         batch: list[_O] = []
         async for record in self._records.scan(FORMAT_1, skip_newer=True):
             if not self._found_any:
@@ -40,11 +41,6 @@ class Upgrade(Generic[_O]):
                 batch = []
         await asyncio.gather(*map(self._upgrade, batch))
 
-    async def catch_up(self) -> None:
-        """During a rolling deploy, the earlier version's processes go on writing format 1."""
-        if self._found_any:
-            await self.run()
-
     async def _upgrade(self, record: _O | None) -> None:
         while record and record.format == 1:
             changes = await self._changes(record) if self._changes else {}
@@ -57,6 +53,8 @@ async def upgrade_thread(runs: Records[Run], thread: Thread) -> dict[str, Any]:
     """A thread gets the owner of its first run, and its ended runs lose what `authenticate` returned."""
     owner = thread.owner
     async for run in runs.scan(thread.thread_id):
+        if not run.ended_at:
+            await runs.save(run)  # This lists it as unfinished.
         if run.user:
             owner = run.user["identity"] if owner is None else owner
             if run.ended_at and not thread.ticket(run.run_id) and run.user != identity_only(run.user):

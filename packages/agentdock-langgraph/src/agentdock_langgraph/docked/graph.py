@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import AbstractAsyncContextManager, suppress
-from inspect import isawaitable
 from typing import Any, Self
 
 from agentdock_checkpoint import CheckpointUnavailableError
+from agentdock_checkpoint.coordination import call
 from agentdock_contracts import (
     Agent,
     AgentDockError,
@@ -33,14 +33,18 @@ def agentdock_graph(
     *,
     context_for: Callable[[str | None, str | None], Any] | None = None,
     namespace_for: Callable[[User], Any] | None = None,
+    allow_answers_without_id: bool = False,
 ) -> AgentGraph:
     """Present an `AgentDock` as a graph with `messages`. The server closes the agent when it ends.
 
     An agent that was given no `checkpoint` stores in the server's database.
     `namespace_for(user)` names the tenant of an authenticated user. `context_for(principal, namespace)` gives
     the context for the tools of a run that this principal asked for. Both may be async.
+
+    A thread takes only one answer that doesn't name its interrupt, since a second may be the first again.
+    `allow_answers_without_id` lifts that, for a client that can't send the id.
     """
-    return DockedAgent(agent, context_for, namespace_for)
+    return DockedAgent(agent, context_for, namespace_for, allow_answers_without_id)
 
 
 class DockedAgent:
@@ -52,8 +56,13 @@ class DockedAgent:
     """The graphs whose agents may store in the same database without the application having chosen that."""
 
     def __init__(
-        self, agent: Agent, context_for: Callable[..., Any] | None, namespace_for: Callable[..., Any] | None
+        self,
+        agent: Agent,
+        context_for: Callable[..., Any] | None,
+        namespace_for: Callable[..., Any] | None,
+        allow_answers_without_id: bool,
     ) -> None:
+        self._allow_answers_without_id = allow_answers_without_id
         self._agent = agent
         self._context_for = context_for
         self._namespace_for = namespace_for
@@ -61,7 +70,9 @@ class DockedAgent:
         self._unfinished: set[str] = set()
 
     def attach(self, storage: Storage) -> AgentGraph:
-        attached = DockedAgent(self._agent, self._context_for, self._namespace_for)
+        attached = DockedAgent(
+            self._agent, self._context_for, self._namespace_for, self._allow_answers_without_id
+        )
         attached._links = Links(storage.checkpoint.store)
         use_default = getattr(self._agent, "use_default_checkpoint", None)
         if use_default and use_default(storage.checkpoint):
@@ -216,6 +227,12 @@ class DockedAgent:
         meant = named or next(iter(run.seen_interrupts or run.pending_interrupts), None)
         if requests and session.open_run_id and meant == interrupt_of(requests)["id"]:
             decisions = decide(requests, answer, user.identity if user else None)
+            if not named and not self._allow_answers_without_id:
+                if link.answered_without_id not in (None, meant):
+                    raise InvalidResumeError(
+                        "This may be a repeat of an earlier answer. Send it under the id of its interrupt."
+                    )
+                await self._links.save(run.scope, link.model_copy(update={"answered_without_id": meant}))
             context = await self._requesters_context(link, session.open_run_id)
             handle = await self._agent.resume_stream(session.open_run_id, decisions, context, **link.options)
             return link, messages, handle
@@ -275,5 +292,4 @@ class DockedAgent:
 
 async def _ask(function: Callable[..., Any] | None, *arguments: object) -> Any:
     """Call one of the host's functions, which may block or be async."""
-    answer = await asyncio.to_thread(function, *arguments) if function else None
-    return await answer if isawaitable(answer) else answer
+    return await call(function, *arguments) if function else None

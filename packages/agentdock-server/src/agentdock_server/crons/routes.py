@@ -10,7 +10,7 @@ from ..bodies import parse
 from ..calls import Call, route
 from ..encoding import Json, now
 from ..errors import ApiError, not_found
-from ..owned import narrowest_tag
+from ..owned import search_tags
 from ..search import SortedPage, contains
 from ..server import Server
 from .bodies import Count, Create, Search, Update
@@ -120,7 +120,7 @@ class _Routes:
         }
         allowed = await call.authorize("crons", "search", value)
         ids = {name: str(value[name]) for name in ("assistant_id", "thread_id") if value[name]}
-        async for cron in self._crons.scan(narrowest_tag(allowed, value["metadata"])):
+        async for cron in self._crons.scan(search_tags(allowed, value["metadata"])):
             if (
                 allowed.allows(cron)
                 and contains(cron.metadata, value["metadata"])

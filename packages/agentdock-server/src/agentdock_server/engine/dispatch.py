@@ -6,7 +6,7 @@ import time
 from agentdock_checkpoint.coordination import HeldLease, LeaseLostError, Leases, RunQueue
 
 from ..errors import logger
-from ..threads import UNSETTLED, Thread, Ticket
+from ..threads import DUE, Thread, Ticket
 from .erasing import erase_thread
 from .events import Events
 from .execution import Execution
@@ -77,7 +77,8 @@ class Engine:
     async def sweep(self) -> None:
         """Find runs whose process died, whose job was lost, or whose time has come."""
         services = self._services
-        threads = [thread async for thread in services.threads.scan(UNSETTLED, skip_newer=True)]
+        soon = time.time() + 2 * services.settings.sweep_interval
+        threads = [each async for each in services.threads.scan((), order=DUE, until=soon, skip_newer=True)]
         started = [ticket.run_id for thread in threads for ticket in thread.line if ticket.turn]
         logs = await services.checkpoint.store.get_many(EVENTS, started)
         alive = {run_id for run_id, log in logs.items() if log.leased}

@@ -1,6 +1,6 @@
 """A run's record. It is written when the run is created and when it ends; its ticket tells the rest."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Literal, Self
 
@@ -14,6 +14,9 @@ from ..records import Record, Records
 from ..threads import Thread
 from .log import EVENTS
 from .requests import Strategy
+
+UNFINISHED = "unfinished"
+"""The order of runs that have no end, by when each was last known to be wanted."""
 
 RunStatus = Literal["pending", "running", "success", "error", "timeout", "interrupted"]
 
@@ -37,6 +40,7 @@ class Run(Record, frozen=True):  # type: ignore[no-redef]  # mypy's plugin has a
     error: Json | None = None
     cancel_reason: str | None = None
     turn: int = 0
+    wanted_at: float = 0
     seen_interrupts: tuple[str, ...] = ()
     outcome: tuple[str, tuple[str, ...]] | None = None
     """The thread's outcome and interrupt ids at the run's end, for a process that has only to commit it."""
@@ -52,6 +56,10 @@ class Run(Record, frozen=True):  # type: ignore[no-redef]  # mypy's plugin has a
     @property
     def sort(self) -> str:
         return time_key(self.created_at.timestamp())
+
+    @property
+    def orders(self) -> Mapping[str, str]:
+        return {} if self.ended_at else {UNFINISHED: time_key(self.wanted_at or self.created_at.timestamp())}
 
     def within(self, thread: Thread) -> Self | None:
         """The run as clients may see it, given a reading of the thread that is no newer than its own."""

@@ -14,7 +14,7 @@ from ..calls import Call, route
 from ..encoding import Json, now
 from ..engine.requests import Config
 from ..errors import ApiError, not_found
-from ..owned import ALL, narrowest_tag
+from ..owned import ALL, search_tags
 from ..search import Page, Paging, SortedPage, Sorting, Wanted, contains
 
 SortKey = Literal["assistant_id", "graph_id", "name", "created_at", "updated_at"]
@@ -232,7 +232,7 @@ async def _matches(call: Call, body: Count, descending: bool = True) -> AsyncIte
     value = body.model_dump(include={"graph_id", "metadata", "limit", "offset"})
     allowed = await call.authorize("assistants", "search", value)
     assistants = call.server.assistants
-    listed = assistants.scan(narrowest_tag(allowed, value["metadata"]), descending=descending)
+    listed = assistants.scan(search_tags(allowed, value["metadata"]), descending=descending)
     # Where no handler applies, a user finds the default assistants beside their own.
     defaults = [] if allowed.owner is None else await assistants.defaults()
     async for assistant in _merged(listed, defaults, descending):

@@ -15,7 +15,7 @@ from ..engine.requests import BackgroundRequest, BatchItem, RunRequest
 from ..engine.run import Run, RunStatus
 from ..errors import ApiError
 from ..search import Page, Paging
-from ..threads import UNSETTLED, CancelAction, Thread
+from ..threads import CancelAction, Thread, status_tag
 from .access import thread_for
 
 _BATCH_BYTES = 64 * 1024 * 1024
@@ -152,7 +152,7 @@ async def cancel_many(call: Call) -> None:
         threads = [await _cancellable(call, body.thread_id, options)]
     else:
         threads = []
-        async for thread in server.threads.scan(UNSETTLED):
+        async for thread in server.threads.scan(status_tag("busy")):
             # Someone else's thread is passed over, whether the handler filters it out or refuses it.
             with suppress(ApiError):
                 threads.append(await _cancellable(call, thread.thread_id, options))

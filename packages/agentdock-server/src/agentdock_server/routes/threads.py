@@ -20,10 +20,10 @@ from ..engine.requests import Command
 from ..errors import ApiError, not_found
 from ..failures import public_error
 from ..graph import Scope
-from ..owned import narrowest_tag
 from ..reminders import expires_at
 from ..search import Page, SortedPage, Sorting, Wanted, contains
 from ..settings import Ttl
+from ..thread_query import ThreadQuery
 from ..threads import Thread, ThreadStatus, summarize, visible
 from .access import thread_for
 
@@ -169,13 +169,18 @@ async def prune(call: Call) -> Json:
 
 async def search(call: Call) -> Response:
     body = await call.body(Search)
-    descending = body.sort_order == "desc"
-    matches = _matches(call, body, descending)
-    found = Page(matches, body)
-    if body.sort_by != "created_at" or body.ids is not None:
-        found = SortedPage(
-            matches, body, call.server.threads, key=attrgetter(body.sort_by), descending=descending
+    query, descending = await _query(call, body), body.sort_order == "desc"
+    order, threads = None if body.sort_by == "created_at" else body.sort_by, call.server.threads
+    if query.ids is not None:
+        matches = _matches(call, query, query.read(threads))
+        found: Page[Thread] = SortedPage(
+            matches, body, threads, key=attrgetter(body.sort_by), descending=descending
         )
+    else:
+        total = await query.count(threads) if order or body.offset else None
+        offset = 0 if total is None else body.offset
+        candidates = threads.scan(query.tags, order=order, offset=offset, descending=descending)
+        found = Page(_matches(call, query, candidates), body, total=total)
     with_state = not body.select or bool(body.extract or {"values", "interrupts"} & {*body.select})
 
     async def show(thread: Thread) -> Json:
@@ -190,7 +195,10 @@ async def search(call: Call) -> Response:
 
 
 async def count(call: Call) -> int:
-    return sum([1 async for _ in _matches(call, await call.body(Count))])
+    query, threads = await _query(call, await call.body(Count)), call.server.threads
+    if (total := await query.count(threads)) is not None:
+        return total
+    return sum([1 async for _ in _matches(call, query, query.read(threads))])
 
 
 async def _seed(
@@ -240,21 +248,27 @@ async def _summary(call: Call, thread: Thread) -> Json:
     return summary
 
 
-async def _matches(call: Call, body: Count, descending: bool = True) -> AsyncIterator[Thread]:
+async def _query(call: Call, body: Count) -> ThreadQuery:
     value = body.model_dump(include={"metadata", "values", "status", "limit", "offset"})
     value["ids"] = None if body.ids is None else [UUID(each) for each in body.ids]
     allowed = await call.authorize("threads", "search", value)
-    tag = narrowest_tag(allowed, value["metadata"])
-    threads, ids = call.server.threads, value["ids"]
-    listed = threads.scan(tag, descending=descending) if ids is None else threads.each([*{*map(str, ids)}])
-    async for thread in listed:
+    asks_read = call.server.authority.has_handler("threads", "read")
+    return ThreadQuery(
+        # With no handler, `read` has the same answer for every thread.
+        allowed=replace(allowed, owner=call.user.identity) if call.user and not asks_read else allowed,
+        asks_read=asks_read,
+        **{name: value[name] for name in ("metadata", "values", "status", "ids")},
+    )
+
+
+async def _matches(
+    call: Call, query: ThreadQuery, candidates: AsyncIterator[Thread]
+) -> AsyncIterator[Thread]:
+    async for thread in candidates:
         if (
-            not thread.deleted
-            and allowed.allows(thread)
-            and contains(thread.metadata, value["metadata"])
-            and value["status"] in (None, thread.status)
-            and (call.user is None or await call.may_read("threads", thread))
-            and (not value["values"] or contains((await _summary(call, thread))["values"], value["values"]))
+            query.allows(thread)
+            and (not query.asks_read or await call.may_read("threads", thread))
+            and (not query.values or contains((await _summary(call, thread))["values"], query.values))
         ):
             yield thread
 
