@@ -159,13 +159,13 @@ async def test_a_reader_that_stalls_until_the_events_expire_is_told_of_the_gap()
     entered = asyncio.Event()
 
     async def store_through(n):
-        await until(lambda: any(b'"n":%d,' % n in event.data for event in feed.since(feed.last - 1)))
-        await feed.flush()
+        await until(lambda: any(b'"n":%d,' % n in event.data for event in buffer.since(buffer.last - 1)))
+        await buffer.flush()
 
     app = create_app(graphs=langgraph_resolver(talkative(entered, store_through)))
     async with app.state.server as server:
         run = await started(app)
-        feed = await until(lambda: server.events.feeds.get(run.run_id))
+        buffer = await until(lambda: server.events.buffers.get(run.run_id))
         async with stalled_rejoin(app, f"/runs/{run.run_id}/stream") as pieces:
             entered.set()
             await until(lambda: has_ended(server, run))

@@ -265,7 +265,7 @@ async def test_a_process_that_was_taken_for_dead_gives_the_run_up(replica, monke
     monkeypatch.setattr(old.server.checkpoint.store, "renew", stall)
     await replica(new_gate.graph, Settings(sweep_interval=0.1))
     await new_gate.reached("a")
-    await until(lambda: not old.server.events.feeds)
+    await until(lambda: not old.server.events.buffers)
     new_gate.open("a")
     parts = await streaming
     assert [part.data["attempt"] for part in parts if part.event == "metadata"] == [1, 2]
@@ -401,7 +401,7 @@ async def test_a_run_outlasts_an_outage_of_its_database(postgres, serve):
     await asyncio.to_thread(postgres.server.stop)
     gate.open("a")
     assert (await client.http.client.get(f"/threads/{thread}")).status_code == 503
-    await until(lambda: not client.server.events.feeds)
+    await until(lambda: not client.server.events.buffers)
     await asyncio.to_thread(postgres.server.start)
     assert await client.runs.join(thread, run["run_id"]) == {"log": ["a", "before", "after"]}
 

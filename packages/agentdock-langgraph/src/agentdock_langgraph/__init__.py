@@ -1,7 +1,7 @@
 """Presents LangGraph graphs and Agentdock agents to agentdock-server."""
 
 from .agent import langgraph_agent
-from .docked import agentdock_graph
+from .agents import agentdock_graph
 from .resolver import langgraph_resolver
 from .saving import langgraph_saver
 from .store import StoreBridge, semantic_index

@@ -14,7 +14,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
-from .docked.graph import DockedAgent
+from .agents.graph import ServedAgent
 
 Compiled = Pregel[Any, Any, Any, Any]
 
@@ -51,7 +51,7 @@ class Factory:
 
 
 def is_agent(graph: object) -> bool:
-    return hasattr(graph, "resume_stream") or isinstance(graph, DockedAgent)
+    return hasattr(graph, "resume_stream") or isinstance(graph, ServedAgent)
 
 
 def compiled(graph: object) -> Compiled:

@@ -8,7 +8,7 @@ from agentdock_contracts import Agent
 from agentdock_server import AgentGraph
 
 from .agent import langgraph_agent
-from .docked import agentdock_graph
+from .agents import agentdock_graph
 
 
 def langgraph_resolver(graphs: Mapping[str, object]) -> Mapping[str, AgentGraph]:

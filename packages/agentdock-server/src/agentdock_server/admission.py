@@ -17,7 +17,7 @@ from .engine.requests import RunRequest
 from .engine.run import UNFINISHED, Run
 from .engine.services import Services
 from .errors import ApiError, not_found
-from .threads import CancelAction, Thread, Ticket, visible
+from .threads import CancelAction, OpenRun, Thread, visible
 
 MAX_LINE = 1000
 _STRAY_SECONDS = 300
@@ -141,7 +141,7 @@ class Admission:
         except _EndedError as ended:
             return ended.run
         finally:
-            engine.vacate(run.run_id)
+            engine.unreserve(run.run_id)
         await engine.dispatch(thread)
         return run
 
@@ -154,25 +154,25 @@ class Admission:
     ) -> list[str]:
         """Tell the runs to stop, wherever they are. Returns those that had not ended."""
         thread, wanted = await self._services.threads.get(thread_id), set(run_ids)
-        if thread is None or not any(ticket.run_id in wanted for ticket in thread.line):
+        if thread is None or not any(open_run.run_id in wanted for open_run in thread.line):
             return []
         if action == "rollback":
-            self._check_rollback([ticket for ticket in thread.line if ticket.run_id in wanted])
+            self._check_rollback([open_run for open_run in thread.line if open_run.run_id in wanted])
         thread = await self._services.threads.change(
             thread, lambda thread: thread.cancel(run_ids, action, reason)
         )
         if thread is None:
             return []
         await self._engine.dispatch(thread)
-        return [ticket.run_id for ticket in thread.line if ticket.run_id in wanted]
+        return [open_run.run_id for open_run in thread.line if open_run.run_id in wanted]
 
     async def erase_strays(self) -> None:
         """Remove runs that a crash left in no line, during admission or a rollback. They hold credentials."""
         until = time.time() - _STRAY_SECONDS
         async for run in self._runs.scan((), order=UNFINISHED, until=until, skip_newer=True):
             thread = await self._services.threads.get(run.thread_id)
-            if thread and (ticket := thread.ticket(run.run_id)):
-                await self._runs.save(run.but(wanted_at=max(time.time(), ticket.due)))
+            if thread and (open_run := thread.open_run(run.run_id)):
+                await self._runs.save(run.but(wanted_at=max(time.time(), open_run.due)))
             else:
                 # Only as it was read: its end is stored before it leaves the line.
                 await self._runs.delete(run.run_id, expected=run.revision)
@@ -200,14 +200,14 @@ class Admission:
                 raise ApiError(422, "webhook: This server doesn't send webhooks.")
             await services.check_webhook(url)
 
-    def _check_rollback(self, tickets: Sequence[Ticket]) -> None:
-        for graph_id in {ticket.graph_id for ticket in tickets}:
+    def _check_rollback(self, open_runs: Sequence[OpenRun]) -> None:
+        for graph_id in {open_run.graph_id for open_run in open_runs}:
             self._services.graphs.require(graph_id, "rollback")
 
     async def _line_up(self, prepared: Prepared, *, attached: bool) -> Thread:
         engine, (run, thread, allowed, delay, still_wanted) = self._engine, prepared
         due = time.time() + delay if delay else 0
-        ticket = Ticket(run_id=run.run_id, graph_id=run.graph_id, attached=attached, due=due)
+        open_run = OpenRun(run_id=run.run_id, graph_id=run.graph_id, attached=attached, due=due)
         # A run that can start here and now gets its lease first, so that one write both admits and starts it.
         at_once = attached and not (delay or thread.line or engine.draining)
         saved, held = await self._save_and_acquire(run) if at_once else (await self._runs.save(run), None)
@@ -218,7 +218,7 @@ class Admission:
                 raise _EndedError(stored)
 
         def join(thread: Thread) -> Thread:
-            joined = self._join(thread, run, ticket, allowed)
+            joined = self._join(thread, run, open_run, allowed)
             # State can be read during a thread's first run, and that takes the run's config.
             joined = joined if joined.graph_id else joined.used_by(run.graph_run().scope)
             return joined.start(run.run_id) if held else joined
@@ -230,7 +230,7 @@ class Admission:
                 await self._withdraw(saved)
                 raise _EndedError(saved)
             thread = await self._enter(thread, join, refuse_if_ended)
-            if held and saved and (mine := thread.ticket(run.run_id)) and mine.turn:
+            if held and saved and (mine := thread.open_run(run.run_id)) and mine.turn:
                 engine.begin(thread, saved, held)
                 held = None
         except ApiError:
@@ -245,7 +245,7 @@ class Admission:
     async def _withdraw(self, saved: Run) -> None:
         """Delete a new record, unless another caller with the same id has put it in line since."""
         thread = await self._services.threads.get(saved.thread_id)
-        if thread is None or thread.ticket(saved.run_id) is None:
+        if thread is None or thread.open_run(saved.run_id) is None:
             await self._runs.delete(saved.run_id, expected=saved.revision)
 
     async def _save_and_acquire(self, run: Run) -> tuple[Run | None, HeldLease | None]:
@@ -273,13 +273,13 @@ class Admission:
             raise not_found("Thread", thread.thread_id)
         return entered
 
-    def _join(self, thread: Thread, run: Run, ticket: Ticket, allowed: Filter) -> Thread:
+    def _join(self, thread: Thread, run: Run, open_run: OpenRun, allowed: Filter) -> Thread:
         """The thread with the run in its line, as the run's strategy says."""
         if thread.revision:
             thread = visible(
                 thread.claimed_by(run.user["identity"] if run.user else None), thread.thread_id, allowed
             )
-        if thread.ticket(run.run_id):
+        if thread.open_run(run.run_id):
             return thread
         strategy = run.multitask_strategy
         if thread.line and strategy == "reject":
@@ -291,4 +291,4 @@ class Admission:
         if strategy in ("interrupt", "rollback"):
             thread = thread.cancel(None, strategy)
         stamps = {"graph_id": run.graph_id, "assistant_id": run.assistant_id}
-        return thread.but(line=(*thread.line, ticket), metadata=thread.metadata | stamps, updated_at=now())
+        return thread.but(line=(*thread.line, open_run), metadata=thread.metadata | stamps, updated_at=now())

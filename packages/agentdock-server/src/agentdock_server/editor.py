@@ -116,9 +116,9 @@ class Editor:
     async def finish_deleting(self, deleted: Thread) -> None:
         """Returns once the thread is erased, by this process or another."""
         thread: Thread | None = deleted
-        with self._services.watcher.watch((THREADS, deleted.thread_id)) as bell:
+        with self._services.watcher.watch((THREADS, deleted.thread_id)) as changed:
             while thread and thread.deleted and not await erase_thread(self._services, thread):
-                await _rung(bell)
+                await _wait_for_change(changed)
                 thread = await self._services.threads.get(deleted.thread_id)
 
     async def _refuse_others_state(self, thread_id: str) -> None:
@@ -136,20 +136,20 @@ class Editor:
 
     async def _hold(self, known: Thread, scope: Scope) -> Thread | None:
         thread: Thread | None = known
-        with self._services.watcher.watch((THREADS, known.thread_id)) as bell:
+        with self._services.watcher.watch((THREADS, known.thread_id)) as changed:
             while thread and not thread.deleted and thread.created_at == known.created_at:
                 if thread.line:
                     raise ApiError(409, "The thread is busy with a run. Wait for it, or cancel it.")
                 if thread.held:
-                    await _rung(bell)
+                    await _wait_for_change(changed)
                 elif held := await self._services.threads.save(thread.used_by(scope).hold()):
                     return held
                 thread = await self._services.threads.get(known.thread_id)
         return None
 
 
-async def _rung(bell: asyncio.Event) -> None:
-    # A dead holder's time runs out without a write, so nothing would ring.
+async def _wait_for_change(changed: asyncio.Event) -> None:
+    # A dead holder's time runs out without a write, so nothing would wake this.
     with suppress(TimeoutError):
-        await asyncio.wait_for(bell.wait(), 1)
-    bell.clear()
+        await asyncio.wait_for(changed.wait(), 1)
+    changed.clear()

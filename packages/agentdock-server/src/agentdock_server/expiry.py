@@ -22,13 +22,13 @@ class Expiry:
         async for reminder in self._reminders.scan(REMINDERS, until=time.time(), skip_newer=True):
             try:
                 thread = await self._services.threads.get(reminder.thread_id)
-                if not thread or await self._attend(thread, reminder):
+                if not thread or await self._expire(thread, reminder):
                     await self._reminders.delete(reminder.key)
             except Exception:
                 logger.exception("Thread %s couldn't be expired.", reminder.thread_id)
         await self._services.checkpoint.store.purge()
 
-    async def _attend(self, thread: Thread, reminder: Reminder) -> bool:
+    async def _expire(self, thread: Thread, reminder: Reminder) -> bool:
         """Whether the reminder is done with."""
         services, at = self._services, expires_at(thread)
         if thread.ttl is None or at is None or thread.deleted:

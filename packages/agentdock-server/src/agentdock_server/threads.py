@@ -36,7 +36,7 @@ _SUMMARY_BYTES = 32 * 1024
 _RECENT = 20
 
 
-class Ticket(BaseModel, frozen=True):
+class OpenRun(BaseModel, frozen=True):
     """An unfinished run's place in line."""
 
     run_id: str
@@ -75,7 +75,7 @@ class Thread(Owned, frozen=True):
     """`values` and `interrupts` as JSON, or `None` if they are too large and the graph must be asked."""
     interrupt_ids: tuple[str, ...] = ()
 
-    line: tuple[Ticket, ...] = ()
+    line: tuple[OpenRun, ...] = ()
     turns: int = 0
     recent: tuple[tuple[int, str], ...] = ()
     """The turn and id of the last runs to start."""
@@ -125,16 +125,16 @@ class Thread(Owned, frozen=True):
         """A thread that has no owner and no state, as format 1 left them, goes to its first run's user."""
         return self.but(owner=identity) if identity and self.owner is None and not self.graph_id else self
 
-    def ticket(self, run_id: str) -> Ticket | None:
-        return next((ticket for ticket in self.line if ticket.run_id == run_id), None)
+    def open_run(self, run_id: str) -> OpenRun | None:
+        return next((open_run for open_run in self.line if open_run.run_id == run_id), None)
 
-    def current(self) -> Ticket | None:
+    def current(self) -> OpenRun | None:
         """The run that has started, or else the one that may."""
-        started = next((ticket for ticket in self.line if ticket.turn), None)
+        started = next((open_run for open_run in self.line if open_run.turn), None)
         if started or self.held:
             return started
         now = time.time()
-        return next((ticket for ticket in self.line if ticket.due <= now and not ticket.cancel), None)
+        return next((open_run for open_run in self.line if open_run.due <= now and not open_run.cancel), None)
 
     def amend(self, run_id: str, **changes: Any) -> Self:
         line = [each.model_copy(update=changes) if each.run_id == run_id else each for each in self.line]
@@ -142,11 +142,11 @@ class Thread(Owned, frozen=True):
 
     def start(self, run_id: str) -> Self:
         """With a new attempt at the run begun, if it is that run's turn."""
-        ticket, turn = self.current(), self.turns + 1
-        if ticket is None or ticket.run_id != run_id:
+        open_run, turn = self.current(), self.turns + 1
+        if open_run is None or open_run.run_id != run_id:
             return self
         recent = (*[each for each in self.recent if each[1] != run_id][1 - _RECENT :], (turn, run_id))
-        return self.amend(run_id, turn=turn, attempt=ticket.attempt + 1).but(turns=turn, recent=recent)
+        return self.amend(run_id, turn=turn, attempt=open_run.attempt + 1).but(turns=turn, recent=recent)
 
     def cancel(self, run_ids: Sequence[str] | None, action: CancelAction, reason: str | None = None) -> Self:
         """With those runs, or all, told to stop. A rollback is never weakened to an interrupt."""
@@ -161,7 +161,7 @@ class Thread(Owned, frozen=True):
 
     def without(self, run_id: str) -> Self:
         """A temporary thread goes with its last run."""
-        line = tuple(ticket for ticket in self.line if ticket.run_id != run_id)
+        line = tuple(open_run for open_run in self.line if open_run.run_id != run_id)
         return self.but(line=line, updated_at=now(), deleted=self.deleted or (self.temporary and not line))
 
     def used_by(self, scope: Scope) -> Self:

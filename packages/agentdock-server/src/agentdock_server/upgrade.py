@@ -57,6 +57,6 @@ async def upgrade_thread(runs: Records[Run], thread: Thread) -> dict[str, Any]:
             await runs.save(run)  # This lists it as unfinished.
         if run.user:
             owner = run.user["identity"] if owner is None else owner
-            if run.ended_at and not thread.ticket(run.run_id) and run.user != identity_only(run.user):
+            if run.ended_at and not thread.open_run(run.run_id) and run.user != identity_only(run.user):
                 await runs.change(run, lambda old: old.but(user=identity_only(old.user)))
     return {"owner": owner}

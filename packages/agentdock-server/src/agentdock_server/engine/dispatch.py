@@ -6,7 +6,7 @@ import time
 from agentdock_checkpoint.coordination import HeldLease, LeaseLostError, Leases, RunQueue
 
 from ..errors import logger
-from ..threads import DUE, Thread, Ticket
+from ..threads import DUE, OpenRun, Thread
 from .erasing import erase_thread
 from .events import Events
 from .execution import Execution
@@ -35,21 +35,21 @@ class Engine:
         spawn, current = self._services.tasks.spawn, thread.current()
         if thread.deleted and not thread.line and not thread.held:
             spawn(erase_thread(self._services, thread))
-        for ticket in thread.line:
-            if self._has(ticket.run_id) or (ticket.turn and not orphaned):
+        for open_run in thread.line:
+            if self._has(open_run.run_id) or (open_run.turn and not orphaned):
                 continue
-            if ticket.cancel or (ticket is current and ticket.attached):
-                spawn(self._take_up(thread, ticket))
-            elif ticket is current:
+            if open_run.cancel or (open_run is current and open_run.attached):
+                spawn(self._try_run(thread, open_run))
+            elif open_run is current:
                 await self._submit(thread.thread_id)
-            elif 0 < (wait := ticket.due - time.time()) < 2 * self._services.settings.sweep_interval:
-                self._look_again(thread.thread_id, ticket.run_id, wait)
+            elif 0 < (wait := open_run.due - time.time()) < 2 * self._services.settings.sweep_interval:
+                self._look_again(thread.thread_id, open_run.run_id, wait)
 
     async def work(self, thread_id: str) -> None:
         """Do the thread's next run, if no process holds it."""
         thread = await self._services.threads.get(thread_id)
-        if thread and (ticket := thread.current()):
-            await self._take_up(thread, ticket)
+        if thread and (open_run := thread.current()):
+            await self._try_run(thread, open_run)
 
     def reserve(self, run_id: str) -> bool:
         """Count a run among those that passed the queue by, unless there are too many already."""
@@ -57,7 +57,7 @@ class Engine:
             self._foreground.add(run_id)
         return run_id in self._foreground
 
-    def vacate(self, run_id: str) -> None:
+    def unreserve(self, run_id: str) -> None:
         """Stop counting the run, unless this process has it in hand."""
         if not self._has(run_id):
             self._foreground.discard(run_id)
@@ -69,7 +69,7 @@ class Engine:
 
     def begin(self, thread: Thread, run: Run, held: HeldLease) -> asyncio.Task[None]:
         execution = Execution(self._services, thread, run, held)
-        self._events.feeds[run.run_id] = execution.feed
+        self._events.buffers[run.run_id] = execution.buffer
         self._services.watcher.announce(EVENTS, run.run_id)
         task = self._active[execution] = self._services.tasks.spawn(self._perform(execution, held))
         return task
@@ -79,11 +79,13 @@ class Engine:
         services = self._services
         soon = time.time() + 2 * services.settings.sweep_interval
         threads = [each async for each in services.threads.scan((), order=DUE, until=soon, skip_newer=True)]
-        started = [ticket.run_id for thread in threads for ticket in thread.line if ticket.turn]
+        started = [open_run.run_id for thread in threads for open_run in thread.line if open_run.turn]
         logs = await services.checkpoint.store.get_many(EVENTS, started)
         alive = {run_id for run_id, log in logs.items() if log.leased}
         for thread in threads:
-            await self.dispatch(thread, orphaned=not any(ticket.run_id in alive for ticket in thread.line))
+            await self.dispatch(
+                thread, orphaned=not any(open_run.run_id in alive for open_run in thread.line)
+            )
 
     async def drain(self, grace: float) -> None:
         """Start nothing more, let runs finish for `grace` seconds, and hand the rest over."""
@@ -96,7 +98,7 @@ class Engine:
             await asyncio.wait(self._active.values(), timeout=self._services.settings.lease_ttl)
 
     def _has(self, run_id: str) -> bool:
-        return run_id in self._trying or run_id in self._events.feeds
+        return run_id in self._trying or run_id in self._events.buffers
 
     async def _submit(self, thread_id: str) -> None:
         try:
@@ -105,11 +107,11 @@ class Engine:
             # The run is stored, so its creator must not be told that it failed.
             logger.exception("The queue refused a job. A later sweep will submit it again.")
 
-    async def _take_up(self, thread: Thread, ticket: Ticket) -> None:
-        run_id = ticket.run_id
+    async def _try_run(self, thread: Thread, open_run: OpenRun) -> None:
+        run_id = open_run.run_id
         if self.draining or self._has(run_id):
             return
-        if ticket.attached and not ticket.cancel and not self.reserve(run_id):
+        if open_run.attached and not open_run.cancel and not self.reserve(run_id):
             # A later sweep starts it, here or in a process that has room.
             return
         self._trying.add(run_id)
@@ -119,7 +121,7 @@ class Engine:
                 task = await self._start(thread, held)
         finally:
             self._trying.discard(run_id)
-            self.vacate(run_id)
+            self.unreserve(run_id)
             if held and not task:
                 await held.release()
         if task:
@@ -132,8 +134,8 @@ class Engine:
             services.threads.change(known, lambda thread: thread.start(run_id)),
             services.runs.get(run_id),
         )
-        ticket = thread.ticket(run_id) if thread else None
-        if thread is None or ticket is None or not (ticket.turn or ticket.cancel):
+        open_run = thread.open_run(run_id) if thread else None
+        if thread is None or open_run is None or not (open_run.turn or open_run.cancel):
             return None
         if run is None:
             logger.error("Run %s has no record, so it is taken out of its thread's line.", run_id)
@@ -149,9 +151,9 @@ class Engine:
             logger.warning("Run %s was taken over or deleted, so this process left it.", held.lease.key)
         finally:
             held.forget()
-            del self._active[execution], self._events.feeds[held.lease.key]
-            self.vacate(held.lease.key)
-            execution.feed.close()
+            del self._active[execution], self._events.buffers[held.lease.key]
+            self.unreserve(held.lease.key)
+            execution.buffer.close()
         if thread:
             await self.dispatch(thread)
 

@@ -8,13 +8,13 @@ from ..auth import User
 from ..encoding import Json, dumps
 from ..errors import ClosingError
 from ..threads import THREADS, Thread
-from .feed import Feed
+from .buffer import EventBuffer
 from .log import END, EVENTS, Event, Unpacker, batches, first_id, gap, header_of, last_id
 from .services import Services
 
 
 @dataclass(slots=True, kw_only=True)
-class _Place:
+class _ReadPosition:
     """How far a reader has come."""
 
     after: int | None
@@ -39,7 +39,7 @@ class Events:
     """Follows a local run in memory, and any other in the store."""
 
     def __init__(self, services: Services) -> None:
-        self.feeds: dict[str, Feed] = {}
+        self.buffers: dict[str, EventBuffer] = {}
         self.closing = False
         self._services = services
         self._unpacker = Unpacker(services.checkpoint.store)
@@ -55,45 +55,45 @@ class Events:
 
         The last is always one `end` event, which comes once the run and its thread are committed.
         """
-        place = _Place(after=after)
+        place = _ReadPosition(after=after)
         while True:
-            feed = self.feeds.get(run_id)
-            if feed:
-                async for batch in self._from_feed(feed, run_id, place):
+            buffer = self.buffers.get(run_id)
+            if buffer:
+                async for batch in self._from_buffer(buffer, run_id, place):
                     yield batch
-                if feed.end:
-                    yield [feed.end]
+                if buffer.end:
+                    yield [buffer.end]
                     return
-            with self._services.watcher.watch((THREADS, thread_id), (EVENTS, run_id)) as bell:
-                while self.feeds.get(run_id) in (None, feed):
-                    bell.clear()
+            with self._services.watcher.watch((THREADS, thread_id), (EVENTS, run_id)) as changed:
+                while self.buffers.get(run_id) in (None, buffer):
+                    changed.clear()
                     thread = await self._services.threads.get(thread_id)
                     async for batch in self._from_store(run_id, place):
                         yield batch
-                    if thread is None or thread.ticket(run_id) is None:
+                    if thread is None or thread.open_run(run_id) is None:
                         last = [place.end] if place.end else await self._recall(thread, run_id, after, reader)
                         for event in last:
                             yield [event]
                         return
                     if self.closing:
                         raise ClosingError
-                    await bell.wait()
+                    await changed.wait()
 
     async def follow_thread(
         self, thread_id: str, after: int | None = 0, *, reader: User | None
     ) -> AsyncGenerator[list[Event], None]:
         """The same for one run after another. It waits for the thread to exist, and ends when it is gone."""
         born = None
-        with self._services.watcher.watch((THREADS, thread_id)) as bell:
+        with self._services.watcher.watch((THREADS, thread_id)) as changed:
             while not self.closing:
-                bell.clear()
+                changed.clear()
                 thread = await self._services.threads.get(thread_id)
                 if born and (thread is None or thread.created_at != born):
                     return
                 born = thread.created_at if thread else None
                 turns, recent = (thread.turns, thread.recent) if thread else (0, ())
                 if after is None:
-                    running = thread and recent and thread.ticket(recent[-1][1])
+                    running = thread and recent and thread.open_run(recent[-1][1])
                     run_ids, done = [recent[-1][1]] if running else [], last_id(turns)
                 else:
                     run_ids, done = [run_id for turn, run_id in recent if last_id(turn) > after], after
@@ -106,29 +106,31 @@ class Events:
                             yield batch
                 after = done
                 if not run_ids:
-                    await bell.wait()
+                    await changed.wait()
         raise ClosingError
 
-    async def _from_feed(self, feed: Feed, run_id: str, place: _Place) -> AsyncIterator[list[Event]]:
+    async def _from_buffer(
+        self, buffer: EventBuffer, run_id: str, place: _ReadPosition
+    ) -> AsyncIterator[list[Event]]:
         if place.after is None:
-            place.after = feed.last
+            place.after = buffer.last
         while True:
-            if (floor := feed.floor) > place.after:
+            if (floor := buffer.floor) > place.after:
                 async for batch in self._from_store(run_id, place):
                     yield batch
-                if floor > max(place.after, feed.first):
+                if floor > max(place.after, buffer.first):
                     # The reader stalled until the run's log had expired.
                     yield [gap(floor, "expired")]
                 place.after = max(place.after, floor)
-            elif batch := next(batches(feed.since(place.after)), []):
+            elif batch := next(batches(buffer.since(place.after)), []):
                 place.after = batch[-1].id
                 yield batch
-            elif feed.closed:
+            elif buffer.closed:
                 return
             else:
-                await feed.wait()
+                await buffer.wait()
 
-    async def _from_store(self, run_id: str, place: _Place) -> AsyncIterator[list[Event]]:
+    async def _from_store(self, run_id: str, place: _ReadPosition) -> AsyncIterator[list[Event]]:
         log = await self._services.checkpoint.store.get(EVENTS, run_id)
         if log and log.incarnation != place.incarnation:
             place.incarnation, place.position = log.incarnation, 0

@@ -1,4 +1,4 @@
-"""A run's record. It is written when the run is created and when it ends; its ticket tells the rest."""
+"""A run's record. It is written when the run is created and when it ends; its thread tells the rest."""
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -63,9 +63,9 @@ class Run(Record, frozen=True):  # type: ignore[no-redef]  # mypy's plugin has a
 
     def within(self, thread: Thread) -> Self | None:
         """The run as clients may see it, given a reading of the thread that is no newer than its own."""
-        if ticket := thread.ticket(self.run_id):
-            return self.but(status="running" if ticket.turn else "pending")
-        # With no ticket and no end, it hasn't been admitted.
+        if open_run := thread.open_run(self.run_id):
+            return self.but(status="running" if open_run.turn else "pending")
+        # With no place in line and no end, it hasn't been admitted.
         return self if self.ended_at and self.thread_id == thread.thread_id else None
 
     def show(self) -> Json:

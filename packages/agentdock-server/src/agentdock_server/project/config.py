@@ -157,7 +157,7 @@ class WebhookUrls(Body, frozen=True):
     disable_private_ips: bool = True
 
 
-class Webhooks(Body, frozen=True):
+class WebhooksConfig(Body, frozen=True):
     env_prefix: str = "LG_WEBHOOK_"
     headers: dict[str, str] = Field(default_factory=dict)
     url: WebhookUrls = WebhookUrls()
@@ -175,7 +175,7 @@ class Config(Body, frozen=True):
     store: Store = Store()
     checkpointer: Checkpointer = Checkpointer()
     http: Http = Http()
-    webhooks: Webhooks = Webhooks()
+    webhooks: WebhooksConfig = WebhooksConfig()
     encryption: Annotated[Any, _refused("This server doesn't encrypt. Encrypt in the database")] = None
     priority: Annotated[Any, _refused("Runs start in the order of their creation")] = None
     ui: Annotated[Any, _refused("This server doesn't bundle or serve UI components")] = None

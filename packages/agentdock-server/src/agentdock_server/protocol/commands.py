@@ -17,7 +17,7 @@ _MODES = ("values", "updates", "messages-tuple", "tools", "lifecycle", "checkpoi
 _CODES = {403: "permission_denied"} | dict.fromkeys((400, 404, 409, 422), "invalid_argument")
 
 
-class Command(Body, frozen=True):
+class ProtocolCommand(Body, frozen=True):
     id: int = Field(ge=0)
     method: str
     params: Json = {}
@@ -62,7 +62,7 @@ class _RefusedError(Exception):
 
 async def command(call: Call) -> Json:
     """A refusal is an answer too, with status 200."""
-    thread_id, body = call.id("thread_id"), await call.body(Command)
+    thread_id, body = call.id("thread_id"), await call.body(ProtocolCommand)
     try:
         if body.method == "run.start":
             request = _start(parse(Start, body.params))

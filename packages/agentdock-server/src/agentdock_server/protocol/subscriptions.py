@@ -14,7 +14,7 @@ from ..encoding import dumps, loads, now
 from ..engine.log import first_id, turn_of
 from ..streaming import StreamResponse, sse
 from ..threads import Thread, visible
-from .translation import Notice, Translation
+from .translation import ProtocolEvent, Translation
 
 _CHANNELS = "values|updates|messages|tools|lifecycle|input|checkpoints|tasks|custom|custom:.+"
 
@@ -25,7 +25,7 @@ class Subscription(Body, frozen=True):
     depth: int | None = Field(default=None, ge=0)
     since: int | None = Field(default=None, ge=0, lt=2**53)
 
-    def wants(self, notice: Notice) -> bool:
+    def wants(self, notice: ProtocolEvent) -> bool:
         channel = notice.method.partition(".")[0]
         if channel not in self.channels and not (
             channel == "custom" and f"custom:{notice.data.get('name')}" in self.channels
@@ -58,7 +58,7 @@ def _start(thread: Thread | None, since: int | None) -> int:
         return 0
     if since is not None and turn_of(since) <= thread.turns:
         return since
-    upcoming = thread.line and not any(ticket.turn for ticket in thread.line)
+    upcoming = thread.line and not any(open_run.turn for open_run in thread.line)
     return first_id(thread.turns + bool(upcoming))
 
 
@@ -88,7 +88,7 @@ async def _frames(
                 yield b"".join(frames)
 
 
-def _frame(notice: Notice, seq: int, run_id: str, timestamp: int) -> bytes:
+def _frame(notice: ProtocolEvent, seq: int, run_id: str, timestamp: int) -> bytes:
     params = {"namespace": notice.namespace, "timestamp": timestamp, "data": notice.data}
     if notice.node:
         params["node"] = notice.node

@@ -18,7 +18,7 @@ _TOOL_EVENTS = {
 }
 
 
-class Notice(NamedTuple):
+class ProtocolEvent(NamedTuple):
     """An event of the newer protocol."""
 
     method: str
@@ -32,8 +32,8 @@ class _Message(NamedTuple):
     namespace: Sequence[str]
     node: str | None
 
-    def notices(self, events: Iterator[Json]) -> Iterator[Notice]:
-        return (Notice("messages", data, self.namespace, self.node) for data in events)
+    def notices(self, events: Iterator[Json]) -> Iterator[ProtocolEvent]:
+        return (ProtocolEvent("messages", data, self.namespace, self.node) for data in events)
 
 
 class Translation:
@@ -45,9 +45,9 @@ class Translation:
         self._seq = 0
         self._open: dict[str, _Message] = {}
         self._has_checkpoints = False
-        self._held: Notice | None = None
+        self._held: ProtocolEvent | None = None
 
-    def translate(self, event: Event) -> Iterator[tuple[int, Notice]]:
+    def translate(self, event: Event) -> Iterator[tuple[int, ProtocolEvent]]:
         """Each with its `seq`, which stays among the ids of the attempt's log."""
         mode, *namespace = event.name.split("|")
         data = loads(event.data)
@@ -58,12 +58,12 @@ class Translation:
         self._seq = first + len(notices) - 1
         return enumerate(notices, first)
 
-    def _in_order(self, mode: str, data: Any, namespace: list[str]) -> Iterator[Notice]:
+    def _in_order(self, mode: str, data: Any, namespace: list[str]) -> Iterator[ProtocolEvent]:
         """A graph sends its values before their checkpoint, and clients need them just after it."""
         held, self._held = self._held, None
         if mode == "checkpoints":
             self._has_checkpoints = True
-            yield Notice(mode, _checkpoint(data), namespace)
+            yield ProtocolEvent(mode, _checkpoint(data), namespace)
         if held:
             yield held
         if mode == "values":
@@ -73,9 +73,9 @@ class Translation:
                 if not data:
                     return
             if self._has_checkpoints:
-                self._held = Notice(mode, data, namespace)
+                self._held = ProtocolEvent(mode, data, namespace)
             else:
-                yield Notice(mode, data, namespace)
+                yield ProtocolEvent(mode, data, namespace)
         elif mode == "messages":
             yield from self._message(data[0], data[1], namespace)
         elif mode == "metadata":
@@ -85,16 +85,16 @@ class Translation:
         else:
             yield from _plain(mode, data, namespace)
 
-    def _begin(self) -> Iterator[Notice]:
+    def _begin(self) -> Iterator[ProtocolEvent]:
         yield self._lifecycle("running")
         resume = (self.run.kwargs["command"] or {}).get("resume") if self.run else None
         if self.run and resume is not None:
             seen = list(self.run.seen_interrupts)
             named = [each for each in seen if isinstance(resume, dict) and each in resume]
             if answered := named or (seen if len(seen) == 1 else []):
-                yield Notice("input.answered", {"interrupt_ids": answered})
+                yield ProtocolEvent("input.answered", {"interrupt_ids": answered})
 
-    def _end(self, end: Json) -> Iterator[Notice]:
+    def _end(self, end: Json) -> Iterator[ProtocolEvent]:
         for message in self._open.values():
             yield from message.notices(message.blocks.abandon())
         self._open.clear()
@@ -104,17 +104,17 @@ class Translation:
         for interrupt in end["interrupts"]:
             # The JS client reads `payload`, and the Python client `value`.
             value = interrupt["value"]
-            yield Notice(
+            yield ProtocolEvent(
                 "input.requested", {"interrupt_id": interrupt["id"], "payload": value, "value": value}
             )
         done = end["status"] == "success" and not end["interrupts"] and not end["next"]
         yield self._lifecycle("completed" if done else "interrupted")
 
-    def _lifecycle(self, event: str, **fields: str) -> Notice:
+    def _lifecycle(self, event: str, **fields: str) -> ProtocolEvent:
         named = {"graph_name": self.run.graph_id} if self.run else {}
-        return Notice("lifecycle", {"event": event, **named, **fields})
+        return ProtocolEvent("lifecycle", {"event": event, **named, **fields})
 
-    def _message(self, given: Json, metadata: Json, namespace: list[str]) -> Iterator[Notice]:
+    def _message(self, given: Json, metadata: Json, namespace: list[str]) -> Iterator[ProtocolEvent]:
         """A tool's result is told on the channels `tools` and `values`."""
         role, partial = _ROLES.get(given.get("type", "")), given.get("type") == "AIMessageChunk"
         if role is None:
@@ -131,7 +131,7 @@ class Translation:
         if not partial or given.get("chunk_position") == "last":
             yield from message.notices(self._open.pop(message_id).blocks.finish())
 
-    def _settle(self, values: Any, namespace: list[str]) -> Iterator[Notice]:
+    def _settle(self, values: Any, namespace: list[str]) -> Iterator[ProtocolEvent]:
         """When a step ends, a message that had no last chunk is either in the state or was given up."""
         for message_id in [key for key, message in self._open.items() if message.namespace == namespace]:
             message = self._open.pop(message_id)
@@ -142,27 +142,27 @@ class Translation:
             yield from message.notices(message.blocks.finish() if kept else message.blocks.abandon())
 
 
-def _plain(mode: str, data: Any, namespace: list[str]) -> Iterator[Notice]:
+def _plain(mode: str, data: Any, namespace: list[str]) -> Iterator[ProtocolEvent]:
     """The modes whose events don't depend on each other."""
     if mode == "updates" and isinstance(data, dict):
         for node in [node for node in data if not node.startswith("__")]:
-            yield Notice(mode, {"node": node, "values": data[node] or {}}, namespace, node)
+            yield ProtocolEvent(mode, {"node": node, "values": data[node] or {}}, namespace, node)
     elif mode == "tools" and data["event"] in _TOOL_EVENTS:
         event, field, source = _TOOL_EVENTS[data["event"]]
         fields = {"tool_call_id": data["toolCallId"], "tool_name": data["name"], field: data.get(source)}
-        yield Notice(mode, {"event": event, **fields}, namespace)
+        yield ProtocolEvent(mode, {"event": event, **fields}, namespace)
     elif mode == "custom":
         named = isinstance(data, dict) and data.keys() == {"name", "payload"}
-        yield Notice(mode, data if named else {"payload": data}, namespace)
+        yield ProtocolEvent(mode, data if named else {"payload": data}, namespace)
     elif mode == "lifecycle" and namespace:
         fields = {"event": data["event"], "graph_name": namespace[-1].partition(":")[0]}
         if error := data.get("error"):
             fields["error"] = error["message"]
         if call_id := data.get("tool_call_id"):
             fields["cause"] = {"type": "toolCall", "tool_call_id": call_id}
-        yield Notice(mode, fields, namespace)
+        yield ProtocolEvent(mode, fields, namespace)
     elif mode == "tasks":
-        yield Notice(mode, data, namespace)
+        yield ProtocolEvent(mode, data, namespace)
 
 
 def _checkpoint(data: Json) -> Json:

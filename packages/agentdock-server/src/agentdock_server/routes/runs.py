@@ -38,7 +38,7 @@ class Batch(RootModel[Annotated[list[BatchItem], Field(max_length=1000)]]):
     pass
 
 
-class Listing(Paging, frozen=True):
+class ListOptions(Paging, frozen=True):
     status: RunStatus | None = None
     select: list[RunField] = []
 
@@ -109,7 +109,7 @@ async def get(call: Call) -> Json:
 
 
 async def list_runs(call: Call) -> Response:
-    options, thread = call.query(Listing), await thread_for(call, "read")
+    options, thread = call.query(ListOptions), await thread_for(call, "read")
     value = {
         "thread_id": UUID(thread.thread_id),
         "metadata": {},
@@ -159,10 +159,10 @@ async def cancel_many(call: Call) -> None:
     named, cancelled = set(body.run_ids or ()), []
     for thread in threads:
         run_ids = [
-            ticket.run_id
-            for ticket in thread.line
-            if (not named or ticket.run_id in named)
-            and body.status in (None, "all", "running" if ticket.turn else "pending")
+            open_run.run_id
+            for open_run in thread.line
+            if (not named or open_run.run_id in named)
+            and body.status in (None, "all", "running" if open_run.turn else "pending")
         ]
         told = await server.admission.cancel(thread.thread_id, run_ids, options.action, options.reason)
         cancelled += [(thread.thread_id, run_id) for run_id in told]

@@ -69,7 +69,7 @@ async def join_stream(call: Call) -> Response:
 async def join_thread(call: Call) -> Response:
     options, thread = call.query(JoinThread), await thread_for(call, "read")
     after, notice = _cursor(call, last_id(thread.turns))
-    if after is None and not any(ticket.turn for ticket in thread.line):
+    if after is None and not any(open_run.turn for open_run in thread.line):
         # Fixed now, so that a run which starts as soon as the client has the headers is sent whole.
         after = last_id(thread.turns)
     modes = {*options.stream_mode, *options.stream_modes} or {"run_modes"}

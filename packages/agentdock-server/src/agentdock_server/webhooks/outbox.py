@@ -92,13 +92,13 @@ class Outbox:
 
     async def _is_committed(self, delivery: Delivery) -> bool:
         """A receiver that asks about the run must find it ended."""
-        with suppress(TimeoutError), self._server.watcher.watch((THREADS, delivery.thread_id)) as bell:
+        with suppress(TimeoutError), self._server.watcher.watch((THREADS, delivery.thread_id)) as changed:
             async with asyncio.timeout(_COMMIT_SECONDS):
-                while (thread := await self._server.threads.get(delivery.thread_id)) and thread.ticket(
+                while (thread := await self._server.threads.get(delivery.thread_id)) and thread.open_run(
                     delivery.run_id
                 ):
-                    await bell.wait()
-                    bell.clear()
+                    await changed.wait()
+                    changed.clear()
                 return True
         return False
 

@@ -18,7 +18,7 @@ _KEPT_BYTES = 1024 * 1024
 _BACKLOG_BYTES = 8 * 1024 * 1024
 
 
-class Feed:
+class EventBuffer:
     """One attempt's events."""
 
     def __init__(self, services: Services, held: HeldLease, header: Header, *, turn: int) -> None:

@@ -19,7 +19,7 @@ MODES = ("values", "updates", "messages", "messages-tuple", "tools", "custom", "
 _NODES = {"ai": "model", "tool": "tools"}
 
 
-class Narration:
+class EventTranslator:
     """One attempt's events, in the modes that the run asks for."""
 
     def __init__(self, run: GraphRun, messages: list[Json]) -> None:

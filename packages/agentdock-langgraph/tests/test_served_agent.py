@@ -343,7 +343,7 @@ async def test_a_run_that_is_handed_over_is_joined_and_not_repeated(sqlite, dock
 
     second = await serve({"agent": agents[1]}, checkpoint=sqlite.open())
     joining = asyncio.create_task(second.runs.join(talk.id, run["run_id"]))
-    await until(lambda: run["run_id"] in second.server.events.feeds)
+    await until(lambda: run["run_id"] in second.server.events.buffers)
     desk.proceed.set()
     assert texts(await joining)[-2:] == [("tool", "done at last"), ("ai", "Finished.")]
     assert desk.effects == [*[("refund", "A17", 25)] * resumed, ("slow",)]

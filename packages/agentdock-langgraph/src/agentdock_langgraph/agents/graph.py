@@ -22,8 +22,8 @@ from agentdock_server import AgentGraph, ApiError, Chunk, GraphRun, Json, Scope,
 
 from .history import states
 from .links import Link, Links
-from .narration import MODES, Narration
 from .reading import read_input, read_resume
+from .streaming import MODES, EventTranslator
 
 _OPEN = ("running", "orphaned", "waiting_for_approval")
 
@@ -44,10 +44,10 @@ def agentdock_graph(
     A thread takes only one answer that doesn't name its interrupt, since a second may be the first again.
     `allow_answers_without_id` lifts that, for a client that can't send the id.
     """
-    return DockedAgent(agent, context_for, namespace_for, allow_answers_without_id)
+    return ServedAgent(agent, context_for, namespace_for, allow_answers_without_id)
 
 
-class DockedAgent:
+class ServedAgent:
     """It has no rollback and no state updates, which would erase the record of what tools did."""
 
     stream_modes = MODES
@@ -70,7 +70,7 @@ class DockedAgent:
         self._unfinished: set[str] = set()
 
     def attach(self, storage: Storage) -> AgentGraph:
-        attached = DockedAgent(
+        attached = ServedAgent(
             self._agent, self._context_for, self._namespace_for, self._allow_answers_without_id
         )
         attached._links = Links(storage.checkpoint.store)
@@ -174,19 +174,19 @@ class DockedAgent:
     async def _perform(self, run: GraphRun) -> AsyncIterator[Chunk]:
         link = await self._find(run.scope) or await self._link(run.scope)
         link, messages, begun = await (self._resume if run.command else self._start)(run, link)
-        narration = Narration(run, messages)
-        for chunk in narration.values():
+        translator = EventTranslator(run, messages)
+        for chunk in translator.values():
             yield chunk
         result = None
         if not isinstance(begun, str):
             with suppress(RunOrphanedError):
                 async for event in begun:
-                    for chunk in narration.tell(event):
+                    for chunk in translator.tell(event):
                         yield chunk
                 result = await begun.result()
         result = result or await self._recover(link, begun if isinstance(begun, str) else begun.run_id)
         session = await link.session(self._agent)
-        for chunk in narration.conclude(
+        for chunk in translator.conclude(
             transcript(session.messages, link.client_ids), session.pending_approvals
         ):
             yield chunk
