@@ -7,9 +7,10 @@ import threading
 import pytest
 from langgraph_sdk import Auth
 
-from agentdock import AgentDock, AgentDockModel
+from agentdock import AgentDock
 from agentdock_checkpoint import CheckpointError
 from agentdock_langgraph import agentdock_graph
+from agentdock_models import ScriptedModel
 from agentdock_server import Settings, create_app
 from support import graphs
 from support.serving import until
@@ -39,7 +40,7 @@ async def test_a_sweep_reads_no_thread_whose_run_is_due_tomorrow(serve, monkeypa
 
 
 async def test_a_context_for_that_raises_stop_iteration_fails_the_run(serve):
-    agent = AgentDock(model=AgentDockModel.scripted(["Hello"]))
+    agent = AgentDock(ScriptedModel(["Hello"]))
     client = await serve({"agent": agentdock_graph(agent, context_for=lambda *_: next(iter(())))})
     with pytest.raises(Exception, match="StopIteration"):
         await asyncio.wait_for(client.runs.wait(None, "agent", input={"messages": ["Hi"]}), 10)
