@@ -2,7 +2,9 @@
 
 import asyncio
 import inspect
+import logging
 import os
+import sys
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -10,6 +12,8 @@ from contextvars import copy_context
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, ParamSpec, TypeAlias, TypeVar, cast
+
+logger = logging.getLogger("agentdock")
 
 _T = TypeVar("_T")
 _P = ParamSpec("_P")
@@ -67,6 +71,7 @@ def _serve(jobs: SimpleQueue[_Job]) -> None:
             # If the queue isn't in the list, a caller has just taken it and a job is on its way.
             with suppress(ValueError):
                 _idle.remove(jobs)
+                _release_django_connections(thread_ends=True)
                 return
 
 
@@ -76,7 +81,22 @@ def _run(jobs: SimpleQueue[_Job], function: Callable[[], object], future: asynci
         outcome: _Outcome = (function(), None)
     except BaseException as error:
         outcome = (None, error)
+    _release_django_connections(thread_ends=False)
     # Before the caller wakes, so that its next call gets this thread and the connections that it keeps.
     _idle.append(jobs)
     with suppress(RuntimeError):  # The loop has closed.
         future.get_loop().call_soon_threadsafe(lambda: None if future.done() else future.set_result(outcome))
+
+
+def _release_django_connections(*, thread_ends: bool) -> None:
+    """Django gives each thread a connection until its request ends, and these threads serve no request.
+
+    Without this, idle threads would hold all of a pool's connections, and one that ends would lose its own.
+    """
+    if (db := sys.modules.get("django.db")) is None:
+        return
+    try:
+        if sys.modules["django.conf"].settings.configured:
+            (db.connections.close_all if thread_ends else db.close_old_connections)()
+    except Exception:
+        logger.exception("Django's database connections couldn't be released.")
