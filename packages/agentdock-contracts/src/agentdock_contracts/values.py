@@ -3,16 +3,19 @@
 import dataclasses
 import math
 import re
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Mapping, MappingView
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from pathlib import PurePath
 from uuid import UUID
 
-from pydantic import BaseModel, TypeAdapter
+from pydantic import AnyUrl, BaseModel, TypeAdapter
 
 from .base import Json
+from .data_frames import from_data_library
 
 _MAX_DEPTH = 64
 _MAX_INTEGER = 10**4000
@@ -34,8 +37,8 @@ def clean_text(text: str) -> str:
 def clean_json(value: object, *, strict: bool = False) -> Json:
     """A copy of `value` as plain JSON with clean text, or an `InvalidValueError`.
 
-    Dates, sets, dataclasses, models and keys that aren't text are converted, and NaN becomes `None`.
-    `strict` refuses them instead.
+    Dates, sets, dataclasses, models, numpy's and pandas' values and keys that aren't text are converted, and
+    NaN becomes `None`. `strict` refuses them instead.
     """
     return _plain(value, _MAX_DEPTH, strict)
 
@@ -78,6 +81,9 @@ def _key(key: object, strict: bool) -> str:
 
 def _builtin(value: object) -> object:
     """The same value as one of the types that JSON has."""
+    # First, because pandas' missing time passes for a `datetime`.
+    if (converted := from_data_library(value)) is not NotImplemented:
+        return converted
     match value:
         case Enum():
             return value.value
@@ -89,13 +95,15 @@ def _builtin(value: object) -> object:
             return float(value)
         case Mapping():
             return dict(value)
-        case list() | tuple() | set() | frozenset():
-            return list(value)
+        case list() | tuple() | set() | frozenset() | deque() | MappingView():
+            return list(value)  # type: ignore[arg-type]
+        case AnyUrl() | IPv4Address() | IPv6Address() | IPv4Network() | IPv6Network():
+            return str(value)
         case date() | time() | timedelta() | Decimal() | UUID() | PurePath():
             return _ANY.dump_python(value, mode="json")
         case BaseModel():
             try:
-                return value.model_dump(mode="json")
+                return value.model_dump(mode="json", fallback=clean_json)
             except (TypeError, ValueError) as error:
                 raise InvalidValueError(f"its {type(value).__name__} can't be serialized") from error
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
