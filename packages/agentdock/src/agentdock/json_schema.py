@@ -1,25 +1,44 @@
 """Makes a validator of a raw JSON Schema, and refuses at once a schema that would fail on some input."""
 
+import json
 import re
 from collections.abc import Callable, Iterator
-from functools import cache
+from datetime import date, datetime, time, timedelta
+from fractions import Fraction
+from functools import cache, lru_cache
 from typing import Any
+from uuid import UUID
 
 from jsonschema import Draft202012Validator, SchemaError, ValidationError, validators
 from jsonschema.protocols import Validator
+from pydantic import TypeAdapter
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import specification_with
 
 from agentdock_contracts import Json
 
-_COMPOSING = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas"}
+_FORMATS = {"date": date, "date-time": datetime, "time": time, "duration": timedelta, "uuid": UUID}
 _METASCHEMAS = ("http://json-schema.org/", "https://json-schema.org/")
 """jsonschema has its own copy of these."""
 
 
 def validator_of(schema: dict[str, Json]) -> Validator:
     """Raises a `SchemaError` that says what is wrong with the schema."""
+    if not isinstance(schema.get("$schema", ""), str):
+        raise SchemaError("$schema must be a URL")
+    return _validator_of(json.dumps(schema))
+
+
+def type_checker_of(schema: dict[str, Json]) -> Validator:
+    """For a schema that pydantic made. It leaves to pydantic the rules that are slow or stricter here."""
+    return _type_checker()(schema, registry=Registry())
+
+
+# Checking a schema takes milliseconds, and an MCP server's tools are defined again for each run.
+@lru_cache(maxsize=2048)
+def _validator_of(text: str) -> Validator:
+    schema = json.loads(text)
     dialect = validators.validator_for(schema, default=Draft202012Validator)
     for part in _parts(schema, dialect):
         _check_patterns(part)
@@ -27,7 +46,7 @@ def validator_of(schema: dict[str, Json]) -> Validator:
     schema = {key: value for key, value in schema.items() if key != "$schema"}
     if "properties" in schema and not schema.keys() & {"additionalProperties", "unevaluatedProperties"}:
         # A field that the model invented is an error unless the schema asks for such fields.
-        schema["unevaluatedProperties" if schema.keys() & _COMPOSING else "additionalProperties"] = False
+        schema["unevaluatedProperties"] = False
     # An empty registry: a `$ref` is never fetched.
     return _extended(dialect)(schema, registry=Registry())
 
@@ -89,7 +108,36 @@ def _pattern(validator: Validator, pattern: str, value: Json, schema: Json) -> I
         yield ValidationError(f"{value!r} does not match {pattern!r}")
 
 
+def _multiple_of(validator: Validator, step: float, value: Json, schema: Json) -> Iterator[ValidationError]:
+    """By the digits that were written. In floating point, 19.99 is no multiple of 0.01."""
+    if type(value) in (int, float) and Fraction(str(value)) % Fraction(str(step)):
+        yield ValidationError(f"{value!r} is not a multiple of {step}")
+
+
+def _format(validator: Validator, name: str, value: Json, schema: Json) -> Iterator[ValidationError]:
+    if isinstance(value, str) and name in _FORMATS:
+        try:
+            _adapter(name).validate_json(json.dumps(value), strict=True)
+        except ValueError:
+            yield ValidationError(f"{value!r} is not a {name}")
+
+
+@cache
+def _adapter(format: str) -> TypeAdapter[Any]:
+    return TypeAdapter(_FORMATS[format])
+
+
+@cache
+def _type_checker() -> Callable[..., Validator]:
+    left_out = dict.fromkeys(["pattern", "uniqueItems", "multipleOf"], lambda *_: ())
+    return _extend(Draft202012Validator, {**left_out, "format": _format})
+
+
 @cache
 def _extended(dialect: type[Validator]) -> Callable[..., Validator]:
-    extended: Callable[..., Validator] = validators.extend(dialect, {"pattern": _pattern})  # type: ignore[no-untyped-call]
+    return _extend(dialect, {"pattern": _pattern, "multipleOf": _multiple_of})
+
+
+def _extend(dialect: object, keywords: dict[str, Any]) -> Callable[..., Validator]:
+    extended: Callable[..., Validator] = validators.extend(dialect, keywords)  # type: ignore[no-untyped-call]
     return extended

@@ -12,13 +12,14 @@ from pydantic_core import from_json
 
 from agentdock_contracts import InvalidValueError, Json
 
-from .schemas import shape_of
+from .schemas import shape_of, with_rules_shown
 from .values import as_text, normalize
 
 MAX_CORRECTIONS = 2
 
 _REMEMBERED = 256
 _FENCED = re.compile(r"```[A-Za-z]*(.*)```", re.DOTALL)
+_END_OF_THINKING = re.compile(r"</(?:think|thinking|thought|reasoning)>", re.IGNORECASE)
 
 
 class OutputType:
@@ -27,7 +28,7 @@ class OutputType:
     def __init__(self, kind: object) -> None:
         self._shape = shape_of(kind, subject="output_type")
         self.schema = self._shape.schema
-        self.kind = self.schema if isinstance(kind, Mapping) else kind
+        self.kind = normalize(kind) if isinstance(kind, Mapping) else kind
         self.instruction = (
             "Your final answer, once you need no more tools, must be JSON that fits this schema, "
             f"with no other text:\n{as_text(self.schema)}"
@@ -35,17 +36,26 @@ class OutputType:
 
     def read(self, text: str) -> tuple[Json, Any]:
         """The JSON in an answer, and its typed form. Raises `InvalidValueError` if it doesn't fit."""
-        text = text.strip()
-        fenced = _FENCED.fullmatch(text)
-        try:
-            value = from_json(fenced[1] if fenced else text, allow_inf_nan=False)
-        except ValueError as error:
-            raise InvalidValueError(f"it is not JSON ({error})") from None
-        value = normalize(value)
+        value = normalize(_json_in(text))
         return value, self.typed(value)
 
     def typed(self, value: Json) -> Any:
         return self._shape.parse(value)
+
+
+def _json_in(text: str) -> Json:
+    """Some models think aloud before they answer, and the opening tag may be in their prompt.
+
+    The whole text is tried first, because the answer itself may hold a closing tag.
+    """
+    ends = [tag.end() for tag in _END_OF_THINKING.finditer(text)]
+    for start in dict.fromkeys([0, *ends[:1], *ends[-1:]]):
+        fenced = _FENCED.fullmatch(answer := text[start:].strip())
+        try:
+            return from_json(fenced[1] if fenced else answer, allow_inf_nan=False)
+        except ValueError as error:
+            problem = str(error)
+    raise InvalidValueError(f"it is not JSON ({problem})")
 
 
 class OutputTypes:
@@ -63,5 +73,6 @@ class OutputTypes:
 
     def with_schema(self, schema: dict[str, Json]) -> OutputType:
         """The one type with a stored schema. If there are several or none, the answer stays plain JSON."""
-        matches = [each for each in self._known if each.schema == schema and not isinstance(each.kind, dict)]
+        types = [each for each in self._known if not isinstance(each.kind, dict)]
+        matches = [each for each in types if each.schema == with_rules_shown(schema)]
         return matches[0] if len(matches) == 1 else self.of(schema)

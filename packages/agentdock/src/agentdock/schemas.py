@@ -3,18 +3,30 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from decimal import Decimal
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import to_json
+from pydantic_core import core_schema, to_json
 
 from agentdock_contracts import InvalidArgumentError, InvalidValueError, Json
 
 from .values import at_field, describe, normalize
 
+if TYPE_CHECKING:
+    from jsonschema.protocols import Validator
+
 logger = logging.getLogger("agentdock")
+
+_FROM_VALIDATORS = {"value_error", "assertion_error"}
+_NOT_IN_JSON = {
+    *("is_instance_of", "date_type", "datetime_type", "time_type", "time_delta_type", "bytes_type"),
+    *("tuple_type", "set_type", "frozen_set_type", "dataclass_exact_type"),
+}
+"""Behind a "before" validator, strict pydantic wants Python's own types, and raises these for valid JSON."""
+_COMPOSING = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas"}
 
 
 class Shape(ABC):
@@ -49,34 +61,75 @@ def shape_of(kind: object, *, subject: str) -> Shape:
     return _SchemaShape(kind, subject) if isinstance(kind, Mapping) else _TypeShape(kind, subject)
 
 
-class _WithoutTitles(GenerateJsonSchema):
-    """A title only repeats the field's name, at the cost of tokens in every request."""
+def with_rules_shown(schema: dict[str, Json]) -> dict[str, Json]:
+    """A type's schema, saying of each model in it that a field which it doesn't name is an error."""
+    definitions = {name: _closed(each) for name, each in schema.get("$defs", {}).items()}
+    return _closed(schema) | ({"$defs": definitions} if definitions else {})
 
+
+def _closed(schema: Json) -> Json:
+    if isinstance(schema, dict) and "properties" in schema:
+        decided = schema.keys() & {"additionalProperties", "unevaluatedProperties", *_COMPOSING}
+        return schema if decided else {**schema, "additionalProperties": False}
+    return schema
+
+
+class _ForModels(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: object) -> bool:
+        """A title only repeats the field's name, at the cost of tokens in every request."""
         return False
+
+    def dict_schema(self, schema: core_schema.DictSchema) -> dict[str, Json]:
+        """pydantic doesn't show that keys are numbers."""
+        shown = super().dict_schema(schema)
+        if schema.get("keys_schema", {}).get("type") == "int":
+            shown["propertyNames"] = {"pattern": "^-?[0-9]+$"}
+        return shown
 
 
 class _TypeShape(Shape):
     def __init__(self, kind: Any, subject: str) -> None:
         try:
             self._adapter: TypeAdapter[Any] = TypeAdapter(kind)
-            self.schema = self._adapter.json_schema(schema_generator=_WithoutTitles)
+            self.schema = self._adapter.json_schema(schema_generator=_ForModels)
         except PydanticUserError as error:
             raise InvalidArgumentError(f"{subject} has no JSON Schema: {error.message}") from error
         if reference := self.schema.pop("$ref", None):
             # The root of a model that refers to itself is only a reference, which providers refuse.
             self.schema |= self.schema["$defs"][reference.rpartition("/")[2]]
         self.schema.pop("title", None)
+        self.schema = with_rules_shown(self.schema)
         models = [self.schema, *self.schema.get("$defs", {}).values()]
-        self._takes_extras = any("properties" in each and each.get("additionalProperties") for each in models)
+        takes_extras = any("properties" in each and each.get("additionalProperties") for each in models)
+        self._extra: Literal["forbid"] | None = None if takes_extras else "forbid"
 
     def _parse(self, value: Json) -> Any:
         # Strict, so that what a reviewer reads is what runs: `true` never becomes 1, nor "12" a number.
         try:
-            extra = None if self._takes_extras else "forbid"
-            return self._adapter.validate_json(to_json(value), strict=True, extra=extra)  # type: ignore[arg-type]
+            return self._validate(value, strict=True)
+        except ValidationError as error:
+            if _kinds(error) <= _FROM_VALIDATORS:
+                raise InvalidValueError(describe(error)) from None
+        return self._parse_by_schema(_with_integers(value))
+
+    def _parse_by_schema(self, value: Json) -> Any:
+        """Strict pydantic refuses some of what its schema allows, so here the schema judges the types."""
+        from .json_schema import type_checker_of
+
+        try:
+            return self._validate(value, strict=True)
+        except ValidationError as error:
+            refusal = error
+        if problems := _problems(type_checker_of(self.schema), value):
+            raise InvalidValueError(problems if _kinds(refusal) & _NOT_IN_JSON else describe(refusal))
+        try:
+            # By name too: a field with an `AliasPath` is shown under its name.
+            return self._validate(value, strict=False, by_name=True)
         except ValidationError as error:
             raise InvalidValueError(describe(error)) from None
+
+    def _validate(self, value: Json, *, strict: bool, by_name: bool | None = None) -> Any:
+        return self._adapter.validate_json(to_json(value), strict=strict, extra=self._extra, by_name=by_name)
 
     def dump(self, parsed: Any, *, minimal: bool = False) -> Any:
         return self._adapter.dump_python(
@@ -96,18 +149,35 @@ class _SchemaShape(Shape):
         from .json_schema import validator_of
 
         try:
-            self.schema = normalize(schema)
+            self.schema = _closed(normalize(schema))
             self._validator = validator_of(self.schema)
         except (InvalidValueError, SchemaError) as error:
             reason = getattr(error, "message", error)
             raise InvalidArgumentError(f"{subject} is not a valid JSON Schema: {reason}") from error
 
     def _parse(self, value: Json) -> Any:
-        errors = islice(self._validator.iter_errors(value), 10)
-        if problems := [at_field(tuple(error.absolute_path), _brief(error.message)) for error in errors]:
-            raise InvalidValueError("; ".join(problems))
+        if problems := _problems(self._validator, value):
+            raise InvalidValueError(problems)
         # A copy, so that a tool which changes its input can't change the session.
         return normalize(value)
+
+
+def _kinds(error: ValidationError) -> set[str]:
+    return {each["type"] for each in error.errors(include_url=False, include_input=False)}
+
+
+def _with_integers(value: Json) -> Json:
+    """To JSON Schema, `5000.0` is an integer."""
+    if isinstance(value, dict):
+        return {key: _with_integers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_integers(item) for item in value]
+    return int(Decimal(repr(value))) if isinstance(value, float) and value.is_integer() else value
+
+
+def _problems(validator: "Validator", value: Json) -> str:
+    errors = islice(validator.iter_errors(value), 10)
+    return "; ".join(at_field(tuple(error.absolute_path), _brief(error.message)) for error in errors)
 
 
 def _brief(message: str) -> str:

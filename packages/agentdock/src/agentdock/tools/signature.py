@@ -1,20 +1,23 @@
 """Reads a function's parameters and docstring."""
 
 import inspect
-from collections.abc import Awaitable, Callable
+import re
+import sys
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from types import UnionType
-from typing import Annotated, Any, Union, get_args, get_origin
+from types import SimpleNamespace, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
-import docstring_parser
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
 
 from agentdock_checkpoint.coordination import call
 from agentdock_contracts import InvalidArgumentError
 
 from .context import ToolContext
+from .docstrings import read_docstring
 
+_CONTEXT_BY_NAME = re.compile(r"(ForwardRef\(|Optional\[|['\"]|\w+\.)*ToolContext\b")
 _UNTYPED = {
     "self": "Make a tool of a method once it is bound, as in `tool(service.find_order)`.",
     "ctx": "To be given the run's context, write `ctx: ToolContext`.",
@@ -45,33 +48,26 @@ def read_signature(function: Callable[..., object], name: str) -> Signature:
         raise InvalidArgumentError(
             f"Tool {name!r} yields. Return its result, and use ctx.progress on the way."
         )
-    try:
-        parameters = _free_parameters(function)
-    except NameError as error:
-        raise InvalidArgumentError(f"Define the types of tool {name!r} at module level: {error}.") from error
-    doc = docstring_parser.parse(_docstring(function))
-    descriptions = {parameter.arg_name: parameter.description for parameter in doc.params}
+    description, descriptions = read_docstring(_docstring(function))
     fields: dict[str, str | None] = {}
     definitions: dict[str, Any] = {}
-    for parameter in parameters:
+    for parameter in _free_parameters(function):
         _check(parameter, name)
-        if _is_context(parameter.annotation):
+        if _is_context(kind := _type_of(parameter, function, name)):
             fields[parameter.name] = None
             continue
         # The name is only an alias, so `model_config`, `json` or `_id` can't collide with pydantic's own.
         fields[parameter.name] = field = f"field_{len(fields)}"
         about: dict[str, Any] = {"description": text} if (text := descriptions.get(parameter.name)) else {}
         default = ... if parameter.default is parameter.empty else parameter.default
-        definitions[field] = (Annotated[parameter.annotation, Field(alias=parameter.name, **about)], default)
+        definitions[field] = (Annotated[kind, Field(alias=parameter.name, **about)], default)
     try:
         model = create_model(name, __config__=ConfigDict(extra="forbid"), **definitions)
     except PydanticUserError as error:
         raise InvalidArgumentError(
             f"A parameter of tool {name!r} has no JSON form: {error.message}"
         ) from error
-    return Signature(
-        function=function, description=(doc.description or "").strip(), model=model, fields=fields
-    )
+    return Signature(function=function, description=description, model=model, fields=fields)
 
 
 def _layers(function: Callable[..., object]) -> list[Callable[..., object]]:
@@ -87,9 +83,37 @@ def _free_parameters(function: Callable[..., object]) -> list[inspect.Parameter]
     bound: set[str] = set()
     for layer in _layers(function):
         if isinstance(layer, partial):
-            bound |= {*layer.keywords, *list(inspect.signature(layer.func).parameters)[: len(layer.args)]}
-    parameters = inspect.signature(function, eval_str=True).parameters.values()
-    return [each for each in parameters if each.name not in bound]
+            bound |= {*layer.keywords, *list(_parameters(layer.func))[: len(layer.args)]}
+    return [each for each in _parameters(function).values() if each.name not in bound]
+
+
+def _parameters(function: Callable[..., object]) -> Mapping[str, inspect.Parameter]:
+    """With their types unread, since some may exist only for a type checker."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF).parameters
+    return inspect.signature(function).parameters
+
+
+def _type_of(parameter: inspect.Parameter, function: Callable[..., object], name: str) -> Any:
+    inner: Any = _layers(function)[-1]
+    code = inner if inspect.isroutine(inner) else inner.__init__ if inspect.isclass(inner) else inner.__call__
+    # A method's types may be defined in its class.
+    owner = code.__self__ if inspect.ismethod(code) else None
+    classes = reversed((owner if isinstance(owner, type) else type(owner)).__mro__)
+    nearby = {key: value for each in classes for key, value in vars(each).items() if isinstance(value, type)}
+    holder = SimpleNamespace(__annotations__={"type": parameter.annotation})
+    try:
+        module = getattr(inspect.unwrap(code), "__globals__", {})
+        return get_type_hints(holder, module, nearby, include_extras=True)["type"]
+    except (NameError, AttributeError, SyntaxError, TypeError) as error:
+        if _CONTEXT_BY_NAME.match(str(parameter.annotation)):
+            return ToolContext
+        raise InvalidArgumentError(
+            f"The type of parameter {parameter.name!r} of tool {name!r} can't be read: {error}. Define or "
+            "import it at module level, and not under TYPE_CHECKING."
+        ) from error
 
 
 def _docstring(function: Callable[..., object]) -> str:
@@ -110,6 +134,6 @@ def _check(parameter: inspect.Parameter, name: str) -> None:
 
 
 def _is_context(annotation: object) -> bool:
-    if get_origin(annotation) in (Union, UnionType):
+    if get_origin(annotation) in (Union, UnionType, Annotated):
         return any(map(_is_context, get_args(annotation)))
     return ToolContext in (annotation, get_origin(annotation))
