@@ -29,6 +29,6 @@ async def chromium():
         await browser.close()
 
 
-def give_up(missing):
+def give_up(missing, installer="install-browser"):
     end = pytest.fail if os.environ.get("AGENTDOCK_REQUIRE_SERVERS") == "1" else pytest.skip
-    end(f"{missing} is missing. `bash .ci/install-browser` installs it.")
+    end(f"{missing} is missing. `bash .ci/{installer}` installs it.")

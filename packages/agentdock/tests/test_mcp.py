@@ -4,70 +4,26 @@ import asyncio
 import json
 import os
 import signal
-import socket
-import subprocess
 import sys
 import traceback
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
-from agentdock import AgentDock, AudioPart, FilePart, ImagePart, InvalidArgumentError
+from agentdock import AgentDock, AudioPart, FilePart, ImagePart, InvalidArgumentError, Middleware, RunContext
 from agentdock.mcp import McpError, McpServer
 from agentdock_models import ScriptedModel
 from support.agents import approve, call, codes, collect, until
+from support.mcp import TOKEN, Remote
 from support.provider import Call
 
-PROGRAM = Path(__file__).with_name("mcp_server.py")
-TOKEN = "token-5f1c9e"
 every_transport = pytest.mark.parametrize("remote", ["stdio", "http", "legacy-http"], indirect=True)
-
-
-class Remote:
-    """The server's side: its process, and what it noted."""
-
-    def __init__(self, kind, folder):
-        self.kind, self.log, self.process = kind, folder / "server.log", None
-        self.log.touch()
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
-        self.url = f"http://127.0.0.1:{self.port}/mcp"
-
-    def connect(self, **options):
-        if self.kind == "stdio":
-            return McpServer.stdio(sys.executable, PROGRAM, self.log, "stdio", **options)
-        return McpServer.http(self.url, **{"headers": {"Authorization": f"Bearer {TOKEN}"}, **options})
-
-    def noted(self, event):
-        notes = map(json.loads, self.log.read_text().splitlines())
-        return [note for note in notes if note["event"] == event]
-
-    async def start(self, token=TOKEN):
-        """The client starts a stdio server itself."""
-        if self.kind != "stdio":
-            self.stop()
-            env = {"TOKEN": token, "LEGACY": "1" if self.kind == "legacy-http" else ""}
-            command = [sys.executable, PROGRAM, self.log, str(self.port)]
-            self.process = await asyncio.to_thread(subprocess.Popen, command, env=env)
-            await until(self._listens, 60)
-
-    def stop(self):
-        if self.process:
-            self.process.kill()
-            self.process.wait()
-
-    def _listens(self):
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
 
 @pytest.fixture
 async def remote(request, tmp_path):
-    remote = Remote(getattr(request, "param", "stdio"), tmp_path)
-    await remote.start()
-    yield remote
-    remote.stop()
+    async with Remote(getattr(request, "param", "stdio"), tmp_path) as remote:
+        yield remote
 
 
 @pytest.fixture
@@ -125,7 +81,7 @@ async def test_tools_are_listed_from_every_page_and_filtered(server):
     async def names(**options):
         return [tool.name for tool in await server.tools(**options)]
 
-    assert len(await names()) == 11
+    assert len(await names()) == 12
     assert await names(include=["refund", "a_b"], prefix="shop_") == ["shop_refund", "shop_a_b"]
     assert await names(include=lambda name: name.startswith("refu")) == ["refund", "refuse"]
     assert await names(include=[]) == []
@@ -203,6 +159,76 @@ async def test_results_keep_their_structure_media_and_errors(ask, server):
     assert (failed.code, failed.message) == ("tool_execution_failed", "No such order.")
     assert refused.message == "The MCP server didn't take the call: Not today."
     assert "(Not today), so the outcome is unknown" in broke.message
+
+
+async def test_the_model_gets_each_part_of_a_result_once(ask, server):
+    def reply(structured, *texts, more=(), **fields):
+        content = [*[{"type": "text", "text": text} for text in texts], *more]
+        return call("reply", {"content": content, "structuredContent": structured, **fields})
+
+    image, name = {"type": "image", "data": "AAAA" * 100, "mimeType": "image/png"}, {"fileName": "notes.txt"}
+    result = await ask(
+        await server.tools(),
+        reply(name, "The gate code is 4711.", json.dumps(name, indent=2)),
+        reply({"a": 25, "b": 1}, '{"b": 1, "a": 25.0}'),
+        reply({"result": [{"id": 1}, "two"]}, '{"id": 1}', "two"),
+        reply({}, "Saved."),
+        reply({"content": [image]}, more=[image]),
+        reply({"retryAfter": 5}, "Too busy.", isError=True),
+    )
+
+    assert outputs(result) == [
+        {"text": "The gate code is 4711.", "structured": name},
+        {"a": 25, "b": 1},
+        {"result": [{"id": 1}, "two"]},
+        "Saved.",
+        {"content": [{**image, "data": "(attached)"}]},
+    ]
+    assert result.tool_results[4].media == [ImagePart(data=image["data"], media_type="image/png")]
+    assert result.tool_errors[0].message == '{"text":"Too busy.","structured":{"retryAfter":5}}'
+
+
+@every_transport
+async def test_a_broken_tool_is_left_out_with_one_warning(ask, server, remote, caplog):
+    def taking(schema):
+        return {"inputSchema": {"type": "object", "properties": {"x": schema}}}
+
+    broken = {
+        "dangling": taking({"$ref": "#/$defs/gone"}),
+        "mistyped": taking({"type": "text"}),
+        "unreadable": taking({"pattern": "("}),
+        "text": {"inputSchema": {"type": "string"}},
+        "missing": {},
+    }
+    usable = {"untyped": {"inputSchema": {}}, "odd_output": {**taking(True), "outputSchema": 5}}
+    remote.offer([{"name": name, **tool} for name, tool in (broken | usable).items()])
+
+    await server.tools()
+    tools = await server.tools(policies={"dangling": {"requires_approval": True}})
+
+    assert [tool.name for tool in tools] == list(usable)
+    assert outputs(await ask(tools, call("untyped"))) == ["did untyped"]
+    assert [message.split("'")[1] for message in caplog.messages if "left out" in message] == list(broken)
+
+
+async def test_each_run_gets_the_tools_that_the_server_then_has(server, remote):
+    offered = []
+
+    class Note(Middleware):
+        async def wrap_model(self, request, run, call_next):
+            offered.append({tool.name: tool.requires_approval for tool in request.tools})
+            return await call_next(request)
+
+    guards = {"include": ["pay", "look"], "policies": {"pay": {"requires_approval": True}}}
+    model = ScriptedModel(["Done."] * 2)
+    async with AgentDock(model, tools=lambda run: server.tools(run, **guards), middleware=[Note()]) as agent:
+        for names in (["look"], ["pay", "other"]):
+            remote.offer([{"name": name, "inputSchema": {"type": "object"}} for name in names])
+            await agent.run("Go.", session_id="s")
+
+    assert offered == [{"look": False}, {"pay": True}]
+    with pytest.raises(InvalidArgumentError, match="no tool 'pya'"):
+        await server.tools(RunContext(context=None), policies={"pya": {"requires_approval": True}})
 
 
 @every_transport
@@ -345,7 +371,7 @@ async def test_a_program_that_is_no_server_is_a_clear_error(command, reason):
 
 
 async def test_a_list_that_never_ends_is_refused(remote, monkeypatch):
-    monkeypatch.setattr("agentdock.mcp.MAX_PAGES", 20)
+    monkeypatch.setattr("agentdock.mcp.listing.MAX_PAGES", 20)
     async with remote.connect(env={"ENDLESS": "1"}) as server:
         with pytest.raises(McpError, match="more than 20 pages"):
             await server.tools()

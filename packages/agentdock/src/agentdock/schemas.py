@@ -64,7 +64,7 @@ def shape_of(kind: object, *, subject: str) -> Shape:
 def with_rules_shown(schema: dict[str, Json]) -> dict[str, Json]:
     """A type's schema, saying of each model in it that a field which it doesn't name is an error."""
     definitions = {name: _closed(each) for name, each in schema.get("$defs", {}).items()}
-    return _closed(schema) | ({"$defs": definitions} if definitions else {})
+    return {**_closed(schema), **({"$defs": definitions} if definitions else {})}
 
 
 def _closed(schema: Json) -> Json:
