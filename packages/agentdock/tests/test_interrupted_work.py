@@ -188,3 +188,21 @@ async def test_an_adapter_with_only_the_required_methods_does_all_kinds_of_work(
     await front.signal("paid", "cash")
     await front.signal("packed", "boxed")
     await told(front, "cash and boxed")
+
+
+async def test_an_idle_worker_on_such_an_adapter_doesnt_read_all_that_waits(dock, tmp_path, monkeypatch):
+    monkeypatch.setattr("agentdock_checkpoint.intersection.PAGE", 5)
+    folder, pages = runpy.run_path(str(FOLDER_ADAPTER))["FolderCheckpoint"], []
+
+    class Counting(folder):
+        async def query(self, collection, *args, **options):
+            page = await super().query(collection, *args, **options)
+            pages.extend([len(page)] * (collection == "lines"))
+            return page
+
+    front = dock([], checkpoint=folder(tmp_path), **SUBMITS)
+    for number in range(15):
+        await front.submit("Later.", session_id=f"s{number}", after=3600)
+    await dock([], checkpoint=Counting(tmp_path), **WORKS).initialize()
+    await until(lambda: 0 in pages)
+    assert sum(pages[: pages.index(0)]) == 5

@@ -16,6 +16,7 @@ from agentdock import (
     ToolContext,
     tool,
 )
+from agentdock_checkpoint import MemoryCheckpoint
 from agentdock_models import ScriptedModel
 from support.agents import approve, call, codes, collect, ended, said, until, worker_options
 
@@ -205,6 +206,26 @@ async def test_one_tenants_backlog_doesnt_starve_the_others(dock, checkpoint):
     await until(lambda: len(order) == 63)
     await worker.close()
     assert max(map(order.index, small)) < 8
+
+
+async def test_one_tenants_timers_dont_hold_up_a_later_one_of_another(dock, monkeypatch):
+    monkeypatch.setattr("agentdock.work.worker._BATCH", 1)
+    checkpoint = MemoryCheckpoint()
+    front = dock([], checkpoint=checkpoint, **SUBMITS)
+    for number, name in enumerate([*["large"] * 60, "small"]):
+        await front.submit("Go.", session_id=f"s{number}", session_namespace=name, after=0.01)
+    await asyncio.sleep(0.02)
+    listed, put = [], checkpoint.store.put
+
+    async def noting(collection, key, *args, **options):
+        if collection == "lines" and key not in listed:
+            listed.append(key)
+        return await put(collection, key, *args, **options)
+
+    monkeypatch.setattr(checkpoint.store, "put", noting)
+    await dock(echo, checkpoint=checkpoint, **WORKS).initialize()
+    await until(lambda: "small/s60" in listed)
+    assert listed.index("small/s60") < 8
 
 
 async def test_no_more_runs_are_worked_on_than_concurrency_allows(dock, desk):

@@ -95,8 +95,8 @@ def ready_order(agent: str) -> str:
     return make_key("ready", agent)
 
 
-def later_order(agent: str) -> str:
-    """Lists by time the lines that will have."""
+def later_tag(agent: str) -> str:
+    """Lists by time the lines that will have. As a tag, it is cheap to ask on an adapter with no orders."""
     return make_key("later", agent)
 
 
@@ -113,13 +113,17 @@ class _LineCodec(Codec[Line]):
             if item.agent and item.due is not None and (item.kind == "look" or not record.paused):
                 first[item.agent] = min(item.due, first.get(item.agent, item.due))
         tenant, orders = f"{crc32((record.address.namespace or '').encode()):08x}", {}
+        later: dict[str, float] = {}
         for agent, due in first.items():
             if max(due, record.not_before) <= record.at:
                 orders[ready_order(agent)] = f"{tenant}/{time_key(due)}"
             else:
-                orders[later_order(agent)] = time_key(max(due, record.not_before))
+                later[later_tag(agent)] = max(due, record.not_before)
         signals = {item.signal for item in record.items if item.signal}
-        return Content(body=encode_body(self._KIND, record), tags=tuple(signals), orders=orders)
+        sort = time_key(min(later.values(), default=0))
+        return Content(
+            body=encode_body(self._KIND, record), tags=(*signals, *later), sort=sort, orders=orders
+        )
 
     def decode(self, document: Document) -> Line:
         return decode_body(self._KIND, document)

@@ -9,14 +9,14 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from functools import partial
 
-from agentdock_checkpoint import CheckpointError, Content, Document
-from agentdock_checkpoint.coordination import Tasks, WorkQueue, due, pause
+from agentdock_checkpoint import CheckpointError, Content, Document, time_key
+from agentdock_checkpoint.coordination import Tasks, WorkQueue, pause
 from agentdock_contracts import AgentClosedError, StorageError
 
 from ..definition import AgentDefinition
 from ..runs.run import ActiveRuns
 from ..sessions.catalog import SESSIONS, Address, head_of, running_tag
-from ..sessions.lines import LINES, Line, later_order, look_item, ready_order
+from ..sessions.lines import LINES, Line, later_tag, look_item, ready_order
 from ..sessions.signals import deliver_left_signals
 from .turns import Turn
 
@@ -53,6 +53,7 @@ class Worker:
         self._turns = 0
         self._claiming: set[str] = set()
         self._next_timers = 0.0
+        self._newest_first = True
         self._wake = asyncio.Event()
         self._last_tenant = ""
         self._submitted: dict[str, float] = {}
@@ -105,14 +106,17 @@ class Worker:
         if time.monotonic() < self._next_timers:
             return
         self._next_timers = time.monotonic() + _POLL / 4
-        now, count = await self._now(), 0
-        async for document in due(self._store, LINES, (), now, order=later_order(self._name)):
+        now = await self._now()
+        # It takes from each end in turn, so that a tenant whose timers all end at once holds up no later one.
+        self._newest_first = not self._newest_first
+        documents = await self._store.query(
+            LINES, later_tag(self._name), stop=time_key(now), limit=_BATCH * 4, descending=self._newest_first
+        )
+        for document in documents:
             if line := await self._decoded(document):
                 await self._storage.lines.put(document.key, replace(line, at=now), expected=document.version)
-            # The rest wait a moment, so that a tenant whose timers all end at once holds up nobody.
-            if (count := count + 1) == _BATCH * 4:
-                self._wake.set()
-                return
+        if len(documents) == _BATCH * 4:
+            self._wake.set()
 
     async def _ready(self, wanted: int) -> list[Document]:
         """Up to `wanted` lines: the oldest of each namespace after the last one served, then the next."""
