@@ -79,7 +79,7 @@ def _check_result(order, messages, effects, counts):
     results = _results(order, called, messages)
     if len(results) != 1:
         return f"the model was told {results}"
-    if "unknown" in results[0]:
+    if "unknown" in results[0] or "may have taken effect" in results[0]:
         counts["outcomes unknown"] += 1
         return None
     if not results[0].endswith(answer(order.id) if called == "delegate" else _OUTCOMES[name]):

@@ -8,6 +8,7 @@ import pytest
 
 from agentdock import StorageError, ToolContext, tool
 from agentdock_checkpoint import CheckpointError, Content
+from agentdock_models import ScriptedModel
 from support.agents import approve, call, ended, said, until, worker_options
 
 WORKS, SUBMITS = worker_options(), {**worker_options(), "concurrency": 0}
@@ -206,3 +207,32 @@ async def test_an_idle_worker_on_such_an_adapter_doesnt_read_all_that_waits(dock
     await dock([], checkpoint=Counting(tmp_path), **WORKS).initialize()
     await until(lambda: 0 in pages)
     assert sum(pages[: pages.index(0)]) == 5
+
+
+async def test_text_that_a_hand_over_cuts_off_isnt_kept(dock, sqlite):
+    agent = dock(ScriptedModel(["word " * 1000], delay=0.01), checkpoint=sqlite.open(), **WORKS)
+    async for event in await agent.stream("Go.", session_id="s", run_id="r"):
+        if event.type.endswith("delta"):
+            break
+    await agent.close(0)
+
+    await (heir := dock(["Done."], checkpoint=sqlite.open(), **WORKS)).initialize()
+    await ended(heir, "r")
+    assert await said(heir, role="assistant") == ["Done."]
+
+
+async def test_a_process_that_lost_the_session_leaves_its_child_to_be_continued(dock, desk, sqlite):
+    def open_agent(child_replies, replies):
+        child = dock(child_replies, *desk.tools).as_tool(name="child", description="")
+        return dock(replies, child, checkpoint=sqlite.open(), lease_ttl=1, **WORKS)
+
+    first = open_agent([call("slow")], [call("child", {"task": "Go."})])
+    handle = await first.stream("Go.", session_id="s", run_id="r")
+    await desk.entered.wait()
+    await first._worker.stop()
+    first._runs.by_session["/s"].writer.lease.held.lose()
+    await handle.result()
+
+    await (heir := open_agent(["Child done."], ["Done."])).initialize()
+    await ended(heir, "r")
+    assert [each.output for each in (await heir.recover("r", session_id="s")).tool_results] == ["Child done."]

@@ -54,7 +54,8 @@ async def _get_reply(run: Run) -> None:
         return
     except asyncio.CancelledError:
         chain.store_usage()
-        chain.keep_text()
+        if not run.is_leaving:  # Whoever continues the run withdraws the text, and asks again.
+            chain.keep_text()
         raise
     if entry.status == "discarded" and entry.finish_reason == "content_filter":
         run.fail(ModelError("The provider blocked the reply.", code="model_reply_blocked"), refused=True)

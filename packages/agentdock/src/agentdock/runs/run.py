@@ -117,8 +117,11 @@ class Run:
 
     @property
     def is_leaving(self) -> bool:
-        """The agent is closing, and this run is to start nothing more and be handed over."""
-        return self.active.closing and self.can_hand_over and self.stop_reason in (None, CLOSED)
+        """It is to start nothing more and be handed over: the agent is closing, or its parent is lost."""
+        return self.can_hand_over and (
+            (self.active.closing and self.stop_reason in (None, CLOSED))
+            or any(each.writer.lease.held.lost for each in self.ancestors)
+        )
 
     def again(self) -> "Run":
         """The same request, to be made once more."""
