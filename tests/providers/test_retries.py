@@ -5,7 +5,7 @@ import pytest
 from agentdock import AgentDock, Middleware, tool
 from agentdock_contracts import reduce_agent_events
 from agentdock_models import AgentDockModel, ModelError
-from support.provider import CLOUDS, CUT, HANG, WIRES, Call, Fault, Raw, Reply
+from support.provider import CLOUDS, CUT, HANG, WIRES, Call, Fault, HttpError, Raw, Reply
 
 OVERLOADED = Fault("Overloaded")
 
@@ -152,3 +152,19 @@ async def test_a_conversations_size_is_that_of_one_request(provider, first):
         result = await agent.run("Hello", session_id="s")
     assert result.usage.input_tokens > 10_000
     assert 5000 < sizes.seen[1] < 5100
+
+
+@pytest.mark.parametrize(
+    ("wire", "refusal"),
+    [
+        ("anthropic", HttpError(400, "Your credit balance is too low to access the Anthropic API.")),
+        ("openrouter", HttpError(403, "Key limit exceeded (total limit).")),
+    ],
+)
+async def test_an_account_with_no_credit_falls_back_at_once(provider, wire, refusal):
+    provider.queue(refusal, "Here")
+    async with AgentDock(
+        AgentDockModel.fallback(provider.model(wire=wire), provider.model("other"))
+    ) as agent:
+        assert (await agent.run("Hello", session_id="s")).text == "Here"
+    assert provider.requests[1]["model"] == "other"

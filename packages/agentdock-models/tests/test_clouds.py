@@ -1,13 +1,15 @@
 """Azure, Gemini and Bedrock, through their real SDKs."""
 
+import asyncio
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from agentdock_contracts import CitationPart, FilePart, ImagePart, InvalidArgumentError, text_of
 from agentdock_models import AgentDockModel
-from support.provider import CLOUDS, CUT, END, Call, Fault, HttpError, Raw, Reply, Think
+from support.provider import CLOUDS, CUT, END, HANG, Call, Fault, HttpError, Raw, Reply, Think
 from support.provider.asking import after, ask, calls, failure, message
 from support.provider.gemini import parts
 
@@ -96,6 +98,25 @@ async def test_a_tenants_aws_credentials_come_before_the_environments_key(provid
     credentials = {"aws_access_key_id": "TENANT", "aws_secret_access_key": "secret"}
     await ask(provider.model(wire="bedrock", api_key=None, params=credentials))
     assert "Credential=TENANT" in provider.headers[0]["authorization"]
+
+
+async def test_many_slow_bedrock_replies_stream_at_once(provider):
+    provider.script = lambda _: ["Slow", HANG, " reply"]
+    model = provider.model(wire="bedrock")
+    replies = asyncio.gather(*[ask(model) for _ in range(40)])
+    await provider.hanging(40)
+    provider.release()
+    assert {text_of(reply.content) for reply in await replies} == {"Slow reply"}
+
+
+async def test_a_bedrock_reply_that_is_stopped_is_not_read_to_its_end(provider):
+    provider.queue(Reply("word " * 10_000, pace=0.005))
+    begun = asyncio.Event()
+    deltas = SimpleNamespace(append=lambda _: begun.set())
+    call = asyncio.create_task(ask(provider.model(wire="bedrock"), deltas=deltas))
+    await begun.wait()
+    call.cancel()
+    await provider.disconnected()
 
 
 async def test_bedrock_takes_documents_whatever_their_names(provider):

@@ -1,6 +1,9 @@
 """Every use of a private name of LangChain. pyproject.toml caps the versions that these are known in."""
 
-from collections.abc import AsyncGenerator
+import asyncio
+from collections.abc import AsyncGenerator, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Any, cast
 
 from langchain_core.language_models import BaseChatModel
@@ -34,7 +37,25 @@ def bare_stream(
     model: BaseChatModel, messages: list[BaseMessage], settings: dict[str, Any]
 ) -> AsyncGenerator[ChatGenerationChunk]:
     """`astream` without its callbacks and its merge of all chunks, which cost as much as the stream."""
+    if type(model)._astream is BaseChatModel._astream:
+        return _in_own_thread(model._stream(messages, **settings))
     return cast(AsyncGenerator[ChatGenerationChunk], model._astream(messages, **settings))
+
+
+async def _in_own_thread(chunks: Iterator[ChatGenerationChunk]) -> AsyncGenerator[ChatGenerationChunk]:
+    """LangChain would wait in the loop's executor, whose few threads a handful of slow replies use up."""
+    loop, context, thread = asyncio.get_running_loop(), copy_context(), ThreadPoolExecutor(1)
+
+    def read() -> ChatGenerationChunk | None:
+        return context.run(lambda: next(chunks, None))
+
+    try:
+        while (chunk := await loop.run_in_executor(thread, read)) is not None:
+            yield chunk
+    finally:
+        if isinstance(chunks, Generator):
+            thread.submit(context.run, chunks.close)  # It ends the provider's work, and its bill.
+        thread.shutdown(wait=False)
 
 
 def is_ollama(model: BaseChatModel) -> bool:

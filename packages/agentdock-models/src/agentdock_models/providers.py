@@ -36,7 +36,7 @@ def openai(
     api_key = required_key(api_key, "OpenAI", "OPENAI_API_KEY")
     refuse_cache_settings(options, name)
     # The environment's account goes with the environment's key, and not with a tenant's.
-    account = _ACCOUNT if api_key == (os.environ.get("OPENAI_API_KEY") or api_key) else {}
+    account = _ACCOUNT if api_key == (os.environ.get("OPENAI_API_KEY", "").strip() or api_key) else {}
     headers = {header: value for header, variable in account.items() if (value := os.environ.get(variable))}
     responses = needs_responses(name, api, options)
     path = "/responses" if responses else "/chat/completions"
@@ -227,7 +227,7 @@ def required_key(given: str | None, provider: str, *variables: str) -> str:
         raise InvalidArgumentError(
             f"{provider} needs an API key. Pass one as api_key, or leave that out and set {variables[0]}."
         )
-    return key
+    return key.strip() if isinstance(key, str) else key
 
 
 def _forces_a_call(options: ModelOptions) -> bool:
