@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from operator import is_
@@ -77,7 +78,8 @@ class ModelChain:
         writer = self._run.writer
         if writer.run.draft is not None:
             self._close_draft([])
-            with self._timeout:
+            # With no middleware, the clock was never started.
+            with self._timeout if self._chain else nullcontext():
                 await writer.commit()
 
     def keep_text(self) -> None:
