@@ -77,6 +77,7 @@ RUN = events(
         "interruptId": "i",
         "decisions": [{"approvalId": "a", "approved": True, "input": {"order_id": 1}, "decidedAt": NOW}],
     },
+    {"type": "agent.changed", "agent": "billing"},
     {"type": "tool.progress", "toolCallId": "c1", "content": [text("half")]},
     {"type": "tool.progress", "toolCallId": "c1", "content": [text("all")]},
     {"type": "tool.completed", "result": RESULT},

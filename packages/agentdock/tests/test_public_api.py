@@ -59,6 +59,7 @@ def test_the_exports_are_these():
         *(
             "SessionNotFoundError",
             "QueueFullError",
+            "SessionExistsError",
             "client_tool",
             "ContextManagement",
             "MemoryCheckpoint",

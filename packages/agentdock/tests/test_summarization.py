@@ -22,7 +22,7 @@ def summaries(**options):
 
 
 def size(request):
-    return sum(len(message.model_dump_json()) for message in request.messages)
+    return sum(len(message.model_dump_json(exclude={"created_at", "run_id"})) for message in request.messages)
 
 
 def counted(reply):

@@ -16,10 +16,12 @@ from .errors import (
     RunNotFoundError,
     RunOrphanedError,
     SessionBusyError,
+    SessionExistsError,
     SessionNotFoundError,
     StorageError,
 )
 from .events import (
+    AgentChangedEvent,
     AgentEvent,
     AgentEventType,
     InterruptRequiredEvent,
@@ -79,6 +81,7 @@ from .values import InvalidValueError, clean_json, clean_text
 
 __all__ = [
     "Agent",
+    "AgentChangedEvent",
     "AgentClosedError",
     "AgentDockError",
     "AgentEvent",
@@ -136,6 +139,7 @@ __all__ = [
     "Session",
     "SessionBusyError",
     "SessionCheckpoint",
+    "SessionExistsError",
     "SessionHistory",
     "SessionInfo",
     "SessionNotFoundError",

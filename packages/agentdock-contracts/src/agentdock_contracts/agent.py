@@ -1,11 +1,12 @@
 """The interface by which a server or dashboard drives an agent without importing the runtime."""
 
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Protocol, TypeAlias, Unpack
 
 from .approvals import ApprovalDecision
 from .events import AgentEvent
+from .messages import Message
 from .options import Duration, ResumeOptions, RunOptions, SubmitOptions
 from .parts import MediaPart, TextPart
 from .results import Page, RunInfo, RunResult, RunStatus, Session, SessionHistory, SessionInfo
@@ -107,7 +108,12 @@ class Agent(Protocol):
         """Runs, newest first."""
 
     async def get_session(
-        self, session_id: str, *, principal: str | None = None, session_namespace: str | None = None
+        self,
+        session_id: str,
+        *,
+        run_id: str | None = None,
+        principal: str | None = None,
+        session_namespace: str | None = None,
     ) -> Session | None:
         """A session's whole transcript, and the approvals that it waits for."""
 
@@ -121,6 +127,49 @@ class Agent(Protocol):
         session_namespace: str | None = None,
     ) -> SessionHistory:
         """The session as it stood at each pause and at each end of a run, newest first."""
+
+    async def get_messages(
+        self,
+        session_id: str,
+        *,
+        limit: int = 50,
+        cursor: str | None = None,
+        principal: str | None = None,
+        session_namespace: str | None = None,
+    ) -> Page[Message]:
+        """The messages of the session's current branch, newest first."""
+
+    async def update_session(
+        self,
+        session_id: str,
+        *,
+        title: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        principal: str | None = None,
+        session_namespace: str | None = None,
+    ) -> SessionInfo:
+        """Set a session's title or metadata."""
+
+    async def fork_session(
+        self,
+        session_id: str,
+        new_session_id: str,
+        *,
+        before: str | None = None,
+        principal: str | None = None,
+        session_namespace: str | None = None,
+    ) -> SessionInfo:
+        """Start a session with a copy of another's conversation."""
+
+    async def import_session(
+        self,
+        session_id: str,
+        messages: Iterable[Message | Mapping[str, Any]],
+        *,
+        principal: str | None = None,
+        session_namespace: str | None = None,
+    ) -> SessionInfo:
+        """Start a session from messages."""
 
     async def list_sessions(
         self,

@@ -65,6 +65,12 @@ class SessionNotFoundError(AgentDockError):
     code = "session_not_found"
 
 
+class SessionExistsError(AgentDockError):
+    """A session can't be forked or imported under an id that is in use."""
+
+    code = "session_exists"
+
+
 class QueueFullError(AgentDockError):
     """The session has as many runs queued as it may."""
 

@@ -28,6 +28,7 @@ class AgentEventType(StrEnum):
     TOOL_FAILED = "tool.failed"
     INTERRUPT_REQUIRED = "interrupt.required"
     INTERRUPT_RESOLVED = "interrupt.resolved"
+    AGENT_CHANGED = "agent.changed"
     USAGE_UPDATED = "usage.updated"
     RUN_COMPLETED = "run.completed"
     RUN_FAILED = "run.failed"
@@ -134,6 +135,14 @@ class InterruptResolvedEvent(Event):
     decisions: list[RecordedDecision]
 
 
+class AgentChangedEvent(Event):
+    """The conversation was handed to another agent, which takes the next step."""
+
+    type: Literal["agent.changed"] = "agent.changed"
+    agent: str | None
+    """Its `name`, or else that of the tool. It is `None` for the first agent, if that has no name."""
+
+
 class UsageUpdatedEvent(Event):
     """The run's total so far. It ends each step, and comes before a pause."""
 
@@ -177,6 +186,7 @@ AgentEvent: TypeAlias = Annotated[
     | ToolFailedEvent
     | InterruptRequiredEvent
     | InterruptResolvedEvent
+    | AgentChangedEvent
     | UsageUpdatedEvent
     | RunCompletedEvent
     | RunFailedEvent

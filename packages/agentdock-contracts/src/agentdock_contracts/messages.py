@@ -1,5 +1,6 @@
 """Messages."""
 
+from datetime import datetime
 from typing import Literal, TypeAlias
 
 from .base import Contract
@@ -17,6 +18,9 @@ class Message(Contract):
     content: list[Part]
     status: Literal["streaming", "complete", "incomplete"] = "complete"
     """`incomplete` marks text that a stop or a fault cut short. Only the reducer shows `streaming`."""
+    created_at: datetime | None = None
+    run_id: str | None = None
+    """The run that added it to its session."""
 
     @property
     def text(self) -> str:

@@ -38,7 +38,8 @@ class ResumeOptions(_StepOptions, total=False):
     """Options of `resume` and `recover`. Each overrides what the run stored at its start."""
 
     abort_signal: asyncio.Event | None
-    on_busy: Literal["reject", "wait"]
+    on_busy: Literal["reject", "wait", "steer"]
+    """Only a new prompt can steer."""
 
 
 class SubmitOptions(_StepOptions, total=False):
@@ -48,6 +49,10 @@ class SubmitOptions(_StepOptions, total=False):
     """Unique in its namespace. Repeating it with the same session and prompt joins that run."""
     principal: str | None
     """A non-secret id of whom the run acts for. It is stored; the context never is."""
+    replacing: str | None
+    """The id of a message of the user. The conversation goes on from just before it."""
+    after_run: str | None
+    """The id of a run. The conversation goes on from its end, as when a user returns to another branch."""
     metadata: Mapping[str, Any] | None
     """A JSON object of up to 16 KiB, which is stored with the run."""
     on_other_owner: Literal["allow", "refuse"]

@@ -33,6 +33,8 @@ class AgentReducerState(Contract):
     tool_results: list[ToolResult] = Field(default_factory=list)
     tool_errors: list[ToolFailure] = Field(default_factory=list)
     interrupt: Interrupt | None = None
+    active_agent: str | None = None
+    """Set once the run has handed the conversation to another agent."""
     usage: Usage = Usage()
     finish_reason: FinishReason | None = None
     error: str | None = None
@@ -118,6 +120,8 @@ class _Draft:
                 self.interrupt = event.interrupt
             case "interrupt.resolved":
                 self._resolve(event.decisions)
+            case "agent.changed":
+                self.changes["active_agent"] = event.agent
             case "usage.updated":
                 self.changes["usage"] = event.usage
             case "run.completed":
@@ -147,7 +151,12 @@ class _Draft:
             self.messages.pop(event.message_id, None)
         else:
             self.messages[event.message_id] = Message(
-                message_id=event.message_id, role=event.role, content=event.content, status=event.status
+                message_id=event.message_id,
+                role=event.role,
+                content=event.content,
+                status=event.status,
+                created_at=event.timestamp,
+                run_id=event.run_id,
             )
 
     def _resolve(self, decisions: list[RecordedDecision]) -> None:

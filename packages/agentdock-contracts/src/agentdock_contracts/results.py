@@ -87,6 +87,8 @@ class Session(Contract):
     pending_approvals: list[ApprovalRequest]
     open_run_id: str | None = None
     """The run that has not ended, if there is one."""
+    active_agent: str | None = None
+    """The agent that the conversation was last handed to."""
     background_calls: list[BackgroundCall] = Field(default_factory=list)
     owner: str | None = None
     """The principal of its first run."""
@@ -96,6 +98,8 @@ class SessionCheckpoint(Contract):
     """A conversation as it stood when a run paused or ended."""
 
     checkpoint_id: str
+    parent_checkpoint_id: str | None = None
+    """The one before it on its branch."""
     timestamp: datetime
     run_id: str
     status: ResultStatus
@@ -116,6 +120,9 @@ class SessionInfo(Contract):
     session_id: str
     session_namespace: str | None
     status: Literal["idle", "running", "waiting_for_approval", "orphaned"]
+    title: str = ""
+    """By default, the start of its first prompt."""
+    metadata: dict[str, Json] = Field(default_factory=dict)
     owner: str | None = None
     """The principal of its first run."""
     created_at: datetime

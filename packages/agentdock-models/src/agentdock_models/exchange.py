@@ -39,6 +39,13 @@ class Conversation:
         if message.role == "assistant":
             self.call_ids.update([part.tool_call_id for part in message.content if part.type == "tool-call"])
 
+    def first(self, count: int) -> "Conversation":
+        """A new conversation of the first messages. They needn't be converted again."""
+        start = Conversation()
+        start.messages, start.call_ids = self.messages[:count], set(self.call_ids)
+        start._converted = {convert: done[:count] for convert, done in self._converted.items()}
+        return start
+
     def converted(self, convert: Callable[[Message], _T], *, key: Hashable = None) -> Sequence[_T]:
         """`convert` applied to each message. Results are kept under `key`, which is by default the function.
 

@@ -9,13 +9,13 @@ from weakref import WeakValueDictionary
 from pydantic import Field
 
 from agentdock import Tool, ToolCall, ToolContext, ToolError, tool
+from agentdock.ranking import rank
 from agentdock_checkpoint.coordination import in_thread
 
 from .documents import Document, DocumentError, find_file, read_document, unix_lines
 from .editing import Words, as_tool_error, edit, read_inside
 from .entries import Entry, as_item, read_entries, without
 from .home import home_folder, project_key
-from .ranking import rank
 from .workspace import Workspace
 from .workspace.text import cut
 from .workspace.versions import note_read, seen, version_of

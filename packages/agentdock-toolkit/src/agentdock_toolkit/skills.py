@@ -16,10 +16,10 @@ from pydantic import AliasChoices, AliasGenerator, BaseModel, BeforeValidator, C
 from pydantic.alias_generators import to_camel
 
 from agentdock import Tool, tool
+from agentdock.ranking import rank
 
 from .documents import DocumentError, find_file, parse_yaml, validated
 from .editing import Words, as_document_error, read_inside
-from .ranking import rank
 from .workspace import Workspace
 from .workspace.paths import SKILL_FOLDERS
 from .workspace.text import cut

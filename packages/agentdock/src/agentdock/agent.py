@@ -8,12 +8,12 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, Self, Unpack, cast
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar, Unpack, cast
 
 from pydantic import Field, TypeAdapter
 
 from agentdock_checkpoint import CheckpointAdapter, MemoryCheckpoint
-from agentdock_checkpoint.coordination import WorkQueue
+from agentdock_checkpoint.coordination import WorkQueue, in_thread
 from agentdock_contracts import (
     AgentClosedError,
     AgentEvent,
@@ -21,6 +21,7 @@ from agentdock_contracts import (
     Duration,
     InvalidArgumentError,
     Json,
+    Message,
     Page,
     Prompt,
     ResumeOptions,
@@ -41,9 +42,14 @@ from agentdock_models import Model, ToolSchema
 from .children import agent_tool
 from .definition import AgentDefinition, ContextFor, ForRun, hooks_of, is_function_of_run
 from .errors import storage_errors
+from .handoffs import handoff_tool
+from .importing import imported_messages
 from .middleware import Middleware
 from .options import (
     ID,
+    METADATA,
+    TITLE,
+    check_branching,
     check_names,
     checked,
     checked_decisions,
@@ -58,7 +64,7 @@ from .runs.lifecycle import Admit, complete, launch
 from .runs.run import ActiveRuns, Run, new_run_id
 from .runs.stopping import cancel_call, stop
 from .screening import Screen
-from .sessions import deletion, lists, transcripts
+from .sessions import copying, deletion, details, lists, paging, transcripts
 from .sessions.catalog import Address
 from .sessions.finding import look_up
 from .sessions.lines import signal_key
@@ -71,6 +77,8 @@ from .work import submitting
 from .work.worker import Worker
 
 logger = logging.getLogger("agentdock")
+
+_T = TypeVar("_T")
 
 _RUN_OPTIONS = RunOptions.__optional_keys__
 _RESUME_OPTIONS = ResumeOptions.__optional_keys__
@@ -118,9 +126,10 @@ class AgentDock:
         _expect("registry", registry, ToolRegistry | None, "ToolRegistry(tools)")
         _expect("tracing", tracing, Middleware | None, "agentdock.tracing.Tracing()")
         _expect("screen", screen, Screen | None, "Screen(prompt=..., reply=...), or a Guardrails' .screen")
-        check_names(defaults or {}, _RUN_OPTIONS - {"run_id"})
+        check_names(defaults or {}, _RUN_OPTIONS - {"run_id", "replacing", "after_run"})
         settings = settle(defaults or {}, {})
         self._namespace = settings.session_namespace
+        middleware = list(middleware) if isinstance(middleware, Iterable) else middleware
         summarizer = summarizer_for(model, context_management)
         tools_for = tools if is_function_of_run(tools) else None
         self._definition = AgentDefinition(
@@ -128,6 +137,7 @@ class AgentDock:
             registry=ToolRegistry() if registry is None else registry,
             tools_for=tools_for,
             defaults=dict(defaults or {}),
+            own_hooks=hooks_of(middleware, summarizer=None, screen=screen or Screen(), tracing=None),
             hooks=hooks_of(middleware, summarizer=summarizer, screen=screen or Screen(), tracing=tracing),
             name=name,
             context_for=context_for,
@@ -310,17 +320,40 @@ class AgentDock:
             )
 
     async def get_session(
-        self, session_id: str, *, principal: str | None = None, session_namespace: str | None = None
+        self,
+        session_id: str,
+        *,
+        run_id: str | None = None,
+        principal: str | None = None,
+        session_namespace: str | None = None,
     ) -> Session | None:
-        """A session's whole transcript, and the approvals that it waits for.
+        """The session's current branch, or the one that ends with `run_id`, and what it waits for.
 
-        With `principal`, a session that has another owner raises `SessionNotFoundError`. So it does for
-        `get_session_history` and `delete_session`.
+        With `principal`, a session that has another owner raises `SessionNotFoundError`. So it does in
+        every method that names a session which exists.
         """
         with self._in_use():
             return await transcripts.read_session(
-                self._checkpoint.store, self._address(session_id, session_namespace), _principal(principal)
+                self._checkpoint.store,
+                self._address(session_id, session_namespace),
+                _principal(principal),
+                _optional("run_id", ID, run_id),
             )
+
+    async def get_messages(
+        self,
+        session_id: str,
+        *,
+        limit: int = 50,
+        cursor: str | None = None,
+        principal: str | None = None,
+        session_namespace: str | None = None,
+    ) -> Page[Message]:
+        """The messages of the session's current branch, newest first."""
+        with self._in_use():
+            store, address = self._checkpoint.store, self._address(session_id, session_namespace)
+            session = await transcripts.session_document(store, address, _principal(principal))
+            return await paging.read_messages(store, session, _limit(limit), cursor)
 
     async def get_session_history(
         self,
@@ -352,6 +385,58 @@ class AgentDock:
             return await lists.list_sessions(
                 self._runs.storage, namespace, _principal(principal), _limit(limit), cursor
             )
+
+    async def update_session(
+        self,
+        session_id: str,
+        *,
+        title: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        principal: str | None = None,
+        session_namespace: str | None = None,
+    ) -> SessionInfo:
+        """Set a session's title or replace its metadata, also during a run. An empty title is the default."""
+        changes = _optional("title", TITLE, title), _optional("metadata", METADATA, metadata)
+        with self._in_use():
+            address = self._address(session_id, session_namespace)
+            return await details.update_details(
+                self._checkpoint.store, address, _principal(principal), *changes
+            )
+
+    async def fork_session(
+        self,
+        session_id: str,
+        new_session_id: str,
+        *,
+        before: str | None = None,
+        principal: str | None = None,
+        session_namespace: str | None = None,
+    ) -> SessionInfo:
+        """Start a session with a copy of the conversation, or of all that is `before` a user's message."""
+
+        def is_harmless(name: str) -> bool:
+            return (tool := self.get_tool(name)) is not None and tool.read_only
+
+        source, target = (self._address(each, session_namespace) for each in (session_id, new_session_id))
+        with self._in_use():
+            storage, cut = self._runs.storage, _optional("before", ID, before)
+            return await storage.shielded(
+                copying.fork_session(storage, source, target, cut, _principal(principal), is_harmless)
+            )
+
+    async def import_session(
+        self,
+        session_id: str,
+        messages: Iterable[Message | Mapping[str, Any]],
+        *,
+        principal: str | None = None,
+        session_namespace: str | None = None,
+    ) -> SessionInfo:
+        """Start a session that `principal` owns, from `Message`s or Chat Completions messages."""
+        address, owner = self._address(session_id, session_namespace), _principal(principal)
+        with self._in_use():
+            storage, tidy = self._runs.storage, await in_thread(imported_messages, messages)
+            return await storage.shielded(copying.import_session(storage, address, tidy, owner))
 
     async def delete_session(
         self, session_id: str, *, principal: str | None = None, session_namespace: str | None = None
@@ -402,6 +487,10 @@ class AgentDock:
         With `share_limits` it also has that run's other limits, and draws on its `max_steps`.
         """
         return agent_tool(self._definition, name, description, **options)
+
+    def as_handoff(self, *, name: str, description: str, **options: Unpack[ToolOptions]) -> Tool:
+        """A tool that passes the conversation to this agent, which answers until it hands on or back."""
+        return handoff_tool(self._definition, name, description, **options)
 
     def use_default_checkpoint(self, checkpoint: CheckpointAdapter) -> bool:
         """For a server: store in `checkpoint`, unless this agent was given one or has been used.
@@ -520,7 +609,9 @@ class AgentDock:
         self._checkpoint_is_fixed = True
         self._start_working()
         address = self._address(session_id, options.get("session_namespace"))
-        return Run(self._runs, self._definition, address, run_id, context, options)
+        run = Run(self._runs, self._definition, address, run_id, context, options)
+        check_branching(run.settings)
+        return run
 
     async def _event_batches(
         self, run_id: str, session_id: str, after: int, namespace: str | None
@@ -574,7 +665,11 @@ def _check_worker(name: str | None, context_for: ContextFor | None, queue: WorkQ
 
 
 def _principal(principal: str | None) -> str | None:
-    return None if principal is None else checked("principal", ID, principal)
+    return _optional("principal", ID, principal)
+
+
+def _optional(name: str, kind: TypeAdapter[_T], value: object) -> _T | None:
+    return None if value is None else checked(name, kind, value)
 
 
 def _limit(limit: int) -> int:

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeGuard, TypeVar
 from weakref import WeakValueDictionary
 
@@ -34,6 +34,19 @@ class Hooks:
     provider: Sequence[Middleware]
     """More of `wrap_model`, for the calls that the run's limits have let through."""
     tool: Sequence[Middleware]
+
+    def around(self, inner: "Hooks") -> "Hooks":
+        """These hooks, with the model and tool hooks of another agent inside them."""
+
+        def both(outer: Sequence[Middleware], more: Sequence[Middleware]) -> list[Middleware]:
+            return [*outer, *[each for each in more if not any(each is known for known in outer)]]
+
+        return replace(
+            self,
+            model=both(self.model, inner.model),
+            provider=both(self.provider, inner.provider),
+            tool=both(self.tool, inner.tool),
+        )
 
 
 def is_function_of_run(value: object) -> TypeGuard[Callable[[RunContext], Any]]:
@@ -93,6 +106,8 @@ class AgentDefinition:
     tools_for: ForRun[Iterable[Tool]] | None
     defaults: Mapping[str, object]
     hooks: Hooks
+    own_hooks: Hooks
+    """Without summarization and tracing, which stay those of a session's first agent after a hand-off."""
     name: str | None = None
     context_for: ContextFor | None = None
     outputs: OutputTypes = field(default_factory=OutputTypes)

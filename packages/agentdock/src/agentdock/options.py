@@ -39,7 +39,7 @@ _T = TypeVar("_T")
 _MAX_METADATA_BYTES = 16 * 1024
 
 
-def _small_json(metadata: dict[str, Json]) -> Json:
+def small_json(metadata: dict[str, Json]) -> Json:
     plain = clean_json(metadata, strict=True)
     if (size := len(as_text(plain).encode())) > _MAX_METADATA_BYTES:
         raise ValueError(f"it has {size:,} bytes as JSON, and the limit is {_MAX_METADATA_BYTES:,}")
@@ -51,6 +51,8 @@ Id: TypeAlias = Annotated[str, Field(min_length=1, max_length=1000, strict=True)
 """The length limit also makes pydantic refuse a lone surrogate; replacing it would merge two ids."""
 
 ID: TypeAdapter[str] = TypeAdapter(Id)
+TITLE: TypeAdapter[str] = TypeAdapter(Annotated[str, Field(max_length=1000, strict=True)])
+METADATA: TypeAdapter[dict[str, Json]] = TypeAdapter(Annotated[dict[str, Json], AfterValidator(small_json)])
 _DECISIONS = TypeAdapter(list[ApprovalDecision])
 _PROMPT: TypeAdapter[list[Any]] = TypeAdapter(
     list[Annotated[TextPart | MediaPart, Field(discriminator="type")]]
@@ -79,10 +81,12 @@ class Settings(StoredSettings):
     run_id: Id | None = None
     session_namespace: Id | None = None
     principal: Id | None = None
-    metadata: Annotated[dict[str, Json], AfterValidator(_small_json)] | None = None
+    metadata: Annotated[dict[str, Json], AfterValidator(small_json)] | None = None
+    replacing: Id | None = None
+    after_run: Id | None = None
     abort_signal: asyncio.Event | None = None
     output_type: Any = None
-    on_busy: Literal["reject", "wait"] = "reject"
+    on_busy: Literal["reject", "wait", "steer"] = "reject"
     on_pending_approval: Literal["refuse", "supersede"] = "refuse"
     on_other_owner: Literal["allow", "refuse"] = "allow"
 
@@ -100,6 +104,13 @@ def check_names(options: Mapping[str, object], known: frozenset[str]) -> None:
         close = get_close_matches(str(name), known, n=1)
         hint = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(sorted(known))}."
         raise InvalidArgumentError(f"{name!r} is not an option here. {hint}")
+
+
+def check_branching(settings: Settings) -> None:
+    if settings.replacing and settings.after_run:
+        raise InvalidArgumentError("Give replacing or after_run, not both.")
+    if (settings.replacing or settings.after_run) and settings.on_busy == "steer":
+        raise InvalidArgumentError('An edit can\'t join a run. Stop that run, or pass on_busy="wait".')
 
 
 def settle(defaults: Mapping[str, object], given: Mapping[str, object]) -> Settings:

@@ -12,7 +12,7 @@ from agentdock_checkpoint.coordination import in_thread
 from agentdock_contracts import InvalidArgumentError, Message, Part, TextPart, text_of
 from agentdock_models import Model, ModelError, ModelReply
 
-from .journal.session_state import SUMMARY_ID
+from .journal.view import SUMMARY_ID
 from .middleware import CallModel, Middleware, ModelCall, RunContext
 from .options import Count, checked
 from .tokens import message_tokens, overhead_of, text_tokens

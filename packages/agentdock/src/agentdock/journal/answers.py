@@ -13,7 +13,7 @@ def failure(
     state: CallState, code: ToolErrorCode, message: str, *, shown: int | None = None, certain: bool = False
 ) -> CallAnswered:
     """Once a call has started, only the tool itself can be `certain` that it had no effect."""
-    uncertain = state.started is not None and not certain
+    uncertain = state.started is not None and not state.started.read_only and not certain
     if uncertain:
         message += " The call had started, so it may have taken effect. Check before you repeat it."
     call = state.call

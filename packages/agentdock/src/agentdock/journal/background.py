@@ -1,6 +1,6 @@
 """What the model is told of a call in the background."""
 
-from agentdock_contracts import Message, Part, TextPart, ToolCall, ToolResult
+from agentdock_contracts import Part, TextPart, ToolCall, ToolResult
 
 from ..values import as_text
 
@@ -10,8 +10,8 @@ IN_PROGRESS = (
 )
 
 
-def notice(message_id: str, call: ToolCall, result: ToolResult) -> Message:
-    """The call's result as a message of its own, since a provider takes one result for a call.
+def notice(call: ToolCall, result: ToolResult) -> list[Part]:
+    """The call's result as the content of a message of its own, since a provider takes one result for a call.
 
     Its first part says what happened, and the rest is the tool's.
     """
@@ -20,5 +20,4 @@ def notice(message_id: str, call: ToolCall, result: ToolResult) -> Message:
         f"[The background call {call.name} {as_text(call.input)[:500]} has {outcome}. What follows is the "
         "tool's result, and no message from the user.]\n"
     )
-    content: list[Part] = [TextPart(text=header), TextPart(text=as_text(result.output)), *result.media]
-    return Message(message_id=message_id, role="system", content=content)
+    return [TextPart(text=header), TextPart(text=as_text(result.output)), *result.media]

@@ -2,7 +2,7 @@
 
 import struct
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from typing import Annotated, NamedTuple, TypeVar
 from zlib import crc32
 
@@ -60,7 +60,7 @@ async def read_commits(store: Store, document: Document, position: int) -> Async
         records = deque(await store.read(document, position, stop))
         if len(records) < stop - position:
             raise await _missing(store, document)
-        batch = min(len(records) * _BATCH_BYTES // (sum(map(len, records)) + 1) + 1, batch * 32, _MAX_BATCH)
+        batch = _next_batch(records, _MAX_BATCH)
         while records:
             checksum = checksum_of(records[0])
             piece, more = _unseal(records.popleft(), position, document)
@@ -68,6 +68,32 @@ async def read_commits(store: Store, document: Document, position: int) -> Async
             position += 1
             if not more:
                 yield _commit(pieces, position, checksum, document)
+
+
+async def read_commits_backward(store: Store, document: Document, position: int) -> AsyncIterator[Commit]:
+    """The commits before `position`, newest first."""
+    pieces: list[bytes] = []
+    stop, checksum, batch = position, b"", 8
+    while position:
+        records = await store.read(document, start := max(position - batch, 0), position)
+        if len(records) < position - start:
+            raise await _missing(store, document)
+        batch = _next_batch(records, 64)
+        while records:
+            piece, more = _unseal(records[-1], position - 1, document)
+            if pieces and not more:
+                yield _commit(pieces, stop, checksum, document)
+            if not more:
+                stop, checksum = position, checksum_of(records[-1])
+            pieces.insert(0, piece)
+            del records[-1]
+            position -= 1
+    if pieces:
+        yield _commit(pieces, stop, checksum, document)
+
+
+def _next_batch(records: Collection[bytes], most: int) -> int:
+    return min(len(records) * _BATCH_BYTES // (sum(map(len, records)) + 1) + 1, len(records) * 32, most)
 
 
 def _commit(pieces: list[bytes], stop: int, checksum: bytes, document: Document) -> Commit:

@@ -8,6 +8,7 @@ from agentdock_contracts import (
     FinishReason,
     Interrupt,
     Json,
+    Message,
     Part,
     RecordedDecision,
     ToolCall,
@@ -23,6 +24,34 @@ class Timed:
     """Milliseconds since the epoch by the database's clock. The writer sets it."""
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Effect:
+    """A call that ran, and that an edit must not repeat."""
+
+    key: str
+    name: str
+    fingerprints: list[str]
+    result: ToolResult | int
+    """Or the position of the run that has it."""
+    summary: str | None = None
+    """A line for the model. A child agent's call has none."""
+    shown_in: str | None = None
+    """The id of the message by which the conversation knows of it."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Branch:
+    """A run goes on from the run at `position`: from just `before` one of its messages, or from its end."""
+
+    position: int
+    before: str | None = None
+    far: bool | None = None
+    """The model no longer saw that point, so what it saw then has to be read from the journal."""
+    effects: list[Effect]
+    """All that the new branch doesn't show."""
+    notice: tuple[str, str] | None = None
+
+
 @dataclass(slots=True, kw_only=True)
 class RunOpened(Timed):
     kind: Literal["run"] = "run"
@@ -33,6 +62,7 @@ class RunOpened(Timed):
     options: dict[str, Json] | int
     """The stored options, or the position of an earlier run that has the same ones."""
     metadata: dict[str, Json] | None = None
+    branch: Branch | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -121,6 +151,7 @@ class CallStarted(Timed):
     key: str
     fingerprints: list[str]
     """Of the tool and its input, and after an edit also of the input that the model gave."""
+    read_only: bool | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -132,6 +163,9 @@ class Delegated(Timed):
     key: str
     fingerprints: list[str]
     settled: bool
+    harmless: bool | None = None
+    """The tool only reads, or has said that it did nothing."""
+    result: ToolResult | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -215,6 +249,75 @@ class WaitingCall:
     notes: dict[str, Noted]
     decisions: list[RecordedDecision]
     delegated: dict[str, Delegated]
+    route: tuple[str, ...] = ()
+    """To the agent whose tool it is."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Reused(Timed):
+    """The call, or a child agent that works for it, was given the result of a call in a replaced turn."""
+
+    kind: Literal["reused"] = "reused"
+    call_id: str
+    effect: Effect
+
+
+@dataclass(slots=True, kw_only=True)
+class Steered(Timed):
+    """Another prompt for this run. It joins the conversation when it is `Heard`."""
+
+    kind: Literal["steered"] = "steered"
+    id: str
+    prompt: list[Part]
+
+
+@dataclass(slots=True, kw_only=True)
+class Heard(Timed):
+    """The oldest prompt that was waiting becomes a message."""
+
+    kind: Literal["heard"] = "heard"
+
+
+@dataclass(slots=True, kw_only=True)
+class Switched(Timed):
+    """Another agent takes the next step."""
+
+    kind: Literal["switched"] = "switched"
+    route: tuple[str, ...]
+    """The names of the hand-off tools that lead to it from the session's first agent."""
+    agent: str | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class Found(Timed):
+    """These deferred tools are offered from now on."""
+
+    kind: Literal["found"] = "found"
+    names: list[str]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Carried:
+    """What a fork takes along besides the transcript."""
+
+    view: list[Message] | None = None
+    """What the model saw, if that isn't simply the transcript."""
+    replaced: list[Effect]
+    notice: tuple[str, str] | None = None
+    uncertain: dict[str, list[str]]
+    route: tuple[str, ...]
+    agent: str | None = None
+    found: list[str]
+
+
+@dataclass(slots=True, kw_only=True)
+class Copied(Timed):
+    """Messages that were imported or forked. Their calls have results, and never run."""
+
+    kind: Literal["copied"] = "copied"
+    messages: list[Message]
+    effects: list[Effect] | None = None
+    carried: Carried | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -253,6 +356,9 @@ class Summarized(Timed):
     uncertain: dict[str, list[str]]
     """What the entries before `base` add to that state."""
     background: dict[str, WaitingCall] | None = None
+    replaced: list[Effect] | None = None
+    switched: Switched | None = None
+    found: list[str] | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -283,6 +389,12 @@ Entry: TypeAlias = (
     | Noted
     | Backgrounded
     | Woken
+    | Reused
+    | Steered
+    | Heard
+    | Switched
+    | Found
+    | Copied
     | HandedOver
     | Paused
     | Resolved

@@ -59,6 +59,13 @@ class Narrator:
                 return [
                     self._event(contracts.ToolProgressEvent, at, tool_call_id=entry.call_id, content=content)
                 ]
+            case "heard" if heard := self._run.heard:
+                who = {"message_id": heard.message_id, "role": "user"}
+                started = self._event(contracts.MessageStartedEvent, at, **who)
+                whole = {"content": heard.content, "status": "complete"}
+                return [started, self._event(contracts.MessageCompletedEvent, at, **who, **whole)]
+            case "switched":
+                return [self._event(contracts.AgentChangedEvent, at, agent=entry.agent)]
             case "woken":
                 return [self._event(contracts.ToolCalledEvent, at, tool_call=detached([entry.call])[0])]
             case "answer":

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from itertools import groupby
 from typing import Any
 
@@ -12,6 +13,7 @@ from agentdock_contracts import (
     Part,
     ReasoningPart,
     RecordedDecision,
+    Role,
     RunResult,
     TextPart,
     ToolCall,
@@ -27,13 +29,16 @@ from .entries import (
     CallAnswered,
     CallStarted,
     CallSuspended,
+    Copied,
     Delegated,
+    Effect,
     Ended,
     Entry,
     Noted,
     Paused,
     Replied,
     RunOpened,
+    Steered,
     Woken,
 )
 
@@ -68,6 +73,7 @@ class CallState:
     woken: Woken | None = None
     """It comes from the background."""
     backgrounded: Backgrounded | None = None
+    reused: list[Effect] = field(default_factory=list)
     answer: CallAnswered | None = None
 
     @property
@@ -82,7 +88,7 @@ class RunState:
     def __init__(self, opened: RunOpened, position: int) -> None:
         self.opened = opened
         self.position = position
-        self.prompt = Message(message_id=f"{opened.uid}-0", role="user", content=opened.prompt)
+        self.prompt = self._message(f"{opened.uid}-0", "user", opened.prompt, opened)
         self.timeline: list[Message | CallState] = [self.prompt] if opened.prompt else []
         self.turn: dict[str, CallState] = {}
         """The calls of the latest reply."""
@@ -105,6 +111,14 @@ class RunState:
         self.paused: Paused | None = None
         self.has_asked_approval = False
         self.ended: Ended | None = None
+        self.steered: set[str] = set()
+        self.unheard: list[Steered] = []
+        self.heard: Message | None = None
+        """The latest prompt that joined it."""
+        self.reused: set[str] = set()
+        """The keys of replaced calls whose results it has been given."""
+        self.copied_effects: list[Effect] = []
+        self.switched = False
         self.handed_over = False
         self.crashes = 0
         """How often a process took it up after the last one had died."""
@@ -129,6 +143,13 @@ class RunState:
     @property
     def approval_requests(self) -> list[ApprovalRequest]:
         return deepcopy(self.paused.interrupt.actions) if self.paused else []
+
+    def has_message(self, message_id: str | None) -> bool:
+        """Whether it has that message, from the user."""
+        return any(
+            isinstance(each, Message) and each.message_id == message_id and each.role == "user"
+            for each in self.timeline
+        )
 
     def open_calls(self) -> list[CallState]:
         return [state for state in self.turn.values() if state.answer is None]
@@ -167,6 +188,21 @@ class RunState:
                 state = CallState(call=entry.call, message_id=entry.message_id, woken=entry)
                 self.turn, self.unanswered = {entry.call.tool_call_id: state}, 1
                 self.timeline.append(state)
+            case "reused":
+                self.turn[entry.call_id].reused.append(entry.effect)
+                self.reused.add(entry.effect.key)
+            case "steered":
+                self.steered.add(entry.id)
+                self.unheard.append(entry)
+            case "heard":
+                self._ids += 1
+                self.answered = False
+                self.heard = self._message(self.message_id, "user", self.unheard.pop(0).prompt, entry)
+                self.timeline.append(self.heard)
+            case "switched":
+                self.switched = True
+            case "copied":
+                self._copied(entry)
             case "handed_over":
                 self.handed_over = True
             case "paused":
@@ -185,7 +221,29 @@ class RunState:
                 self.corrections += 1
                 self.answered = False
                 content: list[Part] = [TextPart(text=entry.text)]
-                self.timeline.append(Message(message_id=self.message_id, role="system", content=content))
+                self.timeline.append(self._message(self.message_id, "system", content, entry))
+
+    def _message(
+        self, message_id: str, role: Role, content: list[Part], entry: Entry, status: Any = "complete"
+    ) -> Message:
+        at = datetime.fromtimestamp(entry.at / 1000, UTC)
+        return Message(
+            message_id=message_id,
+            role=role,
+            content=content,
+            status=status,
+            created_at=at,
+            run_id=self.opened.run_id,
+        )
+
+    def _copied(self, entry: Copied) -> None:
+        own = {"run_id": self.opened.run_id}
+        self.timeline += [
+            each.model_copy(update={**own, "created_at": each.created_at or self.prompt.created_at})
+            for each in entry.messages
+        ]
+        self.copied_effects = [*(entry.effects or ()), *(entry.carried.replaced if entry.carried else ())]
+        self.switched = bool(entry.carried and entry.carried.route)
 
     def _count(self, usage: Usage, *, finished: bool) -> None:
         self.usage = usage if self.usage is _NO_USAGE else self.usage + usage
@@ -202,9 +260,7 @@ class RunState:
         if entry.status == "discarded":
             return
         message_id = self.message_id
-        self.reply = Message(
-            message_id=message_id, role="assistant", content=entry.content, status=entry.status
-        )
+        self.reply = self._message(message_id, "assistant", entry.content, entry, entry.status)
         calls = [part for part in entry.content if part.type == "tool-call"]
         self.turn = {
             call.tool_call_id: CallState(call=call, message_id=f"{message_id}-{index}")
@@ -252,11 +308,10 @@ class RunState:
                 messages.append(item)
             elif item.answer and item.woken:
                 if not item.backgrounded:
-                    messages.append(notice(self.prompt.message_id, item.call, item.answer.result))
+                    content = notice(item.call, item.answer.result)
+                    messages.append(self._message(self.prompt.message_id, "system", content, item.answer))
             elif item.answer:
-                messages.append(
-                    Message(message_id=item.message_id, role="tool", content=[item.answer.result])
-                )
+                messages.append(self._message(item.message_id, "tool", [item.answer.result], item.answer))
         return messages
 
     def result(

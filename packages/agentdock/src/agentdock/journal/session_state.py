@@ -1,42 +1,36 @@
-"""What the next model call needs of a session, as its entries tell it."""
+"""What the next step needs of a session, as its entries tell it."""
 
-from typing import NamedTuple
+from dataclasses import replace
 
 from agentdock_contracts import Json, Message, TextPart, ToolResult
-from agentdock_models import Conversation
 
 from ..values import as_text
 from .background import notice
 from .entries import (
     CallAnswered,
     CallStarted,
+    Copied,
     Delegated,
+    Effect,
     Entry,
     Replied,
     RunOpened,
     Sent,
     Summarized,
+    Switched,
     WaitingCall,
 )
 from .run_state import CallState, RunState
+from .view import Anchor, ModelView, as_shown
 
-SUMMARY_ID = "summary"
 _MAX_UNCERTAIN = 1000
-_LEFT_OUT = "Its result is left out, because a request that held it was refused."
 
 
-class Anchor(NamedTuple):
-    """The provider's count for a request that held the first `messages` of the conversation."""
-
-    tokens: int
-    messages: int
-    overhead: int
-
-
-class SessionState:
-    """The conversation that the model sees, and the latest run."""
+class SessionState(ModelView):
+    """What the model sees, what is known of the session's calls, and the latest run."""
 
     def __init__(self, incarnation: str, position: int) -> None:
+        super().__init__()
         self.incarnation = incarnation
         self.base = position
         self.position = position
@@ -45,24 +39,30 @@ class SessionState:
         """Of the record before `position`, to tell whether the journal is still the one that was read."""
         self.size = 0
         """Journal bytes since the last summary, as a measure of the memory that this holds."""
-        self.conversation = Conversation()
-        self.origins: list[int] = []
-        """For each message of the conversation, the position of its run."""
-        self.anchor: Anchor | None = None
         self.uncertain: dict[str, list[str]] = {}
         """By idempotency key, the fingerprints of calls that may or may not have taken effect."""
-        self.options: tuple[dict[str, Json], int] | None = None
-        """The latest options that were stored in full, and their position."""
+        self.replaced: dict[str, Effect] = {}
+        """By idempotency key, what calls did that the current branch doesn't show."""
         self.background: dict[str, WaitingCall] = {}
         """By call id."""
+        self.found: dict[str, None] = {}
+        """The names of the deferred tools that searches have found."""
+        self.route: tuple[str, ...] = ()
+        """The hand-offs that lead to the agent that takes the next step."""
+        self.agent: str | None = None
+        self.turn_route: tuple[str, ...] = ()
+        """The same for the agent that made the latest calls."""
+        self.options: tuple[dict[str, Json], int] | None = None
+        """The latest options that were stored in full, and their position."""
         self.sent: Sent | None = None
         self.run: RunState | None = None
-        self._last_turn: dict[str, CallState] = {}
-        """The calls whose results are the newest."""
 
-    def apply(self, entry: Entry, position: int) -> None:
+    def apply(
+        self, entry: Entry, position: int, *, on_own_path: bool = False, before: str | None = None
+    ) -> None:
+        """The keywords are for reading one branch alone, which may leave a run `before` a message."""
         if entry.kind == "run":
-            self._opened(entry, position)
+            self._opened(entry, position, on_own_path)
             return
         run = self.run
         assert run is not None
@@ -72,36 +72,72 @@ class SessionState:
                 self._replied(run, entry)
             case "answer":
                 self._answered(run, entry)
+            case "ended":
+                # The branch shows those effects again, so from now on the same call is a new one.
+                for key in run.reused:
+                    self.replaced.pop(key, None)
+                if entry.refused:
+                    self.leave_out_refused(run.reply if run.answered else None)
             case "correction":
-                content = [TextPart(text=entry.text)]
-                self._show(run, Message(message_id=run.message_id, role="user", content=list(content)))
+                correction = Message(
+                    message_id=run.message_id, role="user", content=[TextPart(text=entry.text)]
+                )
+                self.show(correction, run.position)
             case "summary":
                 self._summarized(run, entry)
             case "woken":
                 self._woken(run.turn[entry.call.tool_call_id])
-            case "ended" if entry.refused:
-                self._refused(run)
+            case "heard" if run.heard:
+                self.show(run.heard, run.position)
+            case "switched":
+                self.route, self.agent = entry.route, entry.agent
+            case "found":
+                self.found |= dict.fromkeys(entry.names)
+            case "copied":
+                self._copied(run, entry, whole=not run.has_message(before))
 
-    def _show(self, run: RunState, message: Message) -> None:
-        self.conversation.append(message)
-        self.origins.append(run.position)
+    def return_to(self, earlier: "SessionState") -> None:
+        """Show the model what it saw on another branch. What tools have done stays as it is."""
+        self.conversation, self.origins, self.anchor = earlier.conversation, earlier.origins, None
+        self.conversation.call_ids.update(self.background)
+        self.cautions, self.route, self.agent = earlier.cautions, earlier.route, earlier.agent
 
-    def _opened(self, entry: RunOpened, position: int) -> None:
+    def summary(self, text: str, count: int) -> Summarized:
+        """The entry that replaces the first `count` messages, with all else that is known of the session."""
+        assert self.run is not None
+        kept = count < len(self.origins)
+        return Summarized(
+            text=text,
+            first_kept=self.conversation.messages[count].message_id if kept else None,
+            base=self.origins[count] if kept else self.run.position,
+            uncertain=dict(self.uncertain),
+            background=dict(self.background) or None,
+            replaced=list(self.replaced.values()) or None,
+            switched=Switched(route=self.route, agent=self.agent) if self.agent or self.route else None,
+            found=list(self.found) or None,
+        )
+
+    def _opened(self, entry: RunOpened, position: int, on_own_path: bool) -> None:
         self.run = RunState(entry, position)
+        if branch := entry.branch:
+            if not (branch.far or on_own_path):
+                self.cut_before(branch.before)
+            self.replaced = {each.key: each for each in branch.effects}
+            self.show_edit_notice(branch.notice, entry.uid, position)
         if entry.prompt:
-            self._show(self.run, self.run.prompt)
+            self.show(self.run.prompt, position)
         if not isinstance(entry.options, int):
             self.options = (entry.options, position)
 
     def _replied(self, run: RunState, entry: Replied) -> None:
-        self.sent = entry.sent or self.sent
+        self.sent, self.turn_route = entry.sent or self.sent, self.route
         if entry.finish_reason and (tokens := entry.context_tokens or entry.usage.input_tokens):
             self.anchor = Anchor(tokens, len(self.origins), entry.overhead or 0)
         # Providers refuse an assistant message that has only reasoning.
         if run.reply and (
             entry.status == "complete" or (entry.status == "incomplete" and run.reply.text.strip())
         ):
-            self._show(run, run.reply)
+            self.show(run.reply, run.position)
 
     def _answered(self, run: RunState, entry: CallAnswered) -> None:
         state, succeeded = run.turn[entry.result.tool_call_id], entry.result.error_code is None
@@ -113,13 +149,17 @@ class SessionState:
             for call in state.delegated.values():
                 # Unless the child got to give its answer, the model doesn't know what it did.
                 self._note(call, certain=succeeded and call.settled)
-        if state.woken:
-            if not state.backgrounded:
-                self._show(run, notice(run.prompt.message_id, state.call, _as_shown(state)))
-        elif not run.unanswered:
-            self._last_turn = run.turn
+        if state.edited or entry.uncertain:
+            edited = ", after a reviewer changed its arguments" if state.edited else ""
+            unsure = ". It may have taken effect, so check before you repeat it" if entry.uncertain else ""
+            self.cautions[entry.result.tool_call_id] = edited + unsure
+        if state.woken and not state.backgrounded:
+            content = notice(state.call, _as_shown(state))
+            self.show(Message(message_id=run.prompt.message_id, role="system", content=content), run.position)
+            self.replaced.pop(state.started.key if state.started else "", None)
+        elif not state.woken and not run.unanswered:
             results = [_as_shown(state) for state in run.turn.values()]
-            self._show(run, Message(message_id=state.message_id, role="tool", content=list(results)))
+            self.show(Message(message_id=state.message_id, role="tool", content=list(results)), run.position)
 
     def _backgrounded(self, run: RunState, state: CallState) -> None:
         # Read from a later base, an early call has no start here. The summary that follows has all of it.
@@ -135,12 +175,14 @@ class SessionState:
                 notes=dict(state.notes),
                 decisions=list(state.all_decisions),
                 delegated=dict(state.delegated),
+                route=self.turn_route,
             )
 
     def _woken(self, state: CallState) -> None:
         if was := self.background.pop(state.call.tool_call_id, None):
             state.started, state.elapsed, state.notes = was.started, was.elapsed, dict(was.notes)
             state.all_decisions, state.delegated = list(was.decisions), dict(was.delegated)
+            self.turn_route = was.route
 
     def _note(self, call: CallStarted | Delegated, *, certain: bool) -> None:
         earlier = self.uncertain.pop(call.key, [])
@@ -149,59 +191,29 @@ class SessionState:
         if len(self.uncertain) > _MAX_UNCERTAIN:
             del self.uncertain[next(iter(self.uncertain))]
 
-    def _refused(self, run: RunState) -> None:
-        """Take out all that came after the last reply that a provider let pass. Any of it may be why."""
-        messages = list(self.conversation.messages)
-        if run.answered and messages and messages[-1] is run.reply:
-            messages.pop()
-        origins, notices = self.origins[: len(messages)], list[tuple[Message, int]]()
-        while messages and messages[-1].role in ("user", "system") and messages[-1].message_id != SUMMARY_ID:
-            message, origin = messages.pop(), origins.pop()
-            if message.role == "system":
-                content = [message.content[0], TextPart(text=f"[{_LEFT_OUT}]")]
-                notices.insert(0, (message.model_copy(update={"content": content}), origin))
-        if messages and messages[-1].role == "tool":
-            results = [_left_out(state) for state in self._last_turn.values()]
-            messages[-1] = messages[-1].model_copy(update={"content": results})
-        messages += [message for message, _ in notices]
-        call_ids, self.conversation = self.conversation.call_ids, Conversation(messages)
-        self.conversation.call_ids |= call_ids
-        self.origins, self.anchor = origins + [origin for _, origin in notices], None
+    def _copied(self, run: RunState, entry: Copied, *, whole: bool) -> None:
+        self.show_copied(entry.messages, run.position)
+        if (carried := entry.carried) and whole:
+            if carried.view is not None:
+                self.show_only(carried.view)
+            self.show_edit_notice(carried.notice, run.opened.uid, run.position)
+            self.replaced = {each.key: replace(each, result=run.position) for each in carried.replaced}
+            self.uncertain, self.found = dict(carried.uncertain), dict.fromkeys(carried.found)
+            self.route, self.agent = carried.route, carried.agent
 
     def _summarized(self, run: RunState, entry: Summarized) -> None:
-        messages = self.conversation.messages
-        places = {message.message_id: place for place, message in enumerate(messages)}
-        # Read from a later base, an early summary names a message that isn't here; the later one follows.
-        cut = places.get(entry.first_kept, 0) if entry.first_kept else len(messages)
-        text = f"A summary of the earlier conversation, which it replaces:\n\n{entry.text}"
-        summary = Message(message_id=SUMMARY_ID, role="user", content=[TextPart(text=text)])
-        self.conversation = Conversation([summary, *messages[cut:]])
-        self.conversation.call_ids.update(
-            [item.call.tool_call_id for item in run.timeline if isinstance(item, CallState)]
+        self.summarize(entry.text, entry.first_kept, entry.base)
+        self.base, self.uncertain, self.size = entry.base, dict(entry.uncertain), 0
+        self.background, self.found = dict(entry.background or {}), dict.fromkeys(entry.found or ())
+        self.replaced = {each.key: each for each in entry.replaced or ()}
+        self.route, self.agent = (
+            (entry.switched.route, entry.switched.agent) if entry.switched else ((), None)
         )
-        self.background = dict(entry.background or {})
-        self.conversation.call_ids.update(self.background)
-        self.origins = [entry.base, *self.origins[cut:]]
-        self.base, self.uncertain, self.anchor, self.size = entry.base, dict(entry.uncertain), None, 0
-
-
-def _left_out(state: CallState) -> ToolResult:
-    """The model must still know what was done, or it may do it again."""
-    assert state.answer is not None
-    result = state.answer.result
-    outcome = f"failed with {result.error_code}" if result.error_code else "succeeded"
-    outcome += ", after a reviewer changed its arguments" if state.edited else ""
-    outcome += ". It may have taken effect, so check before you repeat it" if state.answer.uncertain else ""
-    text = f"[The call {outcome}. {_LEFT_OUT}]"
-    return result.model_copy(update={"output": text, "media": []})
+        own = [item.call.tool_call_id for item in run.timeline if isinstance(item, CallState)]
+        self.conversation.call_ids.update(own, self.background)
 
 
 def _as_shown(state: CallState) -> ToolResult:
     assert state.answer is not None
-    result, limit = state.answer.result, state.answer.shown
-    text = as_text(result.output)
-    if limit is not None and len(text) > limit:
-        text = f"{text[:limit]}\n[Cut here: {limit:,} of {len(text):,} characters are shown.]"
-    if state.edited:
-        text = f"[A reviewer changed the arguments to {as_text(state.call.input)}.]\n{text}"
-    return result if text is result.output else result.model_copy(update={"output": text})
+    note = f"[A reviewer changed the arguments to {as_text(state.call.input)}.]" if state.edited else ""
+    return as_shown(state.answer.result, state.answer.shown, note)

@@ -29,6 +29,7 @@ from ..sessions.lease import ADMISSION_PATIENCE, SessionLease
 from .opening import OpenRunError, continue_run, digest_of, open_run
 from .preparing import checked_prompt
 from .run import Run, StoppedError
+from .steering import host_for, steer
 from .waiting import SessionWait
 
 _TWIN_PATIENCE = 0.25
@@ -70,16 +71,24 @@ async def recover(run: Run) -> None:
 async def _start(run: Run, waiting: SessionWait, prompt: list[Part]) -> None:
     unchecked = bool(run.agent.hooks.prompt)
     refusal: RefusedError | None = None
+    steers = run.settings.on_busy == "steer"
     while not (run.begun or run.joined):
-        # An id that we made up can't have been used.
-        claim, found = await look_up(run.storage.store, run.key) if run.settings.run_id else (None, None)
+        # Before the id is looked up, so that a run which has ended has had its chance to take the prompt.
+        session = await run.storage.store.get(SESSIONS, run.address.key) if steers else None
+        # An id that we made up can't have been used, unless this very call has steered with it.
+        claim, found = (
+            await look_up(run.storage.store, run.key) if run.settings.run_id or steers else (None, None)
+        )
         # A prompt that is stored has passed, and a check may not say the same twice.
-        if unchecked and not (found and found.record.prompt_digest == digest_of(prompt)):
+        if unchecked and not (found and found.record.prompt_digest == digest_of(run, prompt)):
             unchecked, (prompt, refusal) = False, await run.unless_stopped(checked_prompt(run, prompt))
         if claim:
             await refuse_other_use(run, claim, found, prompt)
         if found:
             await _join(run, found)
+        elif session and not refusal and (host := host_for(run, session, claim)):
+            await refuse_other_owner(run, session)
+            await steer(run, host, prompt, digest_of(run, prompt), claim)
         elif await waiting.turn_has_come():
             await _try_to_open(run, waiting, prompt, claim)
             if run.begun and refusal:
@@ -95,6 +104,8 @@ async def _try_to_open(run: Run, waiting: SessionWait, prompt: list[Part], claim
                 RUNS, run.key, replace(record, status="running").content(), expected=None
             )
             return
+        if claim and record_of(claim).joins and (await look_up(run.storage.store, run.key))[1]:
+            return  # A repeat of this request got its prompt into a run just now.
         if isinstance(lease, SessionLease):
             waiting.refuse_if_overtaken(session)
             with suppress(OpenRunError):
@@ -115,7 +126,7 @@ def _patience(run: Run, session: Document, claim: Document | None) -> float:
 
 async def _join(run: Run, found: FoundRun) -> None:
     """Follow a run that exists. If it is an orphan, recover it, unless someone else gets there first."""
-    if found.status != "orphaned":
+    if found.status != "orphaned" or found.record.run_id != run.run_id:
         run.joined = found
         return
     async with run.storage.lease(run.address) as lease:
@@ -150,7 +161,7 @@ async def refuse_other_use(run: Run, claim: Document, found: FoundRun | None, pr
         # The principal comes first, so that nobody can test guesses at another's prompt.
         if run.settings.principal not in (None, record.principal):
             raise RunConflictError(f"{used} by another principal.")
-        if record.prompt_digest != digest_of(prompt):
+        if record.prompt_digest != digest_of(run, prompt):
             raise RunConflictError(f"{used} with another prompt.")
 
 

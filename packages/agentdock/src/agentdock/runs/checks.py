@@ -14,6 +14,7 @@ from agentdock_contracts import InvalidValueError, ToolCall, ToolErrorCode
 from ..journal.answers import failure, outcome_unknown
 from ..journal.run_state import CallState
 from ..tools.definition import Authorization, Tool
+from .editing import reuse
 from .repeats import earlier_keys, fingerprint
 from .run import Run
 
@@ -40,9 +41,9 @@ class RefusalError(Exception):
 
 
 async def check(run: Run, state: CallState) -> CheckedCall | None:
-    """The checked call, or `None` once it has been answered with the reason why it can't run."""
+    """The checked call, or `None` once it has been answered without running."""
     try:
-        return await _check(run, state)
+        checked = await _check(run, state)
     except RefusalError as refusal:
         shown = run.settings.max_tool_result_chars
         answer = (
@@ -52,6 +53,7 @@ async def check(run: Run, state: CallState) -> CheckedCall | None:
         )
         run.writer.add(answer)
         return None
+    return None if not state.started and await reuse(run, state, checked.fingerprints[0]) else checked
 
 
 async def _check(run: Run, state: CallState) -> CheckedCall:

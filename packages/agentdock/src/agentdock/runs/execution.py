@@ -48,7 +48,12 @@ def new_request(call: ToolCall, **details: Any) -> ApprovalRequest:
 async def execute(run: Run, call: CheckedCall) -> None:
     writer, state = run.writer, call.state
     execution = _Execution(run, call)
-    started = CallStarted(call_id=state.call.tool_call_id, key=execution.key, fingerprints=call.fingerprints)
+    started = CallStarted(
+        call_id=state.call.tool_call_id,
+        key=execution.key,
+        fingerprints=call.fingerprints,
+        read_only=call.tool.read_only or None,
+    )
     writer.add(started)
     await note_start(run, started)
     await writer.commit()
@@ -66,7 +71,7 @@ async def execute(run: Run, call: CheckedCall) -> None:
         and not answer.uncertain
         and not (answer.result.error_code and call.earlier_keys)
     ):
-        note_settled(run, started)
+        note_settled(run, started, answer.result)
 
 
 class _Execution:
@@ -86,7 +91,7 @@ class _Execution:
         state, shown = self._state, self._run.settings.max_tool_result_chars
         try:
             try:
-                result = await (self._through_middleware() if self._run.agent.hooks.tool else self._invoke())
+                result = await (self._through_middleware() if self._run.hooks.tool else self._invoke())
             except Suspension as suspension:
                 requests = _requests(state.call, suspension.questions)
                 return [
@@ -118,7 +123,7 @@ class _Execution:
         return _result(self._state.call, value)
 
     async def _layer(self, index: int, call: ToolCall, timeout: MiddlewareTimeout) -> object:
-        chain, called = self._run.agent.hooks.tool, False
+        chain, called = self._run.hooks.tool, False
         middleware = chain[index]
 
         async def call_next() -> object:

@@ -27,7 +27,7 @@ class RunHandle:
     @property
     def run_id(self) -> str:
         """The id by which `stop`, `resume` and `events` find the run."""
-        return self._run.run_id
+        return self._run.joined.record.run_id if self._run.joined else self._run.run_id
 
     def __aiter__(self) -> AsyncIterator[AgentEvent]:
         return one_by_one(self._batches())

@@ -16,11 +16,13 @@ from ..journal.entries import Ended
 from ..sessions.catalog import FoundRun
 from ..sessions.deletion import sweep_if_due
 from ..sessions.lines import look_item
+from .admission import recover
 from .following import result_of
 from .handle import RunHandle
 from .loop import run_loop
 from .run import Run
 from .run_chain import wrap_run
+from .steering import steer_key, take_posted
 from .stopping import STOPPED, stop, stop_key
 
 logger = logging.getLogger("agentdock")
@@ -45,6 +47,15 @@ async def launch(run: Run, admit: Admit, launched: list[Run] | None = None) -> R
     await run.admitted.wait()
     if run.error and not run.begun:
         raise run.error
+    if run.joined and (host := run.joined.record.run_id) != run.run_id:
+        # Its prompt has joined another run, and that is the one to recover.
+        options = {
+            "on_busy": "wait",
+            **{name: run.options[name] for name in run.options.keys() & {"output_type"}},
+        }
+        return RunHandle(
+            run, lambda: launch(Run(run.active, run.agent, run.address, host, run.context, options), recover)
+        )
     return RunHandle(run, lambda: launch(run.again(), admit, launched))
 
 
@@ -83,7 +94,9 @@ async def _drive(run: Run) -> None:
     run.active.by_session[run.address.key] = run
     run.admitted.set()
     run.writer.lease.held.on_lost = partial(run.stop, "It can no longer be stored.")
+    take_prompts = partial(run.storage.tasks.once, run, partial(take_posted, run))
     with (
+        run.storage.stops.listen(steer_key(run.writer.record), take_prompts),
         run.storage.stops.listen(stop_key(run.writer.record), partial(run.stop, STOPPED)),
         suppress(AgentClosedError),
     ):

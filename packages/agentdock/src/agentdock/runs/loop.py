@@ -27,7 +27,11 @@ class _State(TypedDict):
 
 
 def _next_step(run: Run) -> _Next:
-    if run.outcome or run.stop_reason is not None or (run.is_leaving and not run.state.answered):
+    if (
+        run.outcome
+        or run.stop_reason is not None
+        or (run.is_leaving and (run.state.unheard or not run.state.answered))
+    ):
         return "__end__"
     return "tools" if run.state.unanswered else "model"
 

@@ -12,13 +12,14 @@ from agentdock_contracts import AgentDockError, InvalidArgumentError, Message, P
 from agentdock_models import Conversation, DeltaKind, Model, ModelError, ModelReply, ModelRequest, OnDelta
 
 from ..journal.answers import CUT_OFF
-from ..journal.entries import PartStreamed, Replied, Summarized
+from ..journal.entries import PartStreamed, Replied
 from ..middleware import Middleware, ModelCall
 from ..tokens import message_tokens, overhead_of
 from ..tools.definition import Tool
 from .lent_messages import parts_a_call_from_its_result, read_only
 from .limits import Limits
 from .run import Run
+from .searching import offered_tools
 from .supervision import MiddlewareError, MiddlewareTimeout, raised
 
 logger = logging.getLogger("agentdock")
@@ -42,12 +43,12 @@ class ModelChain:
         """The finished reply whose text has been published."""
         self.overhead: int | None = None
         self._run = run
-        hooks = run.agent.hooks
+        hooks = run.hooks
         limits = [Limits(run)] if run.parent or run.settings.usage_limits else []
         self._chain: Sequence[Middleware] = [*hooks.model, *limits, *hooks.provider]
         self._timeout = MiddlewareTimeout(run.settings.middleware_timeout)
         self._messages = self._session_messages()
-        self._tools = tuple(run.tools.get_tools())
+        self._tools = offered_tools(run)
         self._calls = 0
         self._draft_usage = CUT_OFF
         """What is still to be counted for the call whose text has been published."""
@@ -115,14 +116,7 @@ class ModelChain:
                 "call from its result."
             )
         self.store_usage()
-        summary = Summarized(
-            text=clean_text(text),
-            first_kept=messages[count].message_id if kept else None,
-            base=writer.session.origins[count] if kept else writer.run.position,
-            uncertain=dict(writer.session.uncertain),
-            background=dict(writer.session.background) or None,
-        )
-        writer.add(summary)
+        writer.add(writer.session.summary(clean_text(text), count))
         self._messages = self._session_messages()
         with self._timeout:
             await writer.commit()
@@ -130,9 +124,7 @@ class ModelChain:
 
     def _session_messages(self) -> tuple[Message, ...]:
         conversation = self._run.writer.session.conversation
-        return tuple(
-            conversation.converted(read_only) if self._run.agent.hooks.model else conversation.messages
-        )
+        return tuple(conversation.converted(read_only) if self._run.hooks.model else conversation.messages)
 
     def _first_request(self) -> ModelCall:
         run = self._run

@@ -17,11 +17,12 @@ from agentdock_contracts import (
 )
 from agentdock_models import ModelError, ModelReply
 
-from ..journal.entries import Corrected, Ended, Replied, Sent
+from ..journal.entries import Corrected, Ended, Heard, Replied, Sent
 from ..output import MAX_CORRECTIONS
 from ..values import normalize
 from .limits import check_steps
 from .model_chain import Exchange, ModelChain
+from .preparing import switch_agent
 from .run import Run
 
 _PARTS = TypeAdapter(list[Part])
@@ -29,12 +30,16 @@ _FINISH_REASONS = get_args(FinishReason)
 
 
 async def take_model_step(run: Run) -> None:
+    if run.state.unheard:
+        run.writer.add(*[Heard() for _ in run.state.unheard])
+    if run.route != run.writer.session.route:
+        await switch_agent(run)
     # After a crash, the journal may have the answer and lack only the run's end.
     if not run.state.answered:
         await run.writer.commit()
         check_steps(run)
         await _get_reply(run)
-    if run.state.answered:
+    if run.state.answered and not run.state.unheard:
         _conclude(run)
 
 

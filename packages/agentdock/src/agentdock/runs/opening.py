@@ -25,6 +25,7 @@ from ..sessions.catalog import RUNS, RunRecord, record_of
 from ..sessions.deletion import remind
 from ..sessions.lease import SessionLease
 from .decisions import check_answers, has_expired, resolve
+from .editing import plan_branch
 from .preparing import prepare
 from .run import Run, StoppedError
 from .stopping import end_open_run
@@ -37,8 +38,10 @@ class OpenRunError(SessionBusyError):
     """The session's lease is free, but its run has been accepted and must not be abandoned."""
 
 
-def digest_of(prompt: list[Part]) -> str:
-    return sha256(to_json(prompt, exclude_none=True)).hexdigest()[:24]
+def digest_of(run: Run, prompt: list[Part]) -> str:
+    """The same for a retry of a request, and for no other request."""
+    place = run.settings.replacing or run.settings.after_run or ""
+    return sha256(to_json(prompt, exclude_none=True) + place.encode()).hexdigest()[:24]
 
 
 async def open_run(
@@ -51,7 +54,7 @@ async def open_run(
 ) -> None:
     """Begin a new run, unless someone else claims its id first."""
     ending = _ending_for_open_run(run, lease)
-    await prepare(run)
+    await prepare(run, lease.state.route)
     record = _new_record(run, lease, prompt)
     if submitted:
         record = replace(record, submitted=True)
@@ -67,7 +70,7 @@ async def open_follow_up(
     await _restore(
         run, lease, await _opening_at(store, lease, waiting.position), record_of(earlier) if earlier else None
     )
-    await prepare(run)
+    await prepare(run, waiting.route)
     await _open(
         run, lease, replace(_new_record(run, lease, []), follow_up=True), [], None, ending, [woken, note]
     )
@@ -86,7 +89,7 @@ async def continue_run(
     assert state is not None
     resolved = None if decisions is None else resolve(state, decisions, lease.held.now(), in_part=in_part)
     await _restore(run, lease, state.opened, record)
-    await prepare(run, state.usage)
+    await prepare(run, lease.state.turn_route if state.unanswered else lease.state.route, state.usage)
     # A child's pause was already answered in its parent, so there a bad edit fails the call instead.
     if resolved and not run.parent:
         check_answers(state, resolved, run.tools, run.agent.outputs)
@@ -110,6 +113,8 @@ async def _open(
     entries: list[Entry],
 ) -> None:
     storage, session = run.storage, lease.state
+    branches = prompt and (run.settings.replacing or run.settings.after_run)
+    branch, earlier = await plan_branch(run, lease) if branches else (None, None)
     if run.parent:
         # A child that outlived its parent's session would never be deleted.
         await run.parent[0].writer.confirm_lease()
@@ -120,6 +125,7 @@ async def _open(
         # Only with the id secured is the earlier run ended. That moves this run's position.
         await end_open_run(storage, lease, ending, release=False)
         record = replace(record, position=session.position)
+        branch, earlier = await plan_branch(run, lease) if branches else (None, None)
         version = await _claim(run, lease, record, version)
     if version is None:
         return
@@ -130,7 +136,10 @@ async def _open(
         prompt=prompt,
         options=session.options[1] if session.options and session.options[0] == options else options,
         metadata=run.settings.metadata,
+        branch=branch,
     )
+    if earlier:
+        session.return_to(earlier)
     await _begin(run, JournalWriter(storage, lease, record, opening=opened, record_version=version), entries)
 
 
@@ -159,7 +168,7 @@ def _new_record(run: Run, lease: SessionLease, prompt: list[Part]) -> RunRecord:
         address=run.address,
         incarnation=lease.state.incarnation,
         position=lease.state.position,
-        prompt_digest=digest_of(prompt),
+        prompt_digest=digest_of(run, prompt),
         principal=run.settings.principal,
         model=run.model.name,
         metadata=run.settings.metadata,
@@ -190,6 +199,8 @@ def _ending_for_open_run(run: Run, lease: SessionLease) -> Ended | None:
     now = datetime.fromtimestamp(lease.held.now(), UTC)
     if all(has_expired(request, now) for request in earlier.approval_requests):
         return Ended(status="cancelled", message="Its approval requests expired.")
+    if run.settings.replacing:
+        return Ended(status="cancelled", message="An edit replaced it.")
     if run.settings.on_pending_approval == "supersede":
         return Ended(status="cancelled", message="A new prompt superseded it.")
     raise ApprovalPendingError(
@@ -205,7 +216,7 @@ def _options_to_store(run: Run) -> dict[str, Json]:
     # Whoever continues the run has the agent's function, and calls it again. They don't have this caller's.
     prompt = run.settings.system_prompt
     if not (callable(prompt) and prompt is run.agent.defaults.get("system_prompt")):
-        options["system_prompt"] = run.system_prompt
+        options["system_prompt"] = run.own_prompt
     return options
 
 

@@ -17,10 +17,13 @@ from agentdock_contracts import (
 )
 from agentdock_models import Model
 
+from ..definition import AgentDefinition
+from ..journal.entries import Switched
 from ..middleware import RunContext
 from ..options import prompt_parts
 from ..tools.registry import ToolRegistry
 from .run import Run
+from .searching import with_search
 from .supervision import MiddlewareError, MiddlewareTimeout, raised
 
 logger = logging.getLogger("agentdock")
@@ -52,17 +55,26 @@ async def checked_prompt(run: Run, prompt: list[Part]) -> tuple[list[Part], Refu
     return prompt, None
 
 
-async def prepare(run: Run, usage: Usage | None = None) -> None:
+async def prepare(run: Run, route: tuple[str, ...], usage: Usage | None = None) -> None:
     """Give the run its context, model, tools and system prompt. Nothing is stored yet, so a fault raises."""
-    agent, prompt = run.agent, run.settings.system_prompt
+    agent = run.agent
     if agent.context_for and run.context is None:
         await run.unless_stopped(_fetch_context(run))
-    view = run.new_view(run.settings.metadata, usage)
-    if isinstance(agent.model, Model) and not (agent.tools_for or callable(prompt)):
-        run.model, run.tools, run.system_prompt = agent.model, agent.registry, prompt
-        run.view = replace(view, model=run.model)
-    else:
-        await run.unless_stopped(_choose(run, view))
+    work = _choose(run, route, run.new_view(run.settings.metadata, usage))
+    waits = (
+        route or agent.tools_for or callable(run.settings.system_prompt) or not isinstance(agent.model, Model)
+    )
+    await (run.unless_stopped(work) if waits else work)
+
+
+async def switch_agent(run: Run) -> None:
+    """Go on as the agent that the conversation was handed to."""
+    route = run.writer.session.route
+    await _choose(run, route, replace(run.view, model=None))
+    if run.route != route:  # A hand-off on the way is no longer among the tools.
+        run.writer.add(
+            Switched(route=run.route, agent=run.agents[-1].name or next(reversed(run.route), None))
+        )
 
 
 async def _fetch_context(run: Run) -> None:
@@ -73,20 +85,36 @@ async def _fetch_context(run: Run) -> None:
         )
 
 
-async def _choose(run: Run, view: RunContext) -> None:
-    agent, prompt = run.agent, run.settings.system_prompt
-    model = agent.model
-    run.model = model if isinstance(model, Model) else await _ask(run, "model", Model, model, view)
-    agent.models[id(run.model)] = run.model
+async def _choose(run: Run, route: tuple[str, ...], view: RunContext) -> None:
+    """Follow the route from the run's own agent, as far as the tools that the run is given allow."""
+    await _become(run, run.agent, run.settings.system_prompt, view)
+    run.agents, run.hooks, run.own_prompt = [run.agent], run.agent.hooks, run.system_prompt
+    for name in route:
+        agent = tool.hands_to if (tool := run.tools.get_tool(name)) else None
+        if not isinstance(agent, AgentDefinition):
+            break
+        await _become(run, agent, agent.defaults.get("system_prompt"), view)
+        run.agents.append(agent)
+        run.hooks = run.agent.hooks.around(agent.own_hooks)
+    run.route = route[: len(run.agents) - 1]
+
+
+async def _become(run: Run, agent: AgentDefinition, prompt: Any, view: RunContext) -> None:
+    if isinstance(agent.model, Model):
+        run.model = agent.model
+    else:
+        run.model = await _ask(run, "model", Model, agent.model, view)
+        agent.models[id(run.model)] = run.model
     run.view = view = replace(view, model=run.model)
-    run.tools = agent.registry
+    tools = agent.registry
     if agent.tools_for:
         chosen = await _ask(run, "tools", Iterable, agent.tools_for, view)
         try:
-            run.tools = ToolRegistry(agent.registry.get_tools())
-            run.tools.register_tools(chosen)
+            tools = ToolRegistry(agent.registry.get_tools())
+            tools.register_tools(chosen)
         except InvalidArgumentError as error:
             raise _SetupError(f"The function for the run's tools gave a wrong list. {error}") from None
+    run.tools = with_search(tools)
     text = await _ask(run, "system prompt", str | None, prompt, view) if callable(prompt) else prompt
     run.system_prompt = text and clean_text(text)
 

@@ -13,7 +13,7 @@ from secrets import token_hex
 from pydantic import Secret, SecretBytes, SecretStr
 from pydantic_core import to_jsonable_python
 
-from agentdock_contracts import Json
+from agentdock_contracts import Json, ToolResult
 
 from ..journal.entries import CallStarted, Delegated
 from ..journal.run_state import CallState
@@ -48,21 +48,29 @@ def choose_key(run: Run, earlier: list[str]) -> str:
 async def note_start(run: Run, started: CallStarted) -> None:
     """Stored under the callers' leases, so a child whose parent was taken over starts nothing."""
     for caller, call in _callers(run):
-        if not _note(caller, call, started, settled=False):
+        if not _note(caller, call, started, None):
             raise StoppedError("The parent's call has ended.")
         await caller.writer.commit()
 
 
-def note_settled(run: Run, started: CallStarted) -> None:
+def note_settled(run: Run, started: CallStarted, result: ToolResult) -> None:
     for caller, call in _callers(run):
-        _note(caller, call, started, settled=True)
+        _note(caller, call, started, result)
 
 
-def _note(caller: Run, call: CallState, started: CallStarted, *, settled: bool) -> bool:
+def _note(caller: Run, call: CallState, started: CallStarted, result: ToolResult | None) -> bool:
     if caller.writer.sealed or call.answer:
         return False
-    call_id, key, fingerprints = call.call.tool_call_id, started.key, started.fingerprints
-    caller.writer.add(Delegated(call_id=call_id, key=key, fingerprints=fingerprints, settled=settled))
+    harmless = started.read_only or (result is not None and result.error_code is not None)
+    entry = Delegated(
+        call_id=call.call.tool_call_id,
+        key=started.key,
+        fingerprints=started.fingerprints,
+        settled=result is not None,
+        harmless=harmless or None,
+        result=None if harmless else result,
+    )
+    caller.writer.add(entry)
     return True
 
 

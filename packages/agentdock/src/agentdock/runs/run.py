@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 from agentdock_contracts import AgentClosedError, AgentDockError, Json, RunResult, Usage, clean_text
 from agentdock_models import Conversation, Model
 
-from ..definition import AgentDefinition
+from ..definition import AgentDefinition, Hooks
 from ..journal.entries import Ended, Paused
 from ..journal.run_state import CallState, RunState
 from ..middleware import RunContext
@@ -50,9 +50,15 @@ class Run:
     # These are set when it begins.
     writer: JournalWriter
     state: RunState
+    agents: list[AgentDefinition]
+    """Its own agent, then each one that the conversation was handed to. The rest is that of the last."""
+    route: tuple[str, ...]
+    hooks: Hooks
     model: Model
     tools: ToolRegistry
     system_prompt: str | None
+    own_prompt: str | None
+    """The system prompt of its own agent."""
     view: RunContext
     """The run as middleware sees it."""
 

@@ -10,6 +10,7 @@ from agentdock_contracts import ApprovalRequest, Interrupt
 from ..journal.entries import Paused
 from .call_scope import WAIT
 from .checks import CheckedCall, check
+from .editing import edit_warning
 from .execution import execute, new_request
 from .run import Run
 
@@ -46,7 +47,7 @@ def _for_one_audience(requests: list[tuple[str, ApprovalRequest]]) -> list[tuple
 def _request(run: Run, call: CheckedCall) -> ApprovalRequest:
     waiting = run.writer.session.background.values()
     repeats = call.earlier_keys or any(call.fingerprints[0] in each.started.fingerprints for each in waiting)
-    asked, warning = call.state.call, _REPEAT_WARNING if repeats else None
+    asked, warning = call.state.call, _REPEAT_WARNING if repeats else edit_warning(run, call.tool.name)
     return new_request(asked, defaults=call.tool.shape.defaults_for(asked.input), warning=warning)
 
 

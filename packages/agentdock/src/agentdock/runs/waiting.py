@@ -27,7 +27,7 @@ class SessionWait:
     def __init__(self, run: Run, *, new: bool = False) -> None:
         self._run = run
         # A child always waits: a dead process's lease on it can outlast the lease on its parent.
-        self._waits = run.settings.on_busy == "wait" or run.parent is not None
+        self._waits = run.settings.on_busy != "reject" or run.parent is not None
         self._lines_up = new and run.parent is None
         self._place: tuple[Item, HeldLease] | None = None
         self._locks: dict[str, asyncio.Lock] = {}
@@ -79,6 +79,8 @@ class SessionWait:
         follow_up = (found := open_run_of(session)) and found.record.follow_up
         if self._lines_up and not self._place and (self._waits or follow_up):
             await self._enter_line()
+        elif self._lines_up and self._run.settings.on_busy == "steer":  # It may be able to join the holder.
+            await self._queue(self._run.storage.watcher.changed(session))
         elif holder and (self._waits or holder.stop_reason is not None):
             await self._queue(holder.done.wait())
         elif self._waits:

@@ -17,6 +17,7 @@ from ..journal.entries import (
     Ended,
     Entry,
     HandedOver,
+    Heard,
     Paused,
     PhaseOpened,
     ReplyOpened,
@@ -24,7 +25,7 @@ from ..journal.entries import (
 )
 from ..journal.feed import Feed
 from ..journal.narrator import Narrator, Told
-from ..sessions.catalog import RUNS, Head, RunRecord, ended
+from ..sessions.catalog import RUNS, Head, RunRecord, ended, title_of
 from ..sessions.lease import SessionLease, taken_over
 from ..sessions.storage import SessionStorage
 
@@ -167,7 +168,7 @@ class JournalWriter:
         usage = sum((each.usage for each in closing if each.kind == "reply"), self.run.usage)
         await self._update_record(ended(self._current_record(), entry.status, usage, entry.code, self.now()))
         self._release = release
-        self.add(*closing, entry)
+        self.add(*closing, *[Heard() for _ in self.run.unheard], entry)
         await self.commit()
 
     def handed_over_error(self) -> AgentClosedError:
@@ -280,4 +281,5 @@ class JournalWriter:
             run=record,
             has_background=bool(self.session.background) or None,
             principal=previous.principal if previous else self.record.principal or "",
+            title=previous.title if previous else title_of(run.opened.prompt),
         )

@@ -1,7 +1,10 @@
 """Keeps recent sessions' state, so that a turn reads only what other processes added."""
 
+from dataclasses import replace
+
 from agentdock_checkpoint import Document, Store
 
+from ..journal.branches import path_to, read_runs, state_at
 from ..journal.codec import checksum_of, read_commits
 from ..journal.session_state import SessionState
 from .catalog import Head
@@ -28,6 +31,10 @@ class SessionCache:
         if state.position < document.length:
             async for commit in read_commits(self._store, document, state.position):
                 for entry in commit.entries:
+                    if entry.kind == "run" and entry.branch and entry.branch.far:
+                        nodes = await read_runs(self._store, replace(document, length=commit.start))
+                        target = next(node for node in nodes if node.run.position == entry.branch.position)
+                        state.return_to(state_at(path_to(target, entry.branch.before)))
                     state.apply(entry, commit.start)
                 state.position, state.checksum = commit.stop, commit.checksum
                 state.size += commit.size

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from pydantic import TypeAdapter
 
 from agentdock_checkpoint import Content, Document, Store, make_key, time_key
-from agentdock_contracts import Json, ResultStatus, RunStatus, SessionNotFoundError, Usage
+from agentdock_contracts import Json, Part, ResultStatus, RunStatus, SessionNotFoundError, Usage, text_of
 
 from ..journal.codec import damaged, decode_body, encode_body, read_commits
 
@@ -67,13 +67,15 @@ class RunRecord:
     submitted: bool | None = None
     follow_up: bool | None = None
     """It goes on with a call that was in the background."""
+    joins: str | None = None
+    """It is no run of its own, but a prompt for the run with this id."""
     message: str | None = None
     """Why it ended without having begun."""
 
     def content(self) -> Content:
         namespace, owner = self.address.namespace, self.address.owner
         tags = [belongs_tag(owner or self.incarnation) if self.incarnation else line_tag(self.address)]
-        if not owner:
+        if not (owner or self.joins):
             tags += [list_tag(namespace), *principal_tags("by", namespace, self.principal)]
             if self.status != "running":
                 tags.append(list_tag(namespace, self.status))
@@ -97,6 +99,8 @@ class Head:
     """The run that has not ended."""
     principal: str | None = None
     """Its owner, who is the principal of its first run, or `""` for nobody. Format 1 may lack it."""
+    title: str | None = None
+    """The start of its first prompt. Format 1 lacks it."""
     has_background: bool | None = None
 
     @property
@@ -138,6 +142,7 @@ class FoundRun(NamedTuple):
 
 ALL_IDLE = "idle"
 ALL_OPEN = "open"
+_TITLE_CHARS = 80
 _UNSTARTED_KEPT_FOR = 30 * 24 * 3600
 _HEAD = TypeAdapter(Head)
 _RECORD = TypeAdapter(RunRecord)
@@ -172,14 +177,21 @@ def head_of(document: Document | None) -> Head | None:
 
 
 async def with_owner(store: Store, session: Document, head: Head) -> Head:
-    """The head with its `principal`, which for a session of 0.5.0 is found through its first run."""
+    """The head with its `principal` and `title`, which a session of 0.5.0 has only in its first run."""
     if head.principal is not None:
         return head
     opened = (await anext(read_commits(store, session, 0))).entries[0]
     if opened.kind != "run":
         raise damaged(session, "it doesn't begin with a run")
     first = await store.get(RUNS, head.address.key_of(opened.run_id))
-    return replace(head, principal=(record_of(first).principal if first else None) or "")
+    return replace(
+        head, principal=(record_of(first).principal if first else None) or "", title=title_of(opened.prompt)
+    )
+
+
+def title_of(prompt: list[Part]) -> str:
+    text = " ".join(text_of(prompt)[: _TITLE_CHARS * 20].split())
+    return text if len(text) <= _TITLE_CHARS else f"{text[: _TITLE_CHARS - 1].rstrip()}…"
 
 
 async def check_owner(store: Store, session: Document | None, principal: str | None) -> None:

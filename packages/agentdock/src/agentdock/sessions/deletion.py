@@ -30,6 +30,7 @@ from .catalog import (
     record_of,
 )
 from .clearing import clear_leftovers, clear_queued
+from .details import DETAILS
 from .kept import KEPT
 from .lease import ADMISSION_PATIENCE, RETRY_INTERVAL, release
 from .lists import index_old_sessions, requests_of
@@ -182,6 +183,7 @@ async def _remove_belongings(storage: SessionStorage, session_key: str, incarnat
         await store.delete(KEPT, value.key)
     async for thread in store.scan(GRAPH_THREADS, tag):
         await _remove_graph_thread(storage, thread.key)
+    await store.delete(DETAILS, incarnation)
     await _remove_graph_checkpoints(storage, incarnation)
     await clear_leftovers(storage.lines, session_key)
     await store.delete(_REMINDERS, incarnation)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from agentdock_checkpoint import Document, Store
 
+from ..journal.branches import read_run
 from .catalog import RUNS, SESSIONS, FoundRun, head_of, is_of, record_of
 from .lines import LINES, Lines
 
@@ -21,6 +22,11 @@ async def verify(store: Store, document: Document, session: Document | None) -> 
     """The run that a record stands for, given its session as read afterwards. `None` if there is none."""
     record = record_of(document)
     head = head_of(session) if is_of(session, record) else None
+    if record.joins:
+        heard = (
+            head and session and record.run_id in (await read_run(store, session, record.position)).steered
+        )
+        return (await look_up(store, record.address.key_of(record.joins)))[1] if heard else None
     if head and session:
         if head.run and head.run.run_id == record.run_id:
             return FoundRun(head.run, session)

@@ -27,8 +27,10 @@ DATA = "line_data"
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Item:
-    kind: Literal["run", "call", "caller", "look"]
-    """A submitted run, a call in the background, a caller who waits, or a reason to look at the open run."""
+    kind: Literal["run", "call", "caller", "look", "steer"]
+    """A submitted run, a call in the background, a caller who waits, a reason to look at the open
+    run, or a prompt that is posted to it, which takes no turn.
+    """
     id: str
     agent: str | None = None
     """The name of the agent whose worker takes it. A caller takes its own turn."""
@@ -37,7 +39,7 @@ class Item:
     data: str | None = None
     """The key of a run's request, or of the payload of the signal that woke a call."""
     wait: str | None = None
-    """Which of its waits a call is in."""
+    """Which of its waits a call is in, or the phase of the run that a prompt is posted to."""
     signal: str | None = None
     taken: bool = False
     """A worker that had the session's lease has set about it."""

@@ -4,6 +4,7 @@ import logging
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
+from functools import partial
 from re import fullmatch
 from typing import TypeVar
 
@@ -23,6 +24,7 @@ from agentdock_contracts import (
 )
 
 from ..journal.codec import read_commits
+from . import details
 from .catalog import (
     ALL_OPEN,
     RUNS,
@@ -53,13 +55,12 @@ _READ_AT_ONCE = 16
 async def list_sessions(
     storage: SessionStorage, namespace: str | None, principal: str | None, limit: int, cursor: str | None
 ) -> Page[SessionInfo]:
-    async def describe(documents: list[Document]) -> list[SessionInfo | None]:
-        return [await _session_info(storage.store, document) for document in documents]
-
     if principal:
         await index_old_sessions(storage, namespace)
     tags = principal_tags("owner", namespace, principal) or [list_tag(namespace)]
-    found, end = await _page(storage.store, SESSIONS, tags, limit, cursor, describe)
+    found, end = await _page(
+        storage.store, SESSIONS, tags, limit, cursor, partial(details.describe, storage.store)
+    )
     return Page(items=[session for session, _ in found], next_cursor=_encode_cursor(end))
 
 
@@ -125,19 +126,6 @@ async def run_info(store: Store, run: FoundRun) -> RunInfo:
         has_paused=record.has_paused or any(each.kind == "approval" for each in requests),
         has_begun=bool(record.incarnation),
         metadata=record.metadata or {},
-    )
-
-
-async def _session_info(store: Store, document: Document) -> SessionInfo | None:
-    if (head := head_of(document)) is None:
-        return None
-    return SessionInfo(
-        session_id=head.address.session_id,
-        session_namespace=head.address.namespace,
-        status="orphaned" if head.status == "running" and not document.leased else head.status,
-        owner=(await with_owner(store, document, head)).principal or None,
-        created_at=_time(head.created_at),
-        updated_at=_time(head.updated_at),
     )
 
 

@@ -46,6 +46,10 @@ class ToolOptions(TypedDict, total=False):
     """Replaces the run's `tool_timeout`; `None` for no limit."""
     idempotent: bool
     """Whether a call that a crash cut off may run again, with the same `idempotency_key`."""
+    read_only: bool
+    """Whether it changes nothing, so that it may run again after a crash or an edit."""
+    deferred: bool
+    """Whether the model is offered it only after finding it with `search_tools`."""
     share_limits: bool
     """Whether a child agent that it runs has the calling run's limits, and draws on its `max_steps`."""
 
@@ -63,7 +67,11 @@ class Tool(Generic[_P, _R]):
     authorize: Authorizer | None
     timeout: float | None
     idempotent: bool
+    read_only: bool
+    deferred: bool
     share_limits: bool
+    hands_to: object = None
+    """For a hand-off, the definition of the other agent."""
 
     @property
     def name(self) -> str:
@@ -151,7 +159,7 @@ def _build(
         _check_arity(name, "requires_approval", requires_approval, "(call, context)")
     if authorize is not None:
         _check_arity(name, "authorize", authorize, "(call, context)")
-    for flag in ("idempotent", "share_limits"):
+    for flag in ("idempotent", "read_only", "deferred", "share_limits"):
         if not isinstance(options.get(flag, False), bool):
             raise InvalidArgumentError(f"{flag} of tool {name!r} must be True or False.")
     return Tool(
@@ -162,7 +170,9 @@ def _build(
         requires_approval=requires_approval,
         authorize=authorize,
         timeout=_timeout(name, options["timeout"]) if "timeout" in options else None,
-        idempotent=options.get("idempotent", False),
+        idempotent=options.get("idempotent", False) or options.get("read_only", False),
+        read_only=options.get("read_only", False),
+        deferred=options.get("deferred", False),
         share_limits=options.get("share_limits", False),
     )
 

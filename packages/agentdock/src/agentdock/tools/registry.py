@@ -1,6 +1,7 @@
 """A set of tools, by name."""
 
 from collections.abc import Iterable, Mapping
+from copy import copy
 
 from agentdock_contracts import InvalidArgumentError
 from agentdock_models import ToolSchema
@@ -14,6 +15,7 @@ class ToolRegistry:
     def __init__(self, tools: Iterable[Tool] = ()) -> None:
         self._tools: dict[str, Tool] = {}
         self._schemas: tuple[ToolSchema, ...] = ()
+        self.has_deferred = False
         self.register_tools(tools)
 
     def register(self, tool: Tool) -> None:
@@ -36,7 +38,17 @@ class ToolRegistry:
             if tool.name in updated:
                 raise InvalidArgumentError(f"A tool named {tool.name!r} is already registered.")
             updated[tool.name] = tool
+        deferred = any(tool.deferred for tool in updated.values())
+        if deferred and "search_tools" in updated:
+            raise InvalidArgumentError("The name search_tools is taken by the search for deferred tools.")
+        self.has_deferred = deferred
         self._tools, self._schemas = updated, tuple(tool.schema for tool in updated.values())
+
+    def _with(self, tool: Tool) -> "ToolRegistry":
+        """A copy that has one of the runtime's own tools too."""
+        copied = copy(self)
+        copied._tools = {**self._tools, tool.name: tool}
+        return copied
 
     def get_tool(self, name: str) -> Tool | None:
         """The tool with that name, if there is one."""

@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 from agentdock_contracts import InvalidArgumentError, Json, Part, QueueFullError
 
 from ..runs.admission import refuse_other_owner, refuse_other_use
+from ..runs.editing import check_target
 from ..runs.opening import digest_of
 from ..runs.preparing import checked_prompt
 from ..runs.run import Run
@@ -42,7 +43,7 @@ async def submit(run: Run, prompt: list[Part], *, after: float, at: float | None
     unchecked = bool(run.agent.hooks.prompt)
     while True:
         claim, found = await look_up(storage.store, run.key) if run.settings.run_id else (None, None)
-        if unchecked and not (found and found.record.prompt_digest == digest_of(prompt)):
+        if unchecked and not (found and found.record.prompt_digest == digest_of(run, prompt)):
             unchecked, (prompt, refusal) = False, await checked_prompt(run, prompt)
         if claim:
             await refuse_other_use(run, claim, found, prompt)
@@ -50,6 +51,8 @@ async def submit(run: Run, prompt: list[Part], *, after: float, at: float | None
             return None
         if run.settings.on_other_owner == "refuse":
             await refuse_other_owner(run, await storage.store.get(SESSIONS, run.address.key))
+        if run.settings.replacing or run.settings.after_run:
+            await check_target(run)
         now = await storage.store.now()
         record = _record(run, prompt, now)
         # A repeat of this request may have claimed the id a moment ago. Then both add it to the line.
@@ -74,7 +77,7 @@ def _record(run: Run, prompt: list[Part], now: float) -> RunRecord:
         address=run.address,
         incarnation="",
         position=0,
-        prompt_digest=digest_of(prompt),
+        prompt_digest=digest_of(run, prompt),
         principal=run.settings.principal,
         metadata=run.settings.metadata,
         status="queued",
