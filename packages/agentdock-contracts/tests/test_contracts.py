@@ -104,7 +104,7 @@ def test_all_events_round_trip_as_camel_case_json_that_fits_the_schema():
         assert '"logicalSequence"' in wire
         jsonschema.validate(json.loads(wire), schema)
     assert {event.type for event in RUN + ENDINGS} == set(AgentEventType)
-    assert len(get_args(get_args(AgentEvent)[0])) == len(AgentEventType) == 15
+    assert len(get_args(get_args(AgentEvent)[0])) == len(AgentEventType) == 16
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"type": "run.started"}, schema)
 
