@@ -371,7 +371,7 @@ async def test_an_approved_run_whose_process_died_is_recovered_as_its_requester(
         return True
 
     tune("maintenance._DELIVERY_SECONDS", 600)
-    dying = await open_desk(storage, authorize=authorize, lease_ttl=1)
+    dying = await open_desk(storage, authorize=authorize, lease_ttl=1, concurrency=0)
     site = await start(sqlite.open(), agents=dying.agents)
     run = await dying.ask("refund A")
     deciding = asyncio.create_task(site.reviewer().decide((await until(site.reviewer().changes))[0]))
@@ -530,3 +530,47 @@ async def test_a_run_that_lost_its_lease_shows_as_orphaned_and_can_be_stopped(op
     session = await reviewer.sees("orphaned")
     assert (await reviewer.stop(session)).json()["status"] == "stopped"
     await dying.agent.close(grace_period=0)
+
+
+async def test_reviewers_are_never_asked_a_users_question_and_see_the_runs_that_follow(dock, start):
+    @tool
+    async def order(ctx: ToolContext) -> list:
+        return [await ctx.ask("Which size?"), await ctx.wait_for("paid")]
+
+    script = [ScriptedModel.call("order", {}), "Ordered.", "Shipped."]
+    agent = dock(script, order, name="shop", context_for=lambda *_: None)
+    site = await start(agents={"shop": Attached(agent, namespaces_for=lambda _: [None])})
+    reviewer, waiting = site.reviewer(), await agent.run("Order.", session_id="s")
+    await agent.submit("Later.", session_id="s", after=3600)
+    await agent.stop(await agent.submit("Never.", session_id="s", after=3600))
+
+    session = await reviewer.sees("waiting")
+    assert await reviewer.changes() == []
+    answer = {"approval_id": waiting.approval_requests[0].approval_id, "approved": True, "output": "L"}
+    await agent.resume(waiting.run_id, [answer], session_id="s")
+    await agent.signal("paid")
+
+    async def shipped():
+        return (await agent.get_session("s")).messages[-1].text == "Shipped."
+
+    await until(shipped)
+    entries = await reviewer.timeline(session)
+    assert [each["text"] for each in entries if each["kind"] in ("prompt", "note", "text")] == [
+        "Order.",
+        "Waiting for the user: Which size?",
+        "Ordered.",
+        "Shipped.",
+    ]
+
+
+async def test_the_approval_of_a_run_that_was_queued_behind_a_later_one_reaches_the_inbox(open_desk, start):
+    desk = await open_desk()
+    agent = desk.agent.hosted("support", None)
+    site = await start(agents={"support": Attached(agent, namespaces_for=lambda _: ["acme"])})
+    await agent.submit("refund A", session_id="s1", session_namespace="acme", after=0.5)
+    await desk.ask("free")
+    await site.hub.sync("support", "acme")
+
+    await site.reviewer().decide((await until(site.reviewer().changes))[0])
+
+    assert await until(lambda: desk.refunds) == [("A", None)]

@@ -19,7 +19,7 @@ from agentdock import (
     ToolContext,
     tool,
 )
-from agentdock.graphs import RunFailedError, as_node
+from agentdock.graphs import RunFailedError, as_node, graph_tool
 from agentdock_models import ModelError, ScriptedModel
 from support.agents import call, collect, until
 
@@ -414,3 +414,34 @@ async def test_served_with_tenants_the_tool_has_its_requesters_rights(dock, sqli
     assert seen == [("ann of acme", "ann", "acme")]
     (run,) = (await agent.list_runs(session_namespace="acme")).items
     assert run.session_id == f"graph:flow:{thread}"
+
+
+@tool
+async def size(ctx: ToolContext) -> int:
+    return await ctx.ask("Which size?", answer=int)
+
+
+async def test_a_question_is_an_interrupt_that_a_bare_yes_doesnt_answer(dock):
+    graph = chain(as_node(dock([call("size"), "Done."], size)))
+    (waiting,) = (await graph.ainvoke(say(), THREAD))["__interrupt__"]
+    (action,) = waiting.value["action_requests"]
+    assert (action["kind"], action["description"]) == ("question", "Which size?")
+    with pytest.raises(InvalidResumeError, match="respond"):
+        await graph.ainvoke(YES, THREAD)
+
+    answer = Command(resume={"decisions": [{"type": "respond", "output": 9}]})
+    assert texts(await graph.ainvoke(answer, THREAD))[-2:] == ["9", "Done."]
+
+
+async def test_the_question_of_an_agent_inside_a_graph_tool_stays_one(dock):
+    def reply(request):
+        return str(request.messages[-1].content[0].output) if request.messages[1:] else call("size")
+
+    inner = chain(as_node(dock(reply, size)))
+    agent = dock([call("fit", {"task": "Go."}), "Done."], graph_tool(inner, name="fit", description=""))
+    waiting = await agent.run("Go.", session_id="s")
+    (request,) = waiting.approval_requests
+    assert (request.kind, request.prompt) == ("question", "Which size?")
+
+    answer = {"approval_id": request.approval_id, "approved": True, "output": 9}
+    assert (await agent.resume(waiting.run_id, [answer], session_id="s")).tool_results[0].output == "9"

@@ -58,7 +58,7 @@ def questions(result):
 
 def answer(agent, waiting, *answers):
     decisions = [
-        {"approval_id": request.approval_id, "approved": True, "input": {"answer": given}}
+        {"approval_id": request.approval_id, "approved": True, "output": given}
         for request, given in zip(waiting.approval_requests, answers, strict=True)
     ]
     return agent.resume(waiting.run_id, decisions, session_id="s")
@@ -77,12 +77,12 @@ async def test_interrupts_survive_restarts_and_checkpoints_go_with_the_session(d
 
     waiting = await restarted(CLAIM).run("Go.", session_id="s")
     assert questions(waiting) == ["Size?"]
-    waiting = await answer(restarted(), waiting, None)
+    waiting = await answer(restarted(), waiting, 0)
     assert questions(waiting) == [{"pick": [1]}]
     agent = restarted("Done.")
     done = await answer(agent, waiting, {"a": [False]})
 
-    output = "Done." if in_child else {"log": ["reserve", None, {"a": [False]}, "ship"]}
+    output = "Done." if in_child else {"log": ["reserve", 0, {"a": [False]}, "ship"]}
     assert (done.tool_results[0].output, effects) == (output, ["reserve", "ship"])
     assert b"reserve" in await asyncio.to_thread(database.dump)
     await agent.delete_session("s")
@@ -114,7 +114,7 @@ async def test_an_invalid_answer_is_asked_for_again(dock):
     assert waiting.approval_requests[0].tool_call.input["answer_schema"]["required"] == ["cm"]
 
     waiting = await agent.resume(waiting.run_id, approve(waiting, input={"cm": 3}), session_id="s")
-    assert '{"answer": ...}' in waiting.approval_requests[0].warning
+    assert "as output" in waiting.approval_requests[0].warning
     waiting = await answer(agent, waiting, {"cm": "big"})
     assert "cm: " in waiting.approval_requests[0].warning
 
@@ -298,3 +298,15 @@ async def test_after_a_kill_only_an_idempotent_graph_goes_on(dock, tmp_path, ide
     done = await agent.recover("r", session_id="s", on_busy="wait")
 
     assert (done.status, codes(done), effects) == ("completed", errors, again)
+
+
+async def test_interrupts_are_questions_for_the_user_only_if_the_tool_says_so(dock):
+    graph = asking("Size?", response_schema=int)
+    waiting = await dock([CLAIM], claim(graph)).run("Go.", session_id="s")
+    assert waiting.approval_requests[0].kind == "approval"
+
+    agent = dock([CLAIM, "Done."], claim(graph, interrupts="question"))
+    waiting = await agent.run("Go.", session_id="s")
+    (request,) = waiting.approval_requests
+    assert (request.kind, request.prompt, request.output_schema) == ("question", "Size?", {"type": "integer"})
+    assert (await answer(agent, waiting, 9)).tool_results[0].output == {"log": [9]}

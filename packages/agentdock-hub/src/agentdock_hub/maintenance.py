@@ -27,6 +27,7 @@ class Maintenance:
             return
         repeat = self._hub.tasks.repeat
         if self._hub.agents:
+            repeat("starting agents", self._hub.resumer.start_workers, seconds=_DELIVERY_SECONDS)
             repeat("delivering decisions", self._hub.resumer.resume_decided, seconds=_DELIVERY_SECONDS)
         repeat("looking for silent clients", self._mark_idle, seconds=_IDLE_SECONDS)
         repeat("deleting old sessions", self._clean_up, seconds=_DELETION_SECONDS)

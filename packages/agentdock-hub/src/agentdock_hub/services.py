@@ -42,7 +42,7 @@ class Services:
         self.ledgers = Ledgers(store, self.sessions, self.tasks)
         self.timelines = Timelines(store, self.sessions, self.changes, self.waiting)
         self.mirror = Mirror(self.projects, self.sessions, self.changes, self.ledgers, self.tasks)
-        self.resumer = Resumer(agents, self.changes, self.tasks)
+        self.resumer = Resumer(agents, self.changes)
         self.reports = Reports(
             projects=self.projects,
             sessions=self.sessions,

@@ -83,7 +83,8 @@ def create_agent(
         guardrails: Checks of prompts, replies and tool results, the sub-agents' too.
         reflection: When the model is asked to take stock.
         middleware: As for `AgentDock`. The sub-agents get it too.
-        context_for: Builds a run's context from `(principal, namespace)`, for `hooks` to continue it.
+        context_for: Builds a run's context from `(principal, namespace)`, as for `AgentDock`. The agent
+            then continues its own runs, and its tools may wait in the background.
         config: Settings that beat every other source, or a whole `Config` from `load_config`.
         context_management: By default, long conversations are summarized. `{}` turns that off.
         tracing: It covers the sub-agents too.
@@ -129,6 +130,8 @@ def create_agent(
             "session_namespace": project_key(name, workspace.root),
         },
         lease_ttl=lease_ttl,
+        name=context_for and project_key(name, workspace.root),
+        context_for=context_for,
         **inherited,
     )
     resources = AsyncExitStack()
@@ -136,7 +139,7 @@ def create_agent(
     resources.push_async_callback(browser.close)
     shared = Shared(
         dock=dock,
-        hooks=HookRegistry(dock, context_for),
+        hooks=HookRegistry(dock),
         memory=memory,
         read_prompt=read_prompt,
         resources=resources,

@@ -140,6 +140,9 @@ class Conversation:
         if self._shared.watching:
             # The prompt would otherwise cancel a run whose hook is overdue, or find the session busy.
             await self.hooks.wait_for_timeouts(self.session_id)
+        if self.dock.continues_runs:
+            # The user can't see a run that the agent has taken up by itself, so it turns no prompt away.
+            options = {"on_busy": "wait", **options}
         return {"system_prompt": self._prompt, **options}
 
     async def _unfinished(self) -> tuple[str, list[Any]]:

@@ -336,3 +336,49 @@ async def test_a_payload_of_the_wrong_type_is_refused():
         await define_hook(name="purchase", payload=Purchase).wait(
             ToolContext(context=None), {"amount": "lots"}
         )
+
+
+async def has_completed(agent, run, namespace=None):
+    return (await agent.get_run(run.run_id, session_namespace=namespace)).status == "completed"
+
+
+async def test_an_open_registry_fires_timeouts_in_every_namespace(dock):
+    agent = dock(
+        lambda request: "Done." if request.messages[1:] else BUY, buying(timeout="50ms", default=False)
+    )
+    runs = {name: await agent.run("Go.", session_id="s", session_namespace=name) for name in ("acme", "bolt")}
+    async with get_hook_registry(agent):
+        for name, run in runs.items():
+            await until(lambda name=name, run=run: has_completed(agent, run, name))
+
+
+async def test_a_registry_leaves_the_timeouts_of_another_agents_namespace_alone(dock, sqlite):
+    buy = buying(timeout="1ms", default=False)
+    acme, bolt = (
+        dock([BUY, "Done."], buy, checkpoint=sqlite.open(), defaults={"session_namespace": name})
+        for name in ("acme", "bolt")
+    )
+    await acme.run("Go.", session_id="s")
+    for other in (bolt, dock([], checkpoint=sqlite.open())):
+        assert await get_hook_registry(other).expire() == []
+    assert len(await until(get_hook_registry(acme).expire)) == 1
+
+
+async def test_an_agent_that_continues_its_runs_fires_one_timeout_and_leaves_the_other_as_it_was(dock):
+    soon = define_hook(name="soon", answer=int, timeout="200ms", default=7)
+
+    @tool
+    async def hurry(ctx: ToolContext) -> list:
+        return [await soon.wait(ctx, None), ctx.context]
+
+    worker = {"name": "shop", "context_for": lambda principal, _: principal}
+    agent = dock([[BUY, call("hurry")], "Done."], buying(timeout="1h"), hurry, **worker)
+    run = await agent.run("Go.", session_id="s", principal="ann")
+    hooks = get_hook_registry(agent)
+
+    async def one_is_left():
+        return len(listed := await hooks.list()) == 1 and listed
+
+    [hook] = await until(one_is_left)
+    assert hook.expires_at == run.approval_requests[0].expires_at
+    assert outputs(await hooks.resume(hook.id, True)) == ["True", [7, "ann"]]

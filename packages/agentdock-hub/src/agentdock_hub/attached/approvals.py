@@ -43,7 +43,7 @@ class Approvals:
     async def file(self, source: Source, run: RunInfo) -> None:
         """Put the run's requests in the inbox."""
         known = await self._changes.get_many(refs_of(source, run))
-        for ref, request in zip(refs_of(source, run), run.approval_requests, strict=True):
+        for ref, request in zip(refs_of(source, run), for_reviewers(run.approval_requests), strict=True):
             if ref in known:
                 continue
             preview = await in_thread(preview_of, request.tool_call.input, request.defaults)
@@ -121,10 +121,10 @@ class Approvals:
 
 
 async def _resume(source: Source, run: RunInfo, decisions: list[ApprovalDecision]) -> None:
-    context = await source.context_of(run)
+    agent = source.attached.hosted(source.name)
     with suppress(InvalidResumeError):
-        await source.agent.resume_stream(
-            run.run_id, decisions, context, session_id=run.session_id, session_namespace=source.namespace
+        await agent.resume_stream(
+            run.run_id, decisions, session_id=run.session_id, session_namespace=source.namespace
         )
 
 
@@ -144,8 +144,14 @@ async def _answers(
     return found, waiting
 
 
+def for_reviewers(requests: list[ApprovalRequest]) -> list[ApprovalRequest]:
+    """A resume answers all of a pause, so one that asks the user anything is not the hub's."""
+    return requests if all(each.kind == "approval" for each in requests) else []
+
+
 def refs_of(source: Source, run: RunInfo) -> list[str]:
-    return [change_ref(source.project, run.run_id, each.approval_id) for each in run.approval_requests]
+    requests = for_reviewers(run.approval_requests)
+    return [change_ref(source.project, run.run_id, each.approval_id) for each in requests]
 
 
 def _change(source: Source, run: RunInfo, request: ApprovalRequest, ref: str, summary: str) -> Change:

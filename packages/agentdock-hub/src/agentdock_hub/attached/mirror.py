@@ -227,7 +227,8 @@ async def _runs_since(source: Source, since: datetime) -> AsyncIterator[list[Run
         cursors.append(page.next_cursor)
         page = await read(limit=_PAGE, cursor=page.next_cursor)
     while True:
-        if runs := [run for run in reversed(page.items) if run.created_at >= since]:
+        # A queued run is listed again when it begins, and until then must not displace the session's latest.
+        if runs := [run for run in reversed(page.items) if run.has_begun and run.created_at >= since]:
             yield runs
         if not cursors:
             return

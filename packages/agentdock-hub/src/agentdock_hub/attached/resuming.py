@@ -1,15 +1,16 @@
 """Resumes the runs whose requests are decided, whether or not anyone is looking.
 
 A reviewer's request resumes the run itself. This covers a resume that failed, a run whose last request
-expired, and a hub that died before or after it resumed the run.
+expired, and a hub that died before it resumed the run. Once resumed, a run is the runtime's to continue.
 """
 
 import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 
-from agentdock_checkpoint.coordination import Tasks
+from agentdock_contracts import AgentClosedError
 
 from ..changes import OWED, Changes
 from .approvals import Approvals, refs_of
@@ -19,15 +20,20 @@ logger = logging.getLogger("agentdock.hub")
 
 
 class Resumer:
-    def __init__(self, agents: Mapping[str, Attached], changes: Changes, tasks: Tasks) -> None:
+    def __init__(self, agents: Mapping[str, Attached], changes: Changes) -> None:
         self._agents = agents
         self._changes = changes
         self._approvals = Approvals(changes)
-        self._tasks = tasks
         self._failed: set[tuple[str, str | None]] = set()
 
     def has_failed(self, project: str) -> bool:
         return any(failed == project for failed, _ in self._failed)
+
+    async def start_workers(self) -> None:
+        """They take up the runs that an earlier hub resumed and left unfinished."""
+        for name, attached in self._agents.items():
+            with suppress(AgentClosedError):
+                await attached.hosted(name).initialize()
 
     async def resume_decided(self) -> None:
         owed: defaultdict[tuple[str, str | None], list[str]] = defaultdict(list)
@@ -51,18 +57,7 @@ class Resumer:
         run = await source.run(run_id)
         if run and {*refs} & {*refs_of(source, run)}:
             await self._approvals.deliver(source, run)
-        elif run and run.status == "orphaned":
-            context, where = await source.context_of(run), run.session_id
-            # Cancelling `recover` would cancel the run, which is its agent's to end.
-            self._tasks.once(
-                f"recovering run {run_id!r} of {source.project}",
-                lambda: asyncio.shield(
-                    source.agent.recover(
-                        run_id, context, session_id=where, session_namespace=source.namespace
-                    )
-                ),
-            )
-        elif not (run and run.status == "running"):
+        elif not (run and run.status in ("running", "orphaned")):
             await self._approvals.settle(source, refs)
             for ref in refs:
                 await self._changes.update(ref, lambda change: change.but(owed=False))

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from agentdock_checkpoint.coordination import call
-from agentdock_contracts import Agent, AgentEvent, RunInfo
+from agentdock_contracts import Agent, AgentEvent, InvalidArgumentError, RunInfo
 
 from ..access.reviewers import Reviewer
 
@@ -21,10 +21,21 @@ class Attached:
 
     agent: Agent
     _: KW_ONLY
-    context_for: Callable[[str | None, str | None], Any]
-    """From a run's principal and namespace to the context that it resumes with."""
+    context_for: Callable[[str | None, str | None], Any] | None = None
+    """From a run's principal and namespace to the context that it resumes with, if the agent has none."""
     namespaces_for: Callable[[Reviewer], Namespaces | Awaitable[Namespaces]]
     """The namespaces that a reviewer may see. `None` among them is the agent's default one."""
+
+    def __post_init__(self) -> None:
+        if (self.context_for is None) != self.agent.continues_runs:
+            raise InvalidArgumentError("Give context_for either to the agent or to Attached.")
+
+    def hosted(self, name: str) -> Agent:
+        """The agent to resume with. The runtime gives those runs their context, and continues them."""
+        return self.agent.hosted(f"hub:{name}", self.context_for and self._context_in_time)
+
+    async def _context_in_time(self, principal: str | None, namespace: str | None) -> Any:
+        return self.context_for and await ask(self.context_for, principal, namespace)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -45,10 +56,6 @@ class Source:
 
     async def run(self, run_id: str) -> RunInfo | None:
         return await self.agent.get_run(run_id, session_namespace=self.namespace)
-
-    async def context_of(self, run: RunInfo) -> Any:
-        """The requester's, never a reviewer's."""
-        return await ask(self.attached.context_for, run.principal, run.session_namespace)
 
     def events(self, run_id: str, session_id: str, after: int = 0) -> AsyncIterator[AgentEvent]:
         return self.agent.events(run_id, session_id=session_id, after=after, session_namespace=self.namespace)

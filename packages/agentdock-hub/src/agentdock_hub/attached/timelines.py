@@ -24,6 +24,7 @@ from ..previews import shown
 from ..sessions import Session, Sessions
 from ..tally import Tally, tally_of
 from ..waiting import pause
+from .approvals import for_reviewers
 from .mirror import Mirror
 from .sources import Source
 
@@ -60,7 +61,7 @@ async def follow(
                 session = await sessions.get(session.ref) or session
 
 
-async def _prompts(source: Source, session_id: str) -> tuple[dict[str, Message], str | None]:
+async def _prompts(source: Source, session_id: str) -> tuple[dict[str, Message | None], str | None]:
     """Each run's prompt, which its events don't carry, in order; and the run that has not ended."""
     # Read first, so that the history has every run before the open one.
     session = await source.agent.get_session(session_id, session_namespace=source.namespace)
@@ -75,12 +76,17 @@ async def _prompts(source: Source, session_id: str) -> tuple[dict[str, Message],
             break
     prompts, start = {}, 0
     for checkpoint in reversed(checkpoints):
-        prompts[checkpoint.run_id] = checkpoint.messages[start]
+        prompts[checkpoint.run_id] = _prompt_at(checkpoint.messages, start)
         if checkpoint.status != "waiting_for_approval":
             start = len(checkpoint.messages)
     if session and session.open_run_id and session.open_run_id not in prompts:
-        prompts[session.open_run_id] = session.messages[start]
+        prompts[session.open_run_id] = _prompt_at(session.messages, start)
     return prompts, session.open_run_id if session else None
+
+
+def _prompt_at(messages: list[Message], start: int) -> Message | None:
+    """The run that goes on with a call in the background has none."""
+    return next((message for message in messages[start : start + 1] if message.role == "user"), None)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -89,7 +95,7 @@ class _RunTimeline:
 
     changes: Changes
     project: str
-    prompt: Message
+    prompt: Message | None
     sequence: int = 0
     ended: bool = False
     usage: Tally = field(default_factory=Tally)
@@ -97,7 +103,7 @@ class _RunTimeline:
 
     async def entries_for(self, event: AgentEvent, *, drafts: bool) -> list[Entry]:
         entries = []
-        if not self.sequence:
+        if self.prompt and not self.sequence:
             text = fitted("\n".join(map(_describe, self.prompt.content)))
             entries.append(Entry(id=self.prompt.message_id, kind="prompt", at=event.timestamp, text=text))
         self.sequence = event.logical_sequence
@@ -108,7 +114,9 @@ class _RunTimeline:
             ]
         if event.type == "interrupt.resolved":
             entries += [
-                await self._answer(each.approval_id, partial(resumed, used=each)) for each in event.decisions
+                await self._answer(each.approval_id, partial(resumed, used=each))
+                for each in event.decisions
+                if each.approval_id in self.asked
             ]
         if event.type != "message.part.delta" or drafts:
             entries += self._entries(event, event.event_id, event.timestamp)
@@ -137,6 +145,11 @@ class _RunTimeline:
                 return [
                     entry("result", event.error.message, tool_call_id=event.error.tool_call_id, failed=True)
                 ]
+            case "interrupt.required" if not for_reviewers(event.interrupt.actions):
+                asked = [
+                    each.prompt or f"the result of {each.tool_call.name}" for each in event.interrupt.actions
+                ]
+                return [entry("note", f"Waiting for the user: {'; '.join(asked)}")]
             case "interrupt.required":
                 for request in event.interrupt.actions:
                     ref, call = change_ref(self.project, event.run_id, request.approval_id), request.tool_call

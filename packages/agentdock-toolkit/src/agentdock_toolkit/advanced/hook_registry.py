@@ -44,7 +44,10 @@ class _HasHooks(Protocol):
 
 
 class HookRegistry:
-    """The hooks of one agent and namespace. Within `async with`, it also fires timeouts as they fall due."""
+    """The hooks of one agent and namespace.
+
+    An agent with its own `context_for` fires timeouts by itself. For others, this does in `async with`.
+    """
 
     def __init__(
         self,
@@ -58,12 +61,14 @@ class HookRegistry:
         self._dock = dock
         self._context_for = context_for
         self._namespace = namespace
+        # Agents that share a database may be kept apart by their default namespaces alone.
+        self._fires_everywhere = namespace is None and dock.session_namespace is None
         self._poll_interval = poll_interval
         self._tasks = Tasks(logger)
         self._watchers: list[asyncio.Task[None]] = []
         self._firing = asyncio.Lock()
-        self._fired: dict[str, asyncio.Task[RunResult]] = {}
-        """By session, the runs that a timeout has continued here, until they end or wait."""
+        self._fired: dict[tuple[str | None, str], asyncio.Task[RunResult]] = {}
+        """By namespace and session, the runs that a timeout has continued here, until they end or wait."""
 
     async def resume(
         self,
@@ -111,7 +116,7 @@ class HookRegistry:
         """Wait for a look at the timeouts that has begun, and for this session's run if one continued it."""
         await asyncio.sleep(0)  # A watcher that was just made takes the lock.
         async with self._firing:
-            run = self._fired.get(session_id)
+            run = self._fired.get((self._namespace or self._dock.session_namespace, session_id))
         if run:
             await asyncio.wait([run])
 
@@ -178,34 +183,41 @@ class HookRegistry:
                 [*decisions, *rest],
                 context,
                 session_id=run.session_id,
-                session_namespace=self._namespace,
+                session_namespace=run.session_namespace,
             )
         except SessionBusyError:
             return None
         except InvalidResumeError:
-            now = await self._dock.get_run(run.run_id, session_namespace=self._namespace)
+            now = await self._dock.get_run(run.run_id, session_namespace=run.session_namespace)
             if now and now.approval_requests == run.approval_requests:
                 raise
             return None
 
-    async def _fire_due(self) -> "tuple[Sequence[asyncio.Task[RunResult]], float]":
-        """The runs that were continued, and the seconds until it is time to look again."""
-        fired, deadlines, began = [], [], time.monotonic()
+    async def _fire_due(self) -> "tuple[Sequence[asyncio.Task[RunResult]], float | None]":
+        """The runs that were continued, and the seconds until the next look, unless none is needed."""
+        fired, began = [], time.monotonic()
         async with self._firing:
-            for run in [run async for run in self._waiting_runs()]:
-                requests = run.approval_requests
-                # A timeout decides nobody's approval, so such a run stays until that is decided.
-                if not all(question_of(request.approval_id) for request in requests):
-                    continue
-                if not any(map(_is_due, requests)):
-                    deadlines += [
-                        request.expires_at.timestamp() for request in requests if request.expires_at
-                    ]
-                elif task := await self._fire(run):
+            waiting = self._waiting_runs(everywhere=self._fires_everywhere)
+            runs = [run async for run in waiting if _can_time_out(run)]
+            due = {id(run) for run in runs if any(map(_is_due, run.approval_requests))}
+            for run in runs:
+                if id(run) in due and await self._is_own(run) and (task := await self._fire(run)):
                     fired.append(task)
+        if self._dock.continues_runs and all(run.agent for run in runs):
+            return fired, None
+        requests = [request for run in runs if id(run) not in due for request in run.approval_requests]
+        deadlines = [each.expires_at.timestamp() - time.time() for each in requests if each.expires_at]
         # However many runs wait, looking for new hooks takes a tenth of the time at most.
-        poll = max(self._poll_interval, (time.monotonic() - began) * 10)
-        return fired, min([poll, *[deadline - time.time() for deadline in deadlines]])
+        return fired, min([max(self._poll_interval, (time.monotonic() - began) * 10), *deadlines])
+
+    async def _is_own(self, run: RunInfo) -> bool:
+        """Another namespace may be another agent's, whose calls this one would only fail."""
+        if not self._fires_everywhere or run.session_namespace is None:
+            return True
+        session = await self._dock.get_session(run.session_id, session_namespace=run.session_namespace)
+        replies = [each for each in session.messages if each.role == "assistant"] if session else []
+        calls = [part for reply in replies[-1:] for part in reply.content if part.type == "tool-call"]
+        return any(self._dock.get_tool(each.name) for each in calls)
 
     async def _fire(self, run: RunInfo) -> asyncio.Task[RunResult] | None:
         try:
@@ -216,8 +228,9 @@ class HookRegistry:
         except Exception:
             logger.exception("A hook of run %r timed out, but the run couldn't be continued.", run.run_id)
             return None
-        task = self._fired[run.session_id] = self._tasks.spawn(handle.result())
-        task.add_done_callback(lambda _: self._fired.pop(run.session_id, None))
+        key = run.session_namespace, run.session_id
+        task = self._fired[key] = self._tasks.spawn(handle.result())
+        task.add_done_callback(lambda _: self._fired.pop(key, None))
         return task
 
     async def _watch(self) -> None:
@@ -229,13 +242,19 @@ class HookRegistry:
             except AgentDockError as error:
                 logger.warning("Waiting hooks couldn't be read: %s", error)
                 pause = self._poll_interval
+            if pause is None:
+                return
             await asyncio.sleep(pause)
 
-    async def _waiting_runs(self) -> AsyncIterator[RunInfo]:
+    async def _waiting_runs(self, *, everywhere: bool = False) -> AsyncIterator[RunInfo]:
         cursor = None
         while True:
             page = await self._dock.list_runs(
-                status="waiting_for_approval", limit=1000, cursor=cursor, session_namespace=self._namespace
+                status="waiting_for_approval",
+                limit=1000,
+                cursor=cursor,
+                session_namespace=self._namespace,
+                all_namespaces=everywhere,
             )
             for run in page.items:
                 yield run
@@ -253,14 +272,22 @@ def get_hook_registry(
     """The hooks that wait in the agent's database, whichever process asked them.
 
     A run's context is never stored, so `context_for(principal, namespace)`, sync or async, builds it again.
-    An agent from `create_agent` may have its own.
+    An agent that has its own needs none here.
     """
     if isinstance(own := getattr(agent, "hooks", None), HookRegistry):
-        agent, context_for = own._dock, context_for or own._context_for
+        agent = own._dock
     if not isinstance(agent, AgentDock):
         raise InvalidArgumentError("get_hook_registry takes an AgentDock, or an agent from create_agent.")
     seconds = positive_duration("poll_interval", poll_interval).total_seconds()
     return HookRegistry(agent, context_for, session_namespace, seconds)
+
+
+def _can_time_out(run: RunInfo) -> bool:
+    """A timeout decides nobody's approval, so a run that also waits for one stays until that is decided."""
+    requests = run.approval_requests
+    return all(question_of(each.approval_id) for each in requests) and any(
+        each.expires_at for each in requests
+    )
 
 
 def _is_due(request: ApprovalRequest) -> bool:

@@ -36,7 +36,7 @@ from ..values import describe
 from .failures import PartlyDoneError
 from .isolation import outside_any_graph
 from .langgraph_internals import prepare_sync_durability
-from .questions import BadAnswerError, Questions
+from .questions import BadAnswerError, InterruptKind, Questions
 
 _Graph: TypeAlias = CompiledStateGraph[Any, Any, Any, Any]
 _TASK = Annotated[
@@ -49,12 +49,16 @@ def graph_tool(
     *,
     name: str,
     description: str,
+    interrupts: InterruptKind = "approval",
     **options: Unpack[ToolOptions],
 ) -> Tool:
     """A graph as a tool. It is checkpointed in the agent's database, and its interrupts reach the caller.
 
-    The model fills in the graph's input schema, with a `task` in place of `messages`.
+    The model fills in the graph's input schema, with a `task` in place of `messages`. `interrupts` says
+    whether a node's `interrupt()` asks a reviewer for approval, or is a question for the run's user.
     """
+    if interrupts not in get_args(InterruptKind):
+        raise InvalidArgumentError(f'interrupts must be "approval" or "question", not {interrupts!r}.')
     compiled = graph.compile() if isinstance(graph, StateGraph) else graph
     if not isinstance(compiled, CompiledStateGraph):
         raise InvalidArgumentError(f"graph_tool takes a StateGraph, not a {type(graph).__name__}.")
@@ -68,7 +72,7 @@ def graph_tool(
         if "messages" in given:
             given["messages"] = [HumanMessage(given["messages"])]
         with outside_any_graph():
-            return await (await _GraphCall.open(compiled, name, ctx)).complete(given)
+            return await (await _GraphCall.open(compiled, name, ctx)).complete(given, interrupts)
 
     return define_tool(name=name, description=description, input=model, run=run, **options)
 
@@ -141,12 +145,12 @@ class _GraphCall:
         await run.storage.store.put(GRAPH_THREADS, call._thread, owner, expected=None)
         return call
 
-    async def complete(self, given: dict[str, Any]) -> object:
+    async def complete(self, given: dict[str, Any], kind: InterruptKind) -> object:
         state, warning = await self._graph.aget_state(self._config), None
         try:
             if state.created_at is None:
                 state = await self._advance(given)
-            elif answers := Questions(self._name, state.interrupts, self._ctx).answers():
+            elif answers := Questions(self._name, kind, state.interrupts, self._ctx).answers():
                 state = await self._advance(Command(resume=answers))
             elif not state.interrupts:
                 # `next` is also empty when a step's nodes had finished and its checkpoint wasn't yet stored.
@@ -154,7 +158,7 @@ class _GraphCall:
         except BadAnswerError as error:
             state, warning = await self._graph.aget_state(self._config), str(error)
         if state.interrupts:
-            self._ctx.suspend(*Questions(self._name, state.interrupts, self._ctx).requests(warning))
+            self._ctx.suspend(*Questions(self._name, kind, state.interrupts, self._ctx).requests(warning))
         if state.next:
             raise PartlyDoneError("The graph stopped at a breakpoint, which nobody can pass.")
         return self._output(state)

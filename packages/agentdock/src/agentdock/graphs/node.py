@@ -22,7 +22,7 @@ from agentdock_contracts import (
     RunResult,
     clean_json,
 )
-from agentdock_contracts.langchain_format import decide, interrupt_of, read_answer
+from agentdock_contracts.langchain_format import check_answerer, decide, interrupt_of, read_answer
 
 from ..agent import AgentDock
 from ..blocking import BlockingAgentDock
@@ -38,6 +38,8 @@ _T = TypeVar("_T")
 _Update: TypeAlias = dict[str, list[BaseMessage]]
 _ContextFor: TypeAlias = Callable[[str | None, str | None], Any]
 _NamespaceFor: TypeAlias = Callable[[RunnableConfig], str | Awaitable[str]]
+_GRACE_SECONDS = 4
+"""For a running tool when the server shuts down. The server waits five for a graph that it has cancelled."""
 
 
 class RunFailedError(AgentDockError):
@@ -127,7 +129,9 @@ class _Execution:
         self._namespace = agent._namespace
         values = task.config["configurable"]
         self._thread = f"task:{task.id}" if task.thread is None else task.thread
-        if "assistant_id" in values:
+        self._served = "assistant_id" in values
+        self._is_leaving: object = values.get("__agentdock_is_leaving")
+        if self._served:
             # A server's clients choose the thread's id and `user_id`, so neither is taken as it comes.
             self._thread = f"graph:{values.get('graph_id')}:{self._thread}"
             self._user = values.get("langgraph_auth_user_id")
@@ -209,6 +213,8 @@ class _Execution:
         requests = result.approval_requests
         if answer is None or not requests or interrupt_of(requests)["id"] != asked:
             return result
+        if self._served:
+            check_answerer(requests, self._user, found.principal)
         decisions = decide(requests, read_answer(answer), self._user)
         context = await self._context(found.principal)
         reply = next(each for each in reversed(result.messages) if each.role == "assistant")
@@ -232,17 +238,22 @@ class _Execution:
             await relay(handle, reply_id)
             return await handle.result()
         except asyncio.CancelledError:
-            # Nobody would see what its tools went on to do.
-            for run in self._agent._runs.by_key.get(self._session.address.key_of(self._run_id), ()):
-                run.stop("Its graph was cancelled.")
+            runs = list(self._agent._runs.by_key.get(self._session.address.key_of(self._run_id), ()))
+            if callable(self._is_leaving) and self._is_leaving():
+                await asyncio.gather(*[run.hand_over(_GRACE_SECONDS) for run in runs])
+            else:
+                # Nobody would see what its tools went on to do.
+                for run in runs:
+                    run.stop("Its graph was cancelled.")
             raise
 
     async def _pause(self, result: RunResult) -> None:
         if self._task.saver is None:
             await self._agent.stop(self._run_id, session_namespace=self._namespace)
             raise InvalidArgumentError(
-                f"The tool {result.approval_requests[0].tool_call.name!r} needs approval, but a graph with "
-                "no checkpointer can't wait. Compile it with one, and invoke it with a thread_id."
+                f"The tool {result.approval_requests[0].tool_call.name!r} needs approval or an answer, "
+                "but a graph with no checkpointer can't wait. Compile it with one, and invoke it with a "
+                "thread_id."
             )
         interrupt = interrupt_of(result.approval_requests)
         await self._task.interrupt(interrupt["id"], clean_json(interrupt["value"]))

@@ -110,6 +110,7 @@ class Run:
         self.changed_conversation = Conversation()
         """The messages that middleware last sent in place of the session's."""
 
+        self.told_to_leave = False
         self.stop_reason: str | None = None
         self.outcome: Paused | Ended | None = None
         """The entry that will pause or end the run, once a step has decided it."""
@@ -123,11 +124,11 @@ class Run:
 
     @property
     def is_leaving(self) -> bool:
-        """It is to start nothing more and be handed over: the agent is closing, or its parent is lost."""
-        return self.can_hand_over and (
-            (self.active.closing and self.stop_reason in (None, CLOSED))
-            or any(each.writer.lease.held.lost for each in self.ancestors)
-        )
+        """It is to start nothing more and be handed over: it was told to, or its agent or parent is going."""
+        asked = self.told_to_leave or (self.can_hand_over and self.active.closing)
+        if asked and self.stop_reason in (None, CLOSED):
+            return True
+        return self.can_hand_over and any(each.writer.lease.held.lost for each in self.ancestors)
 
     def again(self) -> "Run":
         """The same request, to be made once more."""
@@ -156,6 +157,16 @@ class Run:
         if self.stoppable:
             self.stoppable.cancel()
         return True
+
+    async def hand_over(self, grace_period: float) -> None:
+        """Leave this run alone to another process, which will recover it."""
+        self.told_to_leave = True
+        try:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.done.wait(), grace_period)
+        finally:
+            self.stop(CLOSED)
+        await self.done.wait()
 
     def fail(self, error: AgentDockError, *, refused: bool = False) -> None:
         self.error = error
