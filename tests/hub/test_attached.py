@@ -564,13 +564,14 @@ async def test_reviewers_are_never_asked_a_users_question_and_see_the_runs_that_
 
 
 async def test_the_approval_of_a_run_that_was_queued_behind_a_later_one_reaches_the_inbox(open_desk, start):
-    desk = await open_desk()
-    agent = desk.agent.hosted("support", None)
-    site = await start(agents={"support": Attached(agent, namespaces_for=lambda _: ["acme"])})
-    await agent.submit("refund A", session_id="s1", session_namespace="acme", after=0.5)
-    await desk.ask("free")
+    storage = MemoryCheckpoint()
+    front, desk = await open_desk(storage, concurrency=0), await open_desk(storage)
+    site = await start(agents=desk.agents)
+    await front.agent.hosted("desk", None).submit("refund A", session_id="s1", session_namespace="acme")
+    await front.ask("free")
     await site.hub.sync("support", "acme")
+    await desk.agent.hosted("desk", None).initialize()
 
     await site.reviewer().decide((await until(site.reviewer().changes))[0])
 
-    assert await until(lambda: desk.refunds) == [("A", None)]
+    assert await until(lambda: desk.refunds) == [("A", {"user": None, "tenant": "acme"})]

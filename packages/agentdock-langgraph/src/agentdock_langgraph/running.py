@@ -43,6 +43,7 @@ def config_of(scope: Scope, run: GraphRun | None = None) -> RunnableConfig:
     config["metadata"] = {**scope.config.get("metadata", {}), **run.metadata, **ids} if run else ids
     if run:
         config["run_id"] = UUID(run.run_id)
+        configurable["__agentdock_is_leaving"] = run.is_leaving
         configurable[CONFIG_KEY_STRICT_RESUME] = run.strict_resume and run.attempt == 1
     return cast(RunnableConfig, config)
 

@@ -127,6 +127,7 @@ class Admission:
             # A graph would take an unknown checkpoint for an empty thread, and start it afresh.
             await services.graphs.state(run.graph_run().scope)
         run = run.but(seen_interrupts=thread.interrupt_ids) if run.kwargs["command"] else run
+        run = run.but(delayed=True) if value["after_seconds"] else run
         return Prepared(run=run, thread=thread, allowed=allowed, delay=value["after_seconds"])
 
     async def admit(self, prepared: Prepared, *, attached: bool) -> Run:

@@ -47,6 +47,10 @@ class GraphRun:
     interrupt_after: Sequence[str] | Literal["*"] | None = None
     durability: Literal["sync", "async", "exit"] = "sync"
     strict_resume: bool = False
+    scheduled: bool = False
+    """A cron or `after_seconds` set its time, so its sender couldn't see what the thread now waits for."""
+    is_leaving: Callable[[], bool] | None = None
+    """Whether a cancellation means that the server is shutting down, and another process will go on."""
     confirm: Callable[[], Awaitable[None]] | None = None
     """Await it before storing state. It raises if this process stalled, and another has taken the run."""
 
@@ -70,6 +74,8 @@ class Storage:
     """Long-term memory."""
     graph_ids: Sequence[str] = ()
     """All the graphs that are offered this storage."""
+    graph_id: str = ""
+    """The one that it is being offered to."""
 
 
 class AgentGraph(Protocol):

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from dataclasses import replace
 from typing import Any
 
 from .encoding import Json
@@ -40,7 +41,9 @@ class Graphs:
 
     async def open(self, storage: Storage, stack: AsyncExitStack) -> None:
         for graph_id, graph in self._given.items():
-            attached = graph.attach(storage) if hasattr(graph, "attach") else graph
+            attached = (
+                graph.attach(replace(storage, graph_id=graph_id)) if hasattr(graph, "attach") else graph
+            )
             self._open[graph_id] = attached
             if isinstance(attached, AbstractAsyncContextManager):
                 await stack.enter_async_context(attached)

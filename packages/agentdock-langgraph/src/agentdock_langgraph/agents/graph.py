@@ -6,10 +6,11 @@ from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any, Self
 
 from agentdock_checkpoint import CheckpointUnavailableError
-from agentdock_checkpoint.coordination import call
+from agentdock_checkpoint.coordination import Tasks, call
 from agentdock_contracts import (
     Agent,
     AgentDockError,
+    ApprovalPendingError,
     InvalidResumeError,
     RunInfo,
     RunOrphanedError,
@@ -17,15 +18,15 @@ from agentdock_contracts import (
     RunStream,
     StorageError,
 )
-from agentdock_contracts.langchain_format import decide, interrupt_of, transcript
+from agentdock_contracts.langchain_format import check_answerer, decide, interrupt_of, transcript
 from agentdock_server import AgentGraph, ApiError, Chunk, GraphRun, Json, Scope, Storage, User, public_failure
 
 from .history import states
 from .links import Link, Links
-from .reading import read_input, read_resume
+from .reading import Asked, read_input, read_resume
 from .streaming import MODES, EventTranslator
 
-_OPEN = ("running", "orphaned", "waiting_for_approval")
+_OPEN = ("queued", "running", "orphaned", "waiting_for_approval")
 
 
 def agentdock_graph(
@@ -39,7 +40,8 @@ def agentdock_graph(
 
     An agent that was given no `checkpoint` stores in the server's database.
     `namespace_for(user)` names the tenant of an authenticated user. `context_for(principal, namespace)` gives
-    the context for the tools of a run that this principal asked for. Both may be async.
+    the context for the tools of a run that this principal asked for. Both may be async. An agent that has
+    its own `context_for` needs none here.
 
     A thread takes only one answer that doesn't name its interrupt, since a second may be the first again.
     `allow_answers_without_id` lifts that, for a client that can't send the id.
@@ -66,8 +68,8 @@ class ServedAgent:
         self._agent = agent
         self._context_for = context_for
         self._namespace_for = namespace_for
-        self._recoveries: set[asyncio.Task[RunResult]] = set()
-        self._unfinished: set[str] = set()
+        self._given = agent
+        self._tasks = Tasks()
 
     def attach(self, storage: Storage) -> AgentGraph:
         attached = ServedAgent(
@@ -77,17 +79,17 @@ class ServedAgent:
         use_default = getattr(self._agent, "use_default_checkpoint", None)
         if use_default and use_default(storage.checkpoint):
             attached._neighbours = storage.graph_ids
+        attached._agent = self._agent.hosted(f"server:{storage.graph_id}", self._context_for)
         return attached
 
     async def __aenter__(self) -> Self:
-        if isinstance(self._agent, AbstractAsyncContextManager):
-            await self._agent.__aenter__()
+        await self._agent.initialize()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        # Closing would cancel a run that was handed over. Left open, it is recovered once this process ends.
-        if isinstance(self._agent, AbstractAsyncContextManager) and not self._unfinished:
-            await self._agent.__aexit__(None, None, None)
+        # That closes the hosted agent too, which hands its runs over.
+        if isinstance(self._given, AbstractAsyncContextManager):
+            await self._given.__aexit__(None, None, None)
 
     def check_run(self, run: GraphRun) -> None:
         command, scope = run.command or {}, run.scope
@@ -110,20 +112,16 @@ class ServedAgent:
             read_input(run.input)
 
     async def stream(self, run: GraphRun) -> AsyncIterator[Chunk]:
-        self._unfinished.add(run.run_id)
         try:
             async for chunk in self._perform(run):
                 yield chunk
-        except Exception as error:
-            self._unfinished.discard(run.run_id)
-            if isinstance(error, StorageError) and error.code == "storage_unavailable":
+        except StorageError as error:
+            if error.code == "storage_unavailable":
                 # This makes the server try again, instead of failing the run.
                 raise CheckpointUnavailableError(str(error)) from error
             raise
-        self._unfinished.discard(run.run_id)
 
     async def stop(self, run: GraphRun) -> None:
-        self._unfinished.discard(run.run_id)
         with suppress(ApiError):
             if link := await self._find(run.scope):
                 await self._stop(link, None if run.command else run.run_id)
@@ -178,38 +176,42 @@ class ServedAgent:
         for chunk in translator.values():
             yield chunk
         result = None
-        if not isinstance(begun, str):
+        if isinstance(begun, str):
+            result = await self._result(link, begun)
+        elif begun:
             with suppress(RunOrphanedError):
                 async for event in begun:
                     for chunk in translator.tell(event):
                         yield chunk
                 result = await begun.result()
-        result = result or await self._recover(link, begun if isinstance(begun, str) else begun.run_id)
+            result = result or await self._result(link, begun.run_id)
         session = await link.session(self._agent)
         for chunk in translator.conclude(
             transcript(session.messages, link.client_ids), session.pending_approvals
         ):
             yield chunk
-        if result.status in ("failed", "cancelled"):
+        if result and result.status in ("failed", "cancelled"):
             code = result.error_code or "run_cancelled"
             told = (
                 public_failure(result.run_id, code, result.error) if result.error else "The run was stopped."
             )
             raise AgentDockError(f"{code}: {told}", code=code)
 
-    async def _start(self, run: GraphRun, link: Link) -> tuple[Link, list[Json], RunStream | str]:
-        """The link, the messages so far, and a handle, or the run's id if an earlier attempt began it."""
-        asked, user = read_input(run.input), run.scope.user
-        begun: RunStream | str = run.run_id
-        if run.attempt == 1 or not await self._agent.get_run(run.run_id, session_namespace=link.namespace):
+    async def _start(self, run: GraphRun, link: Link) -> tuple[Link, list[Json], RunStream | str | None]:
+        """The link, the messages so far, and a handle.
+
+        In its place is the run's id if an earlier attempt began it, or `None` if it is queued.
+        """
+        asked, earlier = read_input(run.input), run.attempt > 1 and await self._info(link, run.run_id)
+        if earlier:
+            begun: RunStream | str | None = None if earlier.status == "queued" else run.run_id
+        else:
             if link.started:
                 await link.session(self._agent)
-            options = {**link.options, "run_id": run.run_id, "on_pending_approval": "supersede"}
-            if user:
-                options["principal"] = user.identity
-            context = await _ask(self._context_for, user.identity if user else None, link.namespace)
-            begun = await self._agent.stream(asked.prompt, context, **options)
+            begun = await self._begin(run, link, asked)
         messages = (await link.session(self._agent)).messages
+        if begun is None:
+            return link, transcript(messages, link.client_ids), None
         prompt = max(index for index, message in enumerate(messages) if message.role == "user")
         if asked.message_id or not link.started:
             link = link.naming(messages[prompt].message_id, asked.message_id) if asked.message_id else link
@@ -219,6 +221,20 @@ class ServedAgent:
         known = messages if isinstance(begun, str) else messages[: prompt + 1]
         return link, transcript(known, link.client_ids), begun
 
+    async def _begin(self, run: GraphRun, link: Link, asked: Asked) -> RunStream | None:
+        options = {**link.options, "run_id": run.run_id}
+        if user := run.scope.user:
+            options["principal"] = user.identity
+        try:
+            return await self._agent.stream(
+                asked.prompt, on_pending_approval="refuse" if run.scheduled else "supersede", **options
+            )
+        except ApprovalPendingError:
+            # The answer is a run of the same thread, so this one can't stay and wait for it.
+            del options["on_busy"]
+            await self._agent.submit(asked.prompt, **options)
+            return None
+
     async def _resume(self, run: GraphRun, link: Link) -> tuple[Link, list[Json], RunStream | str]:
         named, answer = read_resume((run.command or {})["resume"])
         session, user = await link.session(self._agent), run.scope.user
@@ -226,15 +242,16 @@ class ServedAgent:
         # A bare answer is for the pause that its sender could see, so a double click can't approve the next.
         meant = named or next(iter(run.seen_interrupts or run.pending_interrupts), None)
         if requests and session.open_run_id and meant == interrupt_of(requests)["id"]:
-            decisions = decide(requests, answer, user.identity if user else None)
+            by, waiting = user.identity if user else None, await self._info(link, session.open_run_id)
+            check_answerer(requests, by, waiting.principal if waiting else None)
+            decisions = decide(requests, answer, by)
             if not named and not self._allow_answers_without_id:
                 if link.answered_without_id not in (None, meant):
                     raise InvalidResumeError(
                         "This may be a repeat of an earlier answer. Send it under the id of its interrupt."
                     )
                 await self._links.save(run.scope, link.model_copy(update={"answered_without_id": meant}))
-            context = await self._requesters_context(link, session.open_run_id)
-            handle = await self._agent.resume_stream(session.open_run_id, decisions, context, **link.options)
+            handle = await self._agent.resume_stream(session.open_run_id, decisions, **link.options)
             return link, messages, handle
         if run.attempt > 1 and meant in run.pending_interrupts and session.messages:
             history = await self._agent.get_session_history(
@@ -243,14 +260,10 @@ class ServedAgent:
             return link, messages, history.checkpoints[0].run_id
         raise InvalidResumeError("That interrupt isn't waiting. It may have been answered already.")
 
-    async def _recover(self, link: Link, run_id: str) -> RunResult:
-        """The result of a run that has ended, is live elsewhere, or is continued here."""
-        context = await self._requesters_context(link, run_id)
-        recovery = asyncio.create_task(self._agent.recover(run_id, context, **link.options))
-        self._recoveries.add(recovery)
-        recovery.add_done_callback(self._recoveries.discard)
+    async def _result(self, link: Link, run_id: str) -> RunResult:
+        """Of a run that has ended, or that any process has or is about to continue."""
         # Cancelling `recover` would end the run, and the server cancels for a hand-over too.
-        return await asyncio.shield(recovery)
+        return await asyncio.shield(self._tasks.spawn(self._agent.recover(run_id, **link.options)))
 
     async def _stop(self, link: Link, run_id: str | None) -> None:
         if run_id is None:
@@ -261,10 +274,6 @@ class ServedAgent:
             info = await self._info(link, run_id)
             if info is None or info.status not in _OPEN:
                 return
-
-    async def _requesters_context(self, link: Link, run_id: str) -> Any:
-        info = await self._info(link, run_id)
-        return await _ask(self._context_for, info.principal if info else None, link.namespace)
 
     async def _info(self, link: Link, run_id: str) -> RunInfo | None:
         return await self._agent.get_run(run_id, session_namespace=link.namespace)

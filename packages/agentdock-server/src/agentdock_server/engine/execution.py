@@ -41,6 +41,7 @@ class Execution:
             run.graph_run(),
             attempt=open_run.attempt,
             metadata=thread.metadata | run.metadata,
+            is_leaving=lambda: self._leaving,
             pending_interrupts=thread.interrupt_ids,
             confirm=held.confirm,
         )

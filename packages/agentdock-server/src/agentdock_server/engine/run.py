@@ -42,6 +42,7 @@ class Run(Record, frozen=True):  # type: ignore[no-redef]  # mypy's plugin has a
     turn: int = 0
     wanted_at: float = 0
     seen_interrupts: tuple[str, ...] = ()
+    delayed: bool = False
     outcome: tuple[str, tuple[str, ...]] | None = None
     """The thread's outcome and interrupt ids at the run's end, for a process that has only to commit it."""
 
@@ -107,6 +108,7 @@ class Run(Record, frozen=True):  # type: ignore[no-redef]  # mypy's plugin has a
             interrupt_after=kwargs["interrupt_after"],
             durability=kwargs["durability"] or "sync",
             strict_resume=kwargs["strict_resume"],
+            scheduled=self.delayed or "cron_id" in kwargs["config"]["configurable"],
         )
 
 
