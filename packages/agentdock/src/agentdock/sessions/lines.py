@@ -13,7 +13,7 @@ from zlib import crc32
 from pydantic import TypeAdapter
 
 from agentdock_checkpoint import MAX_BYTES, Content, Document, Store, make_key, time_key
-from agentdock_checkpoint.coordination import Codec, HeldLease, Records
+from agentdock_checkpoint.coordination import Codec, HeldLease, Records, Versioned
 
 from ..journal.codec import decode_body, encode_body
 from .catalog import Address, line_tag
@@ -145,10 +145,12 @@ class Lines(Records[Line]):
         now: float = 0,
         *,
         under: HeldLease | None = None,
+        known: Versioned[Line] | None = None,
     ) -> Line:
         """Store `edit(line)`. With `now`, whatever has fallen due by then is listed as ready.
 
         An edit that is right only while this process has the session gives the lease that it is `under`.
+        `known` saves a read if it is still the stored line.
         """
 
         async def timed(line: Line) -> Line | None:
@@ -158,7 +160,7 @@ class Lines(Records[Line]):
             edited = edit(line)
             return None if edited == line else replace(edited, at=max(now, edited.at))
 
-        return await self.update(address.key, timed, default=Line(address=address))
+        return await self.update(address.key, timed, default=Line(address=address), known=known)
 
     async def wake(self, address: Address, now: float, *items: Item) -> None:
         """The session is free, so workers may take what waits for it, these items too."""
@@ -195,7 +197,8 @@ class Lines(Records[Line]):
         while key and await self.store.delete(DATA, f"{key}.{number}"):
             number += 1
 
-    async def remove(self, address: Address, item: Item) -> None:
-        """Take the item out, with its data."""
-        await self.change(address, lambda line: line.without(item))
+    async def remove(self, address: Address, item: Item) -> Line:
+        """Take the item out, with its data, and return what is left."""
+        line = await self.change(address, lambda line: line.without(item))
         await self.delete_data(item.data)
+        return line

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from functools import partial
 
 from agentdock_checkpoint import Document
+from agentdock_checkpoint.coordination import Versioned
 from agentdock_contracts import ApprovalDecision, RefusedError
 
 from ..definition import AgentDefinition
@@ -17,7 +18,7 @@ from ..runs.lifecycle import Admit, launch
 from ..runs.opening import continue_run, open_follow_up, open_run
 from ..runs.run import ActiveRuns, Run, new_run_id
 from ..runs.stopping import STOPPED
-from ..sessions.catalog import Address, open_run_of
+from ..sessions.catalog import open_run_of
 from ..sessions.finding import look_up
 from ..sessions.lease import SessionLease
 from ..sessions.lines import Item, Line, has_left, look_item
@@ -30,12 +31,15 @@ _SOON = 0.05
 
 
 class Turn:
-    def __init__(self, active: ActiveRuns, agent: AgentDefinition, address: Address) -> None:
+    def __init__(self, active: ActiveRuns, agent: AgentDefinition, claimed: Versioned[Line]) -> None:
         self.run: Run | None = None
         """The run that it has begun."""
+        self.emptied = False
+        """Whether it took the line's last item, which deletes the line."""
         self._active = active
         self._agent = agent
-        self._address = address
+        self._claimed = claimed
+        self._address = claimed.record.address
         self._storage = active.storage
         self._lines = active.storage.lines
 
@@ -106,7 +110,7 @@ class Turn:
             own = item and item.agent == self._agent.name
             return line.changing(item, replace(item, taken=True)) if item and own else line
 
-        item = first(await self._lines.change(self._address, take, under=lease.held))
+        item = first(await self._lines.change(self._address, take, under=lease.held, known=self._claimed))
         if item is None:
             return 0
         if item.agent != self._agent.name and not await has_left(self._storage.store, item):
@@ -115,7 +119,7 @@ class Turn:
             await self._start(lease, item)
         elif item.kind == "call":
             await self._wake(lease, item)
-        await self._lines.remove(self._address, item)
+        self.emptied = not (await self._lines.remove(self._address, item)).items
         return BUSY if self.run else 0
 
     async def _start(self, lease: SessionLease, item: Item) -> None:

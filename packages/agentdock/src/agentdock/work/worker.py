@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 
 from agentdock_checkpoint import CheckpointError, Content, Document, time_key
-from agentdock_checkpoint.coordination import Tasks, WorkQueue, pause
+from agentdock_checkpoint.coordination import Tasks, Versioned, WorkQueue, pause
 from agentdock_contracts import AgentClosedError, StorageError
 
 from ..definition import AgentDefinition
@@ -178,12 +178,12 @@ class Worker:
 
     async def _take_turn(self, document: Document) -> None:
         try:
-            claimed = await self._claim(document)
+            stored = await self._claim(document)
         finally:
             self._claiming.discard(document.key)
-        if claimed is None:
+        if stored is None:
             return
-        turn, failures = Turn(self._active, self._agent, claimed.address), 0
+        claimed, turn, failures = stored.record, Turn(self._active, self._agent, stored), 0
         try:
             delay = await turn.take()
         except AgentClosedError:
@@ -202,18 +202,19 @@ class Worker:
             mine = failures or line.not_before == claimed.not_before
             return replace(line, not_before=now + delay if mine else line.not_before, failures=failures)
 
-        with suppress(CheckpointError):
-            await self._storage.lines.change(claimed.address, give_back, now)
+        if not turn.emptied:
+            with suppress(CheckpointError):
+                await self._storage.lines.change(claimed.address, give_back, now)
         if turn.run:
             await turn.run.done.wait()
 
-    async def _claim(self, document: Document) -> Line | None:
+    async def _claim(self, document: Document) -> Versioned[Line] | None:
         """Hide the line from other workers. If this process dies, it falls due again."""
         if self._active.closing or (line := await self._decoded(document)) is None:
             return None
         now = max(await self._now(), line.at)
         line = replace(line, at=now, not_before=now + self._storage.leases.ttl)
-        return line if await self._storage.lines.put(document.key, line, expected=document.version) else None
+        return await self._storage.lines.put(document.key, line, expected=document.version)
 
     async def _decoded(self, document: Document) -> Line | None:
         try:
