@@ -17,7 +17,8 @@ from .workloads import ALONE, Target, Workload
 _WAKES = 100
 _HELD = 20
 _SLEEPING = 100
-_IDLE_SECONDS = 3
+_IDLE_SECONDS = 5
+"""A worker looks for orphans once in this time."""
 
 
 @asynccontextmanager
@@ -179,7 +180,7 @@ _WAKE_LIMITS = {
     "mongodb": ("MongoDB", 300),
     "sqlite": ("SQLite", 300),
 }
-# Three seconds hold only some fifteen looks at the database, so one more or fewer moves a figure by a tenth.
+# Such small figures vary by about a tenth between samples. Work for each sleeping call would multiply them.
 _NO_GROWTH = dict.fromkeys(("cpu_growth", "traffic_growth"), Target(at_most=1.25))
 
 WORKLOADS = [
