@@ -119,9 +119,9 @@ async def test_a_worker_that_lost_the_session_cant_set_its_line_aside(dock, sqli
         asyncio.Event(),
     )
 
-    async def note_lease(*args):
+    async def note_lease(*args, **options):
         slow.store.acquire = acquire
-        lease, acquisition = await acquire(*args)
+        lease, acquisition = await acquire(*args, **options)
 
         async def write_late(write):
             await slow.store.release(lease)
@@ -137,7 +137,7 @@ async def test_a_worker_that_lost_the_session_cant_set_its_line_aside(dock, sqli
 
     slow.store.acquire = note_lease
     await (worker := dock(script, refund, checkpoint=slow, **WORKS)).initialize()
-    await stopped.wait()
+    await until(stopped.is_set)
     assert (await ended(front, run_id)).status == "completed"
 
 
