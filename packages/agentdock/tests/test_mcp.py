@@ -94,6 +94,11 @@ async def test_tools_are_listed_from_every_page_and_filtered(server):
         False,
     )
 
+    refund, reply = await server.tools(
+        include=["refund", "reply"], deferred=True, policies={"reply": {"deferred": False, "read_only": True}}
+    )
+    assert [(tool.deferred, tool.read_only) for tool in (refund, reply)] == [(True, False), (False, True)]
+
     for options, complaint in [
         ({"policies": {"refnud": {"requires_approval": True}}}, "no tool 'refnud'"),
         ({"policies": {"refund": {"require_approval": True}}}, "Did you mean 'requires_approval'"),

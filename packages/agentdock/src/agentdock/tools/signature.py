@@ -90,7 +90,7 @@ def _free_parameters(function: Callable[..., object]) -> list[inspect.Parameter]
 def _parameters(function: Callable[..., object]) -> Mapping[str, inspect.Parameter]:
     """With their types unread, since some may exist only for a type checker."""
     if sys.version_info >= (3, 14):
-        from annotationlib import Format
+        from annotationlib import Format  # deptry: ignore[DEP001]
 
         return inspect.signature(function, annotation_format=Format.FORWARDREF).parameters
     return inspect.signature(function).parameters
