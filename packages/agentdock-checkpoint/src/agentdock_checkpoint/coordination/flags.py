@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from ..documents import Content
 from ..errors import CheckpointError
 from ..store import Store
-from .tasks import Tasks, pause
+from .tasks import Tasks
 
 logger = logging.getLogger("agentdock")
 
@@ -47,22 +47,18 @@ class Flags:
                 del self._listeners[key]
 
     async def _poll(self) -> None:
-        await asyncio.sleep(self._interval)
-        if not self._listeners:  # So work that ends soon costs the database nothing.
-            return
-        with self._store.watch(self._collection, None, (written := asyncio.Event()).set):
-            while self._listeners:
-                await self._read()
-                await pause(written, least=self._interval / 25, most=self._interval)
-
-    async def _read(self) -> None:
-        try:
-            async for flag in self._store.scan(self._collection, self._collection):
-                if flag.key in self._listeners:
-                    # Apart from this task, which a callback that raises would end.
-                    asyncio.get_running_loop().call_soon(self._tell, flag.key)
-        except CheckpointError as error:
-            logger.warning("The flags in %s could not be read: %s", self._collection, error)
+        loop = asyncio.get_running_loop()
+        while True:
+            await asyncio.sleep(self._interval)
+            if not self._listeners:
+                return
+            try:
+                async for flag in self._store.scan(self._collection, self._collection):
+                    if flag.key in self._listeners:
+                        # Apart from this task, which a callback that raises would end.
+                        loop.call_soon(self._tell, flag.key)
+            except CheckpointError as error:
+                logger.warning("The flags in %s could not be read: %s", self._collection, error)
 
     def _tell(self, key: str) -> None:
         for callback in list(self._listeners.get(key, ())):
