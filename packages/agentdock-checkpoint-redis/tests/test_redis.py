@@ -216,3 +216,19 @@ async def test_data_of_schema_version_1_is_selected_after_the_upgrade(redis):
         assert await store.put("c", "k", Content(tags=("t",), orders={"o": "1"}), expected="v")
         assert (await store.count("c", "t", order="o"), await store.count("c", "u")) == (1, 0)
         assert client.get(f"{redis.name}:schema") == b"2"
+
+
+@pytest.mark.parametrize("database", ["redis", "redis_cluster"], indirect=True)
+async def test_tags_that_seldom_meet_are_paged_and_counted_in_an_order(database):
+    store = database.open().store
+
+    def content(n):
+        tags = ("odd", "even") if n % 250 == 0 else ("odd", "evening") if n % 2 else ("even",)
+        return Content(tags=tags, orders={"due": f"{1100 - n:04}", "overdue": ""} if n else {})
+
+    await asyncio.gather(*[store.put("c", str(n), content(n), expected=None) for n in range(1100)])
+    page = await store.query("c", ["odd", "even"], order="due", limit=3)
+    assert [(each.key, each.sort) for each in page] == [("1000", "0100"), ("750", "0350"), ("500", "0600")]
+    assert await store.count("c", ["odd", "even"]) == 5
+    assert await store.count("c", ["odd", "even"], order="overdue") == 4
+    assert await store.count("c", ["odd", "even"], order="due", start="0350", stop="0850") == 2

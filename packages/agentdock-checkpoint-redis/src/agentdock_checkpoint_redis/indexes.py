@@ -10,6 +10,9 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+from redis import exceptions
+from redis.asyncio import RedisCluster
+
 from agentdock_checkpoint import Content, Cursor, Document, Selection
 
 from . import scripts
@@ -31,6 +34,7 @@ class Indexes:
 
     def __init__(self, server: Server, keys: Keys) -> None:
         self._server, self._keys = server, keys
+        self._sharded = isinstance(server.client, RedisCluster)
 
     async def add(self, collection: str, key: str, labels: str, sort: str, stamp: str) -> None:
         entries = self._entries_of(collection, key, labels, sort, stamp)
@@ -55,6 +59,8 @@ class Indexes:
     async def select(
         self, selection: Selection, after: Cursor | None, offset: int, limit: int, descending: bool
     ) -> list[Document]:
+        if not (offset or selection.tags):
+            return await self.page(selection, f"{selection.order}{_ORDER}", after, limit, descending)
         name, size = await self._shortest(selection)
         ordered = name if selection.order is None else selection.order + _ORDER
         if not offset and (name == ordered or size > _BATCH):
@@ -75,10 +81,11 @@ class Indexes:
     ) -> list[Document]:
         index = self._keys.index(selection.collection, name)
         found: dict[str, Document] = {}
-        reached, size = after, limit
+        reached, size, sifting = after, limit, False
         while True:
             entries = await self._entries(index, selection.bounds(reached, descending), size, descending)
-            for key, view in await self._check(scripts.CHECK_ENTRY, index, selection.collection, entries):
+            likely = await self._matching(selection, entries) if sifting else entries
+            for key, view in await self._check(scripts.CHECK_ENTRY, index, selection.collection, likely):
                 # A document counts as it is now, even if it has moved since its entry was read.
                 document = _selected(selection, key, view)
                 if document and document.cursor.follows(after, descending):
@@ -86,9 +93,15 @@ class Indexes:
             page = selection.arrange(found.values(), None, descending)[:limit]
             if len(entries) < size:
                 return page
-            reached, size = _place(entries[-1]), max(size, 100)
+            # Where other tags leave few entries, reading the body of each would take most of the time.
+            sifting = any(tag != name for tag in selection.tags)
+            reached, size = _place(entries[-1]), max(size, min(size * 4, _BATCH) if sifting else 100)
             if len(page) == limit and not page[-1].cursor.follows(reached, descending):
                 return page
+
+    async def _matching(self, selection: Selection, entries: Sequence[str]) -> list[str]:
+        sorts = await self._sort_keys(selection, [_place(entry).key for entry in entries]) if entries else []
+        return [entry for entry, sort in zip(entries, sorts, strict=True) if sort is not None]
 
     async def _shortest(self, selection: Selection) -> tuple[str, int]:
         """The name and length of the shortest index that lists the whole selection."""
@@ -103,11 +116,26 @@ class Indexes:
         bounds = selection.bounds(None, False) if name.endswith(_ORDER) or selection.order is None else []
         sorts: dict[str, str | None] = {}
         async for entries in self._walk(self._keys.index(selection.collection, name), bounds):
-            keys = [_place(entry).key for entry in entries]
-            reads = [("HMGET", self._keys.hash(selection.collection, key), "tags", "sort") for key in keys]
-            for key, (labels, sort) in zip(keys, await self._server.send_all(reads), strict=True):
-                sorts[key] = None if labels is None else _sort_in(selection, labels, sort)
+            keys = [entry.split(" ")[1] for entry in entries]
+            sorts.update(zip(keys, await self._sort_keys(selection, keys), strict=True))
         return [Cursor(sort, key) for key, sort in sorts.items() if sort is not None]
+
+    async def _sort_keys(self, selection: Selection, keys: Sequence[str]) -> list[str | None]:
+        """Each document's sort key in the selection, or `None` if it isn't selected."""
+        hashes = [self._keys.hash(selection.collection, key) for key in keys]
+        if not self._sharded:
+            order = "" if selection.order is None else f" {selection.order}{_ORDER}"
+            tags = [f" {tag} " for tag in selection.tags]
+            try:
+                reply = await self._server.send(("EVAL", scripts.SORT_KEYS, len(keys), *hashes, order, *tags))
+            except exceptions.ClusterCrossSlotError:
+                # A proxy can make a sharded database look like one server.
+                self._sharded = True
+            else:
+                sorts = reply.decode().split(" ")
+                return [sort if sort != "{" and selection.covers(sort) else None for sort in sorts]
+        replies = await self._server.send_all([("HMGET", name, "tags", "sort") for name in hashes])
+        return [None if labels is None else _sort_in(selection, labels, sort) for labels, sort in replies]
 
     async def _walk(self, index: str, bounds: list[tuple[str, Cursor]]) -> AsyncIterator[list[str]]:
         while entries := await self._entries(index, bounds, _BATCH, False):

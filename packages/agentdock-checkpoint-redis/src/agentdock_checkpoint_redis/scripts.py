@@ -149,6 +149,28 @@ _STALE = "redis.call('HGET', KEYS[1], 'stamp') ~= ARGV[1] and redis.call('EXISTS
 IS_STALE = f"return {{{_STALE}}}"
 CHECK_ENTRY = f"{_PRELUDE}{_VIEW}return {{{_STALE}, view()}}"
 
+SORT_KEYS = """
+local order, found = ARGV[1], {}
+for _, doc in ipairs(KEYS) do
+  local fields = redis.call('HMGET', doc, 'tags', 'sort')
+  local labels = fields[1] and ' ' .. fields[1]
+  for index = 2, #ARGV do
+    if labels and not labels:find(ARGV[index], 1, true) then labels = false end
+  end
+  local sort = labels and fields[2]
+  if labels and order ~= '' then
+    local _, last = labels:find(order, 1, true)
+    sort = last and labels:match('^[^ ]*', last + 1)
+  end
+  found[#found + 1] = sort or '{'
+end
+return table.concat(found, ' ')
+"""
+"""Each document's sort key in the order ARGV[1], or a brace if it lacks that order or a tag in the rest.
+
+Only this script takes several documents, so only a server that isn't sharded runs it.
+"""
+
 READ = """
 if redis.call('HGET', KEYS[1], 'incarnation') ~= ARGV[1] then return {} end
 return redis.call('LRANGE', KEYS[2], ARGV[2], ARGV[3])
