@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from agentdock import AgentDock, tool
+from agentdock import AgentDock, RunOrphanedError, tool
 from agentdock_models import ScriptedModel
 from support.agents import call, codes
 from support.databases import Proxy
@@ -55,7 +55,7 @@ async def test_a_blocked_process_keeps_its_runs_and_they_are_only_late(site, blo
 
 @pytest.mark.parametrize("database", ["postgres"], indirect=True)
 async def test_a_blocked_process_that_is_then_frozen_loses_its_runs(site, blocked):
-    blocked[0].signal(signal.SIGSTOP)
+    blocked[0].send_signal(signal.SIGSTOP)
     await site.orphaned("a")
     await site.orphaned("b")
 
@@ -108,3 +108,21 @@ async def test_a_blocked_loop_does_not_use_up_other_runs_time(sqlite, waiting_in
 
         assert codes(await running) == []
     assert "time.sleep(1.6)" in caplog.text
+
+
+@pytest.mark.parametrize("database", ["postgres"], indirect=True)
+async def test_a_gap_before_a_new_sessions_first_write_is_not_called_a_takeover(site, unused_tcp_port):
+    async with Proxy(site.database) as proxy:
+        agent = site.local(proxy.open(), lease_ttl=SHORT)
+        await agent.initialize()
+        trap = proxy.trap("WITH head AS")
+        running = asyncio.create_task(agent.run("o1", session_id="s"))
+        assert await trap.catches(running)
+        proxy.point_at(f"//{HOST}:{unused_tcp_port}")
+        await proxy.drop_connections()
+        table = f"{site.database.name}.agentdock_documents"
+        await until(lambda: not site.database.execute(f"SELECT 1 FROM {table} WHERE leased_until > now()"))
+        proxy.point_at(site.database.url)
+
+        with pytest.raises(RunOrphanedError, match="before its first write"):
+            await running

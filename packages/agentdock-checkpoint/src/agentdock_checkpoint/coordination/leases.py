@@ -22,13 +22,15 @@ class LeaseLostError(Exception):
 class HeldLease:
     """A lease that this process holds. It is renewed until it is released, forgotten or lost."""
 
-    __slots__ = ("_clock_offset", "_leases", "_renewed_at", "document", "lease", "lost", "on_lost")
+    __slots__ = ("_clock_offset", "_leases", "_renewed_at", "document", "failure", "lease", "lost", "on_lost")
 
     def __init__(self, leases: "Leases", lease: Lease, acquired: Acquisition, asked_at: float) -> None:
         self.lease = lease
         self.document = acquired.document
         """The document as it was when the lease was granted."""
         self.lost = False
+        self.failure: Exception | None = None
+        """What made the holder give the lease up, if nobody took it."""
         self.on_lost: Callable[[], object] | None = None
         self._leases = leases
         self._renewed_at = asked_at

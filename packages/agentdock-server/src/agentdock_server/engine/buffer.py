@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 from typing import Any
 
-from agentdock_checkpoint import Content
+from agentdock_checkpoint import CheckpointError, Content
 from agentdock_checkpoint.coordination import HeldLease, LeaseLostError
 
 from ..encoding import dumps
@@ -94,6 +94,9 @@ class EventBuffer:
                 written = await store.append(
                     self._held.lease, self._position, records, content=self._content(end)
                 )
+            except CheckpointError as error:
+                self._held.failure = error
+                raise
             finally:
                 if not written:
                     self._held.lose()

@@ -148,7 +148,8 @@ class Engine:
         try:
             thread = await execution.perform()
         except LeaseLostError:
-            logger.warning("Run %s was taken over or deleted, so this process left it.", held.lease.key)
+            cause = held.failure or "It was taken over or deleted."
+            logger.warning("This process left run %s. %s", held.lease.key, cause)
         finally:
             held.forget()
             del self._active[execution], self._events.buffers[held.lease.key]

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from agentdock_checkpoint import CheckpointUnavailableError
-from agentdock_checkpoint.coordination import HeldLease, LeaseLostError
+from agentdock_checkpoint.coordination import HeldLease, LeaseLostError, Timeout
 
 from ..auth import identity_only
 from ..encoding import Json, now
@@ -110,14 +110,15 @@ class Execution:
 
     async def _supervise(self, graph: asyncio.Task[None]) -> None:
         services = self._services
-        deadline = asyncio.get_running_loop().time() + services.settings.run_timeout
+        left = services.settings.run_timeout
         with services.watcher.watch((THREADS, self._run.thread_id)) as self._changed:
             graph.add_done_callback(lambda _: self._changed.set())
             self._held.on_lost = self._changed.set
             while not self._leaving:
                 try:
-                    async with asyncio.timeout_at(deadline):
+                    with Timeout(left) as timeout:
                         await self._changed.wait()
+                    left -= timeout.used()
                 except TimeoutError:
                     message = f"The run took more than {services.settings.run_timeout:g} seconds."
                     return self._end("timeout", {"error": "TimeoutError", "message": message})

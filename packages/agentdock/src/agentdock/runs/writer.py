@@ -26,7 +26,7 @@ from ..journal.entries import (
 from ..journal.feed import Feed
 from ..journal.narrator import Narrator, Told
 from ..sessions.catalog import RUNS, Head, RunRecord, ended, title_of
-from ..sessions.lease import SessionLease, taken_over
+from ..sessions.lease import SessionLease, never_stored, taken_over
 from ..sessions.storage import SessionStorage
 
 _FLUSH_DELAY = 0.15
@@ -245,7 +245,7 @@ class JournalWriter:
         if not await storage.store.append(
             lease.held.lease, session.position, records, content=content, release=release
         ):
-            raise taken_over()
+            raise taken_over() if session.position else never_stored()
         lease.head = head or lease.head
         session.position += len(records)
         session.checksum = checksum_of(records[-1])

@@ -42,6 +42,15 @@ async def release(store: Store, held: HeldLease) -> None:
             await held.release()
 
 
+def never_stored() -> RunOrphanedError:
+    """A new session exists only under its lease until its first write, so nobody need have taken it."""
+    return RunOrphanedError(
+        "The lease of a new session lapsed before its first write, because this process was frozen or "
+        "couldn't reach its database. Nothing has run.",
+        code="run_lease_lost",
+    )
+
+
 def taken_over() -> RunOrphanedError:
     return RunOrphanedError(
         "The run's lease lapsed, and the session was taken over or deleted. This process wrote nothing more.",
