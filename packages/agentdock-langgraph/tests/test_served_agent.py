@@ -120,20 +120,8 @@ async def test_calls_are_edited_and_rejected_one_by_one(chat, desk):
     assert "Too old." in values["messages"][3]["content"]
 
 
-async def test_an_answer_that_is_repeated_late_does_not_approve_the_next_request(chat, desk):
-    talk = await chat([REFUND, call("refund", {"order_id": "B2", "amount": 900}), "Done."])
-    await talk.wait("Refund both.")
-    (interrupt,) = (await talk.resume(True))["__interrupt__"]
-    with pytest.raises(Exception, match="under the id"):
-        await talk.resume(True)
-    assert desk.effects == [("refund", "A17", 25)]
-    assert texts(await talk.resume({interrupt["id"]: True}))[-1] == ("ai", "Done.")
-
-
-async def test_a_client_that_cannot_send_ids_can_be_allowed(dock, desk, serve):
-    agent = dock([REFUND, call("refund", {"order_id": "B2", "amount": 9}), "Done."], *desk.tools)
-    client = await serve({"agent": agentdock_graph(agent, allow_answers_without_id=True)})
-    talk = Chat(client, (await client.threads.create())["thread_id"])
+async def test_each_pause_of_a_thread_takes_a_bare_answer(chat):
+    talk = await chat([REFUND, call("refund", {"order_id": "B2", "amount": 9}), "Done."])
     await talk.wait("Refund both.")
     await talk.resume(True)
     assert texts(await talk.resume(True))[-1] == ("ai", "Done.")

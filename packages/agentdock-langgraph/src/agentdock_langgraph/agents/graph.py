@@ -34,7 +34,6 @@ def agentdock_graph(
     *,
     context_for: Callable[[str | None, str | None], Any] | None = None,
     namespace_for: Callable[[User], Any] | None = None,
-    allow_answers_without_id: bool = False,
 ) -> AgentGraph:
     """Present an `AgentDock` as a graph with `messages`. The server closes the agent when it ends.
 
@@ -42,11 +41,8 @@ def agentdock_graph(
     `namespace_for(user)` names the tenant of an authenticated user. `context_for(principal, namespace)` gives
     the context for the tools of a run that this principal asked for. Both may be async. An agent that has
     its own `context_for` needs none here.
-
-    A thread takes only one answer that doesn't name its interrupt, since a second may be the first again.
-    `allow_answers_without_id` lifts that, for a client that can't send the id.
     """
-    return ServedAgent(agent, context_for, namespace_for, allow_answers_without_id)
+    return ServedAgent(agent, context_for, namespace_for)
 
 
 class ServedAgent:
@@ -62,9 +58,7 @@ class ServedAgent:
         agent: Agent,
         context_for: Callable[..., Any] | None,
         namespace_for: Callable[..., Any] | None,
-        allow_answers_without_id: bool,
     ) -> None:
-        self._allow_answers_without_id = allow_answers_without_id
         self._agent = agent
         self._context_for = context_for
         self._namespace_for = namespace_for
@@ -72,9 +66,7 @@ class ServedAgent:
         self._tasks = Tasks()
 
     def attach(self, storage: Storage) -> AgentGraph:
-        attached = ServedAgent(
-            self._agent, self._context_for, self._namespace_for, self._allow_answers_without_id
-        )
+        attached = ServedAgent(self._agent, self._context_for, self._namespace_for)
         attached._links = Links(storage.checkpoint.store)
         use_default = getattr(self._agent, "use_default_checkpoint", None)
         if use_default and use_default(storage.checkpoint):
@@ -245,12 +237,6 @@ class ServedAgent:
             by, waiting = user.identity if user else None, await self._info(link, session.open_run_id)
             check_answerer(requests, by, waiting.principal if waiting else None)
             decisions = decide(requests, answer, by)
-            if not named and not self._allow_answers_without_id:
-                if link.answered_without_id not in (None, meant):
-                    raise InvalidResumeError(
-                        "This may be a repeat of an earlier answer. Send it under the id of its interrupt."
-                    )
-                await self._links.save(run.scope, link.model_copy(update={"answered_without_id": meant}))
             handle = await self._agent.resume_stream(session.open_run_id, decisions, **link.options)
             return link, messages, handle
         if run.attempt > 1 and meant in run.pending_interrupts and session.messages:

@@ -23,8 +23,6 @@ class Link(BaseModel, frozen=True):
     """Fixed by the first run, since a thread is also read and deleted with no user at hand."""
     client_ids: dict[str, str] = {}
     """The ids that clients gave their latest messages. A UI shows one twice unless its id comes back."""
-    answered_without_id: str | None = None
-    """The interrupt that took an answer which didn't name it."""
     started: bool = True
     """Whether the session has been made, so that it must be there from now on."""
 
