@@ -23,7 +23,10 @@ def as_user(name, tenant="acme", approves=None, sees="own"):
 def identify(request):
     user, tenant, approves = (request.headers[name] for name in ("user", "tenant", "approves"))
     sees = {"sees": "any"} if request.headers.get("sees") == "any" else {}
-    return Caller(principal=user, namespace=tenant, context={"user": user}, approves=approves, **sees)
+    imports = {"imports": request.headers["imports"]} if "imports" in request.headers else {}
+    return Caller(
+        principal=user, namespace=tenant, context={"user": user}, approves=approves, **sees, **imports
+    )
 
 
 async def context_for(principal, namespace):

@@ -33,6 +33,11 @@ def requests_for(approval_id):
         *[("POST", path, decisions) for path in ("/runs/r1/resume", "/runs/r1/resume/stream")],
         *[("POST", path, None) for path in ("/runs/r1/stop", "/runs/r1/recover")],
         *[("POST", "/ag-ui", body) for body in (AG_UI, {**AG_UI, "resume": [answer]})],
+        *[("GET", path, None) for path in ("/sessions/s1/messages", "/sessions/s1?runId=r1")],
+        *[("POST", path, {**ASK, "runId": "r8", "onBusy": "steer"}) for path in ("/runs", "/runs/submit")],
+        ("POST", "/runs", {**prompt, "afterRun": "r1"}),
+        ("PATCH", "/sessions/s1", {"title": "Mine."}),
+        ("POST", "/sessions/s1/fork", {"newSessionId": "s2"}),
         ("DELETE", "/sessions/s1", None),
     ]
 

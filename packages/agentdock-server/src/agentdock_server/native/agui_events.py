@@ -28,7 +28,14 @@ class Translator:
 
     def translate(self, event: AgentEvent) -> Iterator[ui.BaseEvent]:
         match event.type:
-            case "message.started":
+            case "message.completed" if event.role == "user":
+                yield ui.TextMessageStartEvent(message_id=event.message_id, role="user")
+                if text := text_of(event.content):
+                    yield ui.TextMessageContentEvent(message_id=event.message_id, delta=text)
+                yield ui.TextMessageEndEvent(message_id=event.message_id)
+            case "agent.changed":
+                yield ui.CustomEvent(name="agent.changed", value={"agent": event.agent})
+            case "message.started" if event.role == "assistant":
                 self._message_id = event.message_id
             case "message.part.delta" if event.part.type == "reasoning" and event.part.text:
                 yield from self._reason(event.event_id, event.part.text)

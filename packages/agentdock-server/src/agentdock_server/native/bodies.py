@@ -31,6 +31,8 @@ class PromptRequest(Body):
     session_id: Id
     prompt: str | list[Annotated[TextPart | MediaPart, Field(discriminator="type")]]
     run_id: Id | None = Field(None, description="Repeating it with the same prompt joins that run.")
+    replacing: Id | None = Field(None, description="The id of the user's message that this one replaces.")
+    after_run: Id | None = Field(None, description="The id of the run from whose end to go on.")
 
 
 class SubmitRequest(PromptRequest):
@@ -40,12 +42,13 @@ class SubmitRequest(PromptRequest):
     at: AwareDatetime | None = Field(
         None, description="A time, with its zone, before which it doesn't start."
     )
+    on_busy: Literal["steer"] | None = Field(None, description="Joins a run that is in progress.")
 
 
 class RunRequest(PromptRequest):
     """A prompt to run now."""
 
-    on_busy: Literal["reject", "wait"] | None = None
+    on_busy: Literal["reject", "wait", "steer"] | None = None
     on_pending_approval: Literal["refuse", "supersede"] | None = None
 
 
@@ -63,6 +66,26 @@ class ResumeRequest(Body):
     """One decision for each pending request."""
 
     decisions: list[Decision] = Field(min_length=1)
+
+
+class SessionUpdate(Body):
+    """A field that is left out stays as it is."""
+
+    title: str | None = Field(None, description="An empty title restores the default.")
+    metadata: dict[str, Any] | None = Field(None, description="Replaces all of the metadata.")
+
+
+class ForkRequest(Body):
+    """Where to put the copy, and where it ends."""
+
+    new_session_id: Id
+    before: Id | None = Field(None, description="The id of the first message of the user to leave out.")
+
+
+class ImportRequest(Body):
+    """Messages, oldest first, as this API returns them or in the Chat Completions format."""
+
+    messages: list[dict[str, Any]]
 
 
 class Stopped(BaseModel):

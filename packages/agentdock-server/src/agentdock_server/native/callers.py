@@ -23,6 +23,8 @@ class Caller:
     """Whose runs the caller may approve or reject."""
     sees: Literal["own", "any"] = "own"
     """Whose sessions the caller may list, read, continue, stop and delete."""
+    imports: Literal["none", "text", "any"] = "none"
+    """What history the caller may import: the text of the user and the assistant, or any message."""
     options: RunOptions = field(default_factory=RunOptions)
     """Options for the runs that the caller starts, such as a system prompt and limits."""
 
@@ -33,6 +35,8 @@ class Caller:
             raise ValueError(f'approves must be "none", "own" or "any", not {self.approves!r}.')
         if self.sees not in ("own", "any"):
             raise ValueError(f'sees must be "own" or "any", not {self.sees!r}.')
+        if self.imports not in ("none", "text", "any"):
+            raise ValueError(f'imports must be "none", "text" or "any", not {self.imports!r}.')
         if taken := self.options.keys() & {"run_id", "principal", "session_namespace", "on_other_owner"}:
             raise ValueError(f"A Caller's options can't set {', '.join(sorted(taken))}.")
 

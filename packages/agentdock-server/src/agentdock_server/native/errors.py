@@ -25,6 +25,7 @@ _CLIENT_FAULTS = {
     "run_orphaned": 409,
     "run_queued": 409,
     "session_busy": 409,
+    "session_exists": 409,
     "invalid_argument": 422,
     "tool_input_invalid": 422,
     "queue_full": 429,

@@ -10,6 +10,7 @@ from sse_starlette import EventSourceResponse
 from agentdock_checkpoint.coordination import call
 from agentdock_contracts import (
     AgentEvent,
+    Message,
     Page,
     RunInfo,
     RunStatus,
@@ -22,7 +23,18 @@ from agentdock_contracts import (
 from ..encoding import loads
 from ..errors import ApiError
 from . import agui
-from .bodies import Cancelled, ResumeRequest, RunRequest, RunResponse, Stopped, SubmitRequest
+from .bodies import (
+    Cancelled,
+    ForkRequest,
+    Id,
+    ImportRequest,
+    ResumeRequest,
+    RunRequest,
+    RunResponse,
+    SessionUpdate,
+    Stopped,
+    SubmitRequest,
+)
 from .callers import Caller
 from .errors import Problem
 from .service import Service
@@ -189,11 +201,40 @@ async def list_sessions(caller: Who, runs: Runs, paging: Paging) -> Page[Session
 
 
 @router.get("/sessions/{session_id}")
-async def get_session(caller: Who, runs: Runs, session_id: str) -> Session:
-    """A session's transcript, and the approvals that it waits for."""
-    if session := await runs.agent.get_session(session_id, **caller.scope):
+async def get_session(
+    caller: Who, runs: Runs, session_id: str, run_id: Annotated[str | None, Query(alias="runId")] = None
+) -> Session:
+    """A session's current branch, or the one that ends with `runId`, and the approvals that it waits for."""
+    if session := await runs.agent.get_session(session_id, run_id=run_id, **caller.scope):
         return session
     raise SessionNotFoundError(f"There is no session {session_id!r}.")
+
+
+@router.get("/sessions/{session_id}/messages")
+async def get_messages(caller: Who, runs: Runs, paging: Paging, session_id: str) -> Page[Message]:
+    """The messages of the current branch, newest first."""
+    page = await runs.agent.get_messages(session_id, **caller.scope, **paging)
+    if not page.items:
+        await get_session(caller, runs, session_id)  # A missing session is 404, like someone else's.
+    return page
+
+
+@router.patch("/sessions/{session_id}")
+async def update_session(caller: Who, runs: Runs, session_id: str, body: SessionUpdate) -> SessionInfo:
+    """Set a session's title or metadata, also during a run."""
+    return await runs.agent.update_session(session_id, **dict(body), **caller.scope)
+
+
+@router.post("/sessions/{session_id}/fork", status_code=201)
+async def fork_session(caller: Who, runs: Runs, session_id: str, body: ForkRequest) -> SessionInfo:
+    """Start a session with a copy of this one's conversation. It has the same owner."""
+    return await runs.fork(caller, session_id, body)
+
+
+@router.post("/sessions/{session_id}/import", status_code=201)
+async def import_session(caller: Who, runs: Runs, session_id: Id, body: ImportRequest) -> SessionInfo:
+    """Start a session from messages, if the application lets this caller do so."""
+    return await runs.import_session(caller, session_id, body.messages)
 
 
 @router.get("/sessions/{session_id}/history")

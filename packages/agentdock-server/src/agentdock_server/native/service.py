@@ -12,6 +12,8 @@ from agentdock_contracts import (
     Agent,
     AgentDockError,
     AgentEvent,
+    ApprovalPendingError,
+    InvalidArgumentError,
     InvalidResumeError,
     Page,
     RecordedDecision,
@@ -23,11 +25,13 @@ from agentdock_contracts import (
     RunResult,
     RunStatus,
     RunStream,
+    SessionExistsError,
+    SessionInfo,
     SessionNotFoundError,
     SubmitOptions,
 )
 
-from .bodies import Decision, PromptRequest, RunRequest, SubmitRequest
+from .bodies import Decision, ForkRequest, PromptRequest, RunRequest, SubmitRequest
 from .callers import Caller, ContextFor
 from .errors import HandedOverError
 from .streams import Streams
@@ -83,13 +87,19 @@ class Service:
             run.run_id, session_id=run.session_id, after=after, session_namespace=run.session_namespace
         )
 
-    async def start(self, caller: Caller, request: RunRequest) -> RunStream:
+    async def start(self, caller: Caller, request: RunRequest | SubmitRequest) -> RunStream:
         options = cast(RunOptions, await self._options(caller, request))
         return await self._detached(
             self.agent.stream(request.prompt, caller.context, session_id=request.session_id, **options)
         )
 
     async def submit(self, caller: Caller, request: SubmitRequest) -> RunInfo:
+        if request.on_busy == "steer":
+            if request.after is not None or request.at:
+                raise InvalidArgumentError("A prompt that steers can't have after or at.")
+            # A paused run takes no prompt, so that one is queued like any other.
+            with suppress(ApprovalPendingError):
+                return await self.find(caller, (await self.start(caller, request)).run_id)
         # The rest of a caller's options say how to wait for a session, and a submitted run always waits.
         known = SubmitOptions.__optional_keys__ | {"after", "at"}
         options = {
@@ -133,6 +143,31 @@ class Service:
             raise AgentDockError(f"Run {run_id!r} hasn't begun. Follow its events.", code="run_queued")
         with _naming_a_hand_over(run_id):
             return await self._recover(caller, run)
+
+    async def fork(self, caller: Caller, session_id: str, request: ForkRequest) -> SessionInfo:
+        new_id = request.new_session_id
+        forking = self.agent.fork_session(session_id, new_id, before=request.before, **caller.scope)
+        return await self._created(caller, new_id, forking)
+
+    async def import_session(
+        self, caller: Caller, session_id: str, messages: list[dict[str, Any]]
+    ) -> SessionInfo:
+        if caller.imports == "none":
+            raise _forbidden("You may not import a session.")
+        if caller.imports == "text":
+            _check_only_text(messages)
+        importing = self.agent.import_session(
+            session_id, messages, principal=caller.principal, session_namespace=caller.namespace
+        )
+        return await self._created(caller, session_id, importing)
+
+    async def _created(self, caller: Caller, session_id: str, work: Awaitable[SessionInfo]) -> SessionInfo:
+        try:
+            return await work
+        except SessionExistsError:
+            # For someone else's session this raises that there is none.
+            await self.agent.get_messages(session_id, limit=1, **caller.scope)
+            raise
 
     async def _options(self, caller: Caller, request: PromptRequest) -> dict[str, Any]:
         if request.run_id:
@@ -198,6 +233,19 @@ class Service:
     async def _detached(self, work: Coroutine[Any, Any, _T]) -> _T:
         """Some servers and middleware cancel a request whose client has left. The run must not feel that."""
         return await asyncio.shield(self._tasks.spawn(work, context=copy_context()))
+
+
+def _check_only_text(messages: list[dict[str, Any]]) -> None:
+    """The model takes a system message as the application's word, and a tool's result as a fact."""
+    for index, message in enumerate(messages):
+        if not (
+            message.keys() == {"role", "content"}
+            and message["role"] in ("user", "assistant")
+            and isinstance(message["content"], str)
+        ):
+            raise _forbidden(
+                f"messages[{index}]: You may import only a role, user or assistant, with a string as content."
+            )
 
 
 def _forbidden(why: str) -> AgentDockError:
