@@ -159,7 +159,7 @@ async def test_history_has_a_state_for_each_pause_and_end(chat):
     ]
     assert [state["parent_checkpoint"] for state in history] == [
         *(s["checkpoint"] for s in history[1:]),
-        None,
+        (await talk.state(checkpoint_id="0"))["checkpoint"],
     ]
     assert await talk.state() == history[0]
     assert await talk.state(checkpoint_id=history[2]["checkpoint_id"]) == history[2]
@@ -170,13 +170,83 @@ async def test_history_has_a_state_for_each_pause_and_end(chat):
         await talk.state(checkpoint_id="999")
 
 
+def echo(request):
+    return f"Re {request.messages[-1].text}"
+
+
+def said(values):
+    return [message["content"] for message in values["messages"] if message["type"] == "human"]
+
+
+async def test_a_run_from_an_earlier_checkpoint_makes_a_branch(chat):
+    talk = await chat(ScriptedModel(echo))
+    await talk.wait("A")
+    first = await talk.state()
+    await talk.wait("B")
+    old = await talk.state()
+    assert said(await talk.wait("C", checkpoint=old["parent_checkpoint"])) == ["A", "C"]
+    new = await talk.state()
+    assert new["values"] == (await talk.client.threads.get(talk.id))["values"]
+    assert said(new["values"]) == ["A", "C"]
+    assert said(await talk.wait(checkpoint=old["parent_checkpoint"])) == ["A", "B"]
+    assert said(await talk.wait(checkpoint=new["parent_checkpoint"])) == ["A", "C"]
+    assert said(await talk.wait("D", checkpoint=old["checkpoint"])) == ["A", "B", "D"]
+    assert said(await talk.wait("E", checkpoint=first["parent_checkpoint"])) == ["E"]
+    assert said(await talk.wait(checkpoint=first["parent_checkpoint"])) == ["A"]
+
+    history = (await talk.client.threads.get_history(talk.id))[::-1]
+    ids = [state["checkpoint_id"] for state in history]
+    assert ids == sorted(ids)
+    parents = [state["parent_checkpoint_id"] for state in history]
+    assert parents == ["0", *[ids[0]] * 4, ids[1], "0", "0"]
+    with pytest.raises(Exception, match="No message of the user follows"):
+        await talk.wait(checkpoint=history[-1]["checkpoint"])
+
+
+async def test_regenerating_after_a_refund_does_not_refund_again(chat, desk):
+    talk = await chat([REFUND, "Refunded.", REFUND, "Again.", call("refund", {"order_id": "B", "amount": 1})])
+    await talk.wait("Refund A17.")
+    pause = (await talk.state())["checkpoint"]
+    await talk.resume(True, checkpoint=pause)
+    assert texts(await talk.wait(checkpoint=pause))[-2:] == [("tool", "refunded 25"), ("ai", "Again.")]
+    await talk.wait("And B.")
+    with pytest.raises(Exception, match="not at that checkpoint"):
+        await talk.resume(True, checkpoint=pause)
+    with pytest.raises(Exception, match="pause is over"):
+        await talk.wait("Hm.", checkpoint=pause)
+    assert desk.effects == [("refund", "A17", 25)]
+
+
+async def test_an_edit_that_is_running_hangs_on_its_own_branch(chat, desk):
+    talk = await chat(["One.", "Two.", call("slow"), "Three."])
+    await talk.wait("A")
+    await talk.wait("B")
+    parent = (await talk.state())["parent_checkpoint"]
+    editing = asyncio.create_task(talk.wait("C", checkpoint=parent))
+    await desk.entered.wait()
+    running = await talk.state()
+    desk.proceed.set()
+    await editing
+    assert (said(running["values"]), running["parent_checkpoint"]) == (["A", "C"], parent)
+
+
+async def test_a_steered_prompt_is_streamed_as_the_users(chat, desk):
+    talk = await chat([call("slow"), "Done."])
+    streaming = asyncio.create_task(talk.stream("Go.", ["values", "updates", "messages-tuple"]))
+    await desk.entered.wait()
+    await talk.agent.stream("Also.", session_id=f"thread:{talk.id}", on_busy="steer")
+    desk.proceed.set()
+    parts = await streaming
+    assert {part.event for part in parts if "Also." in str(part.data)} == {"values"}
+    assert texts(parts[-1].data)[-2:] == [("human", "Also."), ("ai", "Done.")]
+
+
 async def test_what_would_erase_or_replay_effects_is_refused(chat):
     talk = await chat(["Hello."])
     await talk.wait("Hi.")
     before = await talk.state()
     for attempt in (
         talk.wait("Again.", multitask_strategy="rollback"),
-        talk.wait("Again.", checkpoint_id=before["checkpoint_id"]),
         talk.wait(command={"update": {"messages": []}}),
         talk.client.threads.update_state(talk.id, say("Forged.")),
         talk.client.threads.copy(talk.id),

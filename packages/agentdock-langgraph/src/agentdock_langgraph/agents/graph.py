@@ -21,7 +21,8 @@ from agentdock_contracts import (
 from agentdock_contracts.langchain_format import check_answerer, decide, interrupt_of, transcript
 from agentdock_server import AgentGraph, ApiError, Chunk, GraphRun, Json, Scope, Storage, User, public_failure
 
-from .history import states
+from .checkpoints import START, checkpoints, named_in, plan_run, public_id
+from .history import start_state, states
 from .links import Link, Links
 from .reading import Asked, read_input, read_resume
 from .streaming import MODES, EventTranslator
@@ -86,7 +87,7 @@ class ServedAgent:
     def check_run(self, run: GraphRun) -> None:
         command, scope = run.command or {}, run.scope
         for field, given, reason in (
-            ("checkpoint", scope.checkpoint, "can't go back in time, which would replay its tools' effects"),
+            ("checkpoint_ns", scope.checkpoint.get("checkpoint_ns"), "has no subgraphs"),
             ("command.update", command.get("update"), "takes no state updates"),
             ("command.goto", command.get("goto"), "has no nodes to go to"),
             ("interrupt_before", run.interrupt_before, "pauses only for approvals"),
@@ -100,7 +101,7 @@ class ServedAgent:
                 raise ApiError(422, f"{field}: An Agentdock agent {reason}.")
         if command:
             read_resume(command.get("resume"))
-        else:
+        elif run.input is not None or not named_in(scope.checkpoint):
             read_input(run.input)
 
     async def stream(self, run: GraphRun) -> AsyncIterator[Chunk]:
@@ -127,9 +128,11 @@ class ServedAgent:
     ) -> list[Json]:
         if scope.checkpoint.get("checkpoint_ns"):
             raise ApiError(404, "checkpoint_ns: An Agentdock agent has no subgraphs.")
-        link, named, found = await self._find(scope), scope.checkpoint.get("checkpoint_id"), []
+        link, named, found = await self._find(scope), named_in(scope.checkpoint), []
         if link is None:
             return []
+        if named == START:
+            return [start_state(scope.thread_id)]
         page = 1000 if named or metadata else min(limit + 1, 1000)
         async for state, values in states(self._agent, link, scope.thread_id, page=page, before=before):
             own = state["checkpoint"]["checkpoint_id"]
@@ -194,7 +197,8 @@ class ServedAgent:
 
         In its place is the run's id if an earlier attempt began it, or `None` if it is queued.
         """
-        asked, earlier = read_input(run.input), run.attempt > 1 and await self._info(link, run.run_id)
+        asked = None if run.input is None else read_input(run.input)
+        earlier = run.attempt > 1 and await self._info(link, run.run_id)
         if earlier:
             begun: RunStream | str | None = None if earlier.status == "queued" else run.run_id
         else:
@@ -205,16 +209,17 @@ class ServedAgent:
         if begun is None:
             return link, transcript(messages, link.client_ids), None
         prompt = max(index for index, message in enumerate(messages) if message.role == "user")
-        if asked.message_id or not link.started:
-            link = link.naming(messages[prompt].message_id, asked.message_id) if asked.message_id else link
+        if (client_id := asked and asked.message_id) or not link.started:
+            link = link.naming(messages[prompt].message_id, client_id) if client_id else link
             link = link.model_copy(update={"started": True})
             await self._links.save(run.scope, link)
         # The agent may be further already, and its events will tell of that.
         known = messages if isinstance(begun, str) else messages[: prompt + 1]
         return link, transcript(known, link.client_ids), begun
 
-    async def _begin(self, run: GraphRun, link: Link, asked: Asked) -> RunStream | None:
-        options = {**link.options, "run_id": run.run_id}
+    async def _begin(self, run: GraphRun, link: Link, asked: Asked | None) -> RunStream | None:
+        asked, branching = await plan_run(self._agent, link, run.scope.checkpoint, asked)
+        options = {**link.options, **branching, "run_id": run.run_id}
         if user := run.scope.user:
             options["principal"] = user.identity
         try:
@@ -234,6 +239,10 @@ class ServedAgent:
         # A bare answer is for the pause that its sender could see, so a double click can't approve the next.
         meant = named or next(iter(run.seen_interrupts or run.pending_interrupts), None)
         if requests and session.open_run_id and meant == interrupt_of(requests)["id"]:
+            if checkpoint_id := named_in(run.scope.checkpoint):
+                pause = await anext(checkpoints(self._agent, link, page=1))
+                if public_id(pause.checkpoint_id) != checkpoint_id:
+                    raise InvalidResumeError("The interrupt that waits is not at that checkpoint.")
             by, waiting = user.identity if user else None, await self._info(link, session.open_run_id)
             check_answerer(requests, by, waiting.principal if waiting else None)
             decisions = decide(requests, answer, by)

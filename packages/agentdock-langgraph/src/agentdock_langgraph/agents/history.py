@@ -1,16 +1,14 @@
 """A session's checkpoints as a thread's states."""
 
 from collections.abc import AsyncIterator, Callable, Sequence
-from functools import partial
 
-from agentdock_contracts import Agent, ApprovalRequest, InvalidArgumentError, Message, SessionCheckpoint
+from agentdock_contracts import Agent, ApprovalRequest, Message, Session, SessionCheckpoint
 from agentdock_contracts.langchain_format import interrupt_of, transcript
-from agentdock_server import ApiError, Json
+from agentdock_server import Json
 
+from .checkpoints import NEXT_RUN, RUNNING, START, checkpoints, public_id
 from .links import Link
 
-_RUNNING = "running"
-"""The checkpoint id of the state during a run."""
 _NEXT = {"waiting_for_approval": ["tools"], "running": ["model"]}
 
 
@@ -18,49 +16,59 @@ async def states(
     agent: Agent, link: Link, thread_id: str, *, page: int, before: str | None
 ) -> AsyncIterator[tuple[Json, Callable[[], Json]]]:
     """Newest first: each state without its values, and a function for those, since they are long."""
-    read = partial(agent.get_session_history, link.session_id, limit=page, session_namespace=link.namespace)
-    try:
-        # A checkpoint's id is also the cursor of those before it.
-        history = await read(cursor=None if before == _RUNNING else before)
-    except InvalidArgumentError:
-        raise ApiError(404, "before: The thread has no such checkpoint.") from None
+    marks = checkpoints(agent, link, page=page, before=before)
+    mark = await anext(marks, None)
     session = await link.session(agent)
 
     def values(messages: Sequence[Message]) -> Callable[[], Json]:
         return lambda: {"messages": transcript(messages, link.client_ids)}
 
-    def address(checkpoint_id: str) -> Json:
-        return {"thread_id": thread_id, "checkpoint_ns": "", "checkpoint_id": checkpoint_id}
-
-    marks, pending = history.checkpoints, session.pending_approvals
+    pending = session.pending_approvals
     if before:
         pending = []
     elif session.open_run_id and not pending:
-        parent = address(marks[0].checkpoint_id) if marks else None
-        running = _state(address(_RUNNING), parent, session.open_run_id, "running", ())
+        parent = _address(thread_id, await _parent_of_open_run(agent, link, session))
+        running = _state(_address(thread_id, RUNNING), parent, session.open_run_id, "running", ())
         yield running, values(session.messages)
-    elif not marks or len(marks[0].messages) != len(session.messages) or _waits(marks[0]) != bool(pending):
+    elif not mark or not _is_current(mark, session):
         # The run paused or ended between the two readings.
-        history = await read()
-        marks = history.checkpoints
-    while marks:
-        if len(marks) == 1 and history.next_cursor:
-            history = await read(cursor=history.next_cursor)
-            marks = [*marks, *history.checkpoints]
-        mark, *marks = marks
-        parent = address(marks[0].checkpoint_id) if marks else None
-        state = _state(address(mark.checkpoint_id), parent, mark.run_id, mark.status, pending)
+        marks = checkpoints(agent, link, page=page)
+        mark = await anext(marks, None)
+    while mark:
+        older = await anext(marks, None)
+        parent = _address(thread_id, public_id(mark.parent_checkpoint_id))
+        if mark.parent_checkpoint_id != (older.checkpoint_id if older else None):
+            parent["checkpoint_map"] = {NEXT_RUN: mark.run_id}
+        own = _address(thread_id, public_id(mark.checkpoint_id))
+        state = _state(own, parent, mark.run_id, mark.status, pending)
         yield state | {"created_at": mark.timestamp}, values(mark.messages)
-        pending = []
+        mark, pending = older, []
 
 
-def _waits(mark: SessionCheckpoint) -> bool:
-    return mark.status == "waiting_for_approval"
+def start_state(thread_id: str) -> Json:
+    """The parent of each first state. The history doesn't list it."""
+    return {"values": {"messages": []}, "checkpoint": _address(thread_id, START)}
 
 
-def _state(
-    own: Json, parent: Json | None, run_id: str, status: str, pending: Sequence[ApprovalRequest]
-) -> Json:
+def _address(thread_id: str, checkpoint_id: str) -> Json:
+    return {"thread_id": thread_id, "checkpoint_ns": "", "checkpoint_id": checkpoint_id}
+
+
+async def _parent_of_open_run(agent: Agent, link: Link, session: Session) -> str:
+    """Its own last pause, or else the end of the run before it on its branch."""
+    runs = [message.run_id for message in session.messages if message.run_id != session.open_run_id]
+    async for mark in checkpoints(agent, link, page=10):
+        if mark.run_id in (session.open_run_id, *runs[-1:]):
+            return public_id(mark.checkpoint_id)
+    return START
+
+
+def _is_current(mark: SessionCheckpoint, session: Session) -> bool:
+    waits = mark.status == "waiting_for_approval"
+    return mark.messages[-1:] == session.messages[-1:] and waits == bool(session.pending_approvals)
+
+
+def _state(own: Json, parent: Json, run_id: str, status: str, pending: Sequence[ApprovalRequest]) -> Json:
     interrupts = [interrupt_of(pending)] if pending and status == "waiting_for_approval" else []
     blank = {"error": None, "checkpoint": None, "state": None, "result": None}
     nodes = _NEXT.get(status, [])

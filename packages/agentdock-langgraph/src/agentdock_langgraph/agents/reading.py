@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from langchain_core.messages import HumanMessage, convert_to_messages
 from pydantic import ValidationError
 
-from agentdock_contracts import InvalidResumeError, MediaPart, TextPart
+from agentdock_contracts import InvalidResumeError, Prompt
 from agentdock_contracts.langchain_format import Answer, parts_of, read_answer
 from agentdock_server import ApiError
 
@@ -13,7 +13,7 @@ from agentdock_server import ApiError
 class Asked(NamedTuple):
     """A run's input."""
 
-    prompt: list[TextPart | MediaPart]
+    prompt: Prompt
     message_id: str | None
 
 

@@ -40,6 +40,11 @@ class EventTranslator:
                 self._draft = {"text": "", "reasoning": ""}
             case "message.part.delta":
                 yield from self._delta(event.message_id, event.part)
+            case "message.completed" if event.role == "user":
+                # Only in the values, since clients take the other modes for the agent's words.
+                steered = chat_message(event.message_id, event.role, event.content, event.status)
+                self._messages.setdefault(event.message_id, steered)
+                yield from self.values()
             case "message.completed" if event.status != "discarded":
                 self._reply = chat_message(event.message_id, event.role, event.content, event.status)
                 if "messages-tuple" in self._modes:
