@@ -143,7 +143,7 @@ async def _relay(child: Run, ctx: ToolContext) -> None:
 
 def _as_progress(event: AgentEvent) -> str | None:
     match event.type:
-        case "message.completed" if event.status != "discarded":
+        case "message.completed" if event.status != "discarded" and event.role == "assistant":
             return f"{text}\n" if (text := text_of(event.content).strip()) else None
         case "tool.called":
             shown = as_text(event.tool_call.input)

@@ -74,19 +74,16 @@ async def _prompts(source: Source, session_id: str) -> tuple[dict[str, Message |
         checkpoints += page.checkpoints
         if (cursor := page.next_cursor) is None:
             break
-    prompts, start = {}, 0
-    for checkpoint in reversed(checkpoints):
-        prompts[checkpoint.run_id] = _prompt_at(checkpoint.messages, start)
-        if checkpoint.status != "waiting_for_approval":
-            start = len(checkpoint.messages)
+    prompts = {each.run_id: _prompt_of(each.messages, each.run_id) for each in reversed(checkpoints)}
     if session and session.open_run_id and session.open_run_id not in prompts:
-        prompts[session.open_run_id] = _prompt_at(session.messages, start)
+        prompts[session.open_run_id] = _prompt_of(session.messages, session.open_run_id)
     return prompts, session.open_run_id if session else None
 
 
-def _prompt_at(messages: list[Message], start: int) -> Message | None:
+def _prompt_of(messages: list[Message], run_id: str) -> Message | None:
     """The run that goes on with a call in the background has none."""
-    return next((message for message in messages[start : start + 1] if message.role == "user"), None)
+    first = next((message for message in messages if message.run_id == run_id), None)
+    return first if first and first.role == "user" else None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -130,6 +127,10 @@ class _RunTimeline:
             case "message.part.delta":
                 kind = _kind(event.part)
                 return [entry(kind, _describe(event.part), id=f"{event.message_id}/{kind}", draft=True)]
+            case "message.completed" if event.role == "user":
+                return [entry("prompt", "\n".join(map(_describe, event.content)), id=event.message_id)]
+            case "agent.changed":
+                return [entry("note", f"Handed to {event.agent or 'the first agent'}.")]
             case "message.completed":
                 parts = [] if event.status == "discarded" else event.content
                 said = [(number, part) for number, part in enumerate(parts) if part.type != "tool-call"]

@@ -54,6 +54,10 @@ class Activity:
                 self.write(self._blocks.feed(event.part.text))
             case "message.part.delta" | "run.started":
                 self.status = "Working" if self._calls else "Thinking"
+            case "message.completed" if event.role == "user":
+                self._console.print(one_line(f"> {text_of(event.content)}", "dim"))
+            case "agent.changed":
+                self._console.print(one_line(f"Handed to {event.agent or 'the first agent'}.", "dim"))
             case "message.completed":
                 self.write(self._blocks.finish())
                 if event.status == "discarded" and self._answers:
