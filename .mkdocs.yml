@@ -48,10 +48,12 @@ nav:
       - background.md
       - middleware.md
       - sessions.md
+      - conversations.md
       - storage.md
       - context.md
       - output-and-limits.md
       - child-agents.md
+      - handoffs.md
       - graphs.md
       - mcp.md
       - blocking.md
