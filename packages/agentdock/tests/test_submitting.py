@@ -326,13 +326,23 @@ async def test_retention_takes_an_expired_approval_that_nothing_will_continue(do
     assert {each.session_id for each in (await plain.list_sessions()).items} == {"waiting", "continued"}
 
 
-async def test_waiting_runs_of_all_namespaces_are_listed_together(dock, desk):
-    agent = dock([call("refund", {"order_id": "A17", "amount": 25})] * 2, *desk.tools)
+async def test_runs_of_all_namespaces_are_listed_together(dock, desk):
+    agent = dock([call("refund", {"order_id": "A17", "amount": 25})] * 2 + ["Hi."], *desk.tools)
     for name in ("acme", "bolt"):
         await agent.run("Go.", session_id="s", session_namespace=name, principal=name)
 
     for principal, expected in ((None, {"acme", "bolt"}), ("acme", {"acme"})):
         page = await agent.list_runs(status="waiting_for_approval", principal=principal, all_namespaces=True)
         assert {run.session_namespace for run in page.items} == expected
-    with pytest.raises(InvalidArgumentError, match="needs the status"):
-        await agent.list_runs(all_namespaces=True)
+
+    (waiting,) = (await agent.list_runs(session_namespace="acme")).items
+    await agent.stop(waiting.run_id, session_namespace="acme")
+    await agent.run("Hi.", session_id="s", session_namespace="cole")
+    for status, expected in (
+        (None, ["cole", "bolt", "acme"]),
+        ("completed", ["cole"]),
+        ("cancelled", ["acme"]),
+        ("failed", []),
+    ):
+        page = await agent.list_runs(status=status, all_namespaces=True)
+        assert [run.session_namespace for run in page.items] == expected

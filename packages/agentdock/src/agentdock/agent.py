@@ -4,36 +4,26 @@ import asyncio
 import copy
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, Annotated, Any, Self, Unpack, cast
 
 from pydantic import Field, TypeAdapter
 
 from agentdock_checkpoint import CheckpointAdapter, MemoryCheckpoint
-from agentdock_checkpoint.coordination import WorkQueue, in_thread
+from agentdock_checkpoint.coordination import WorkQueue
 from agentdock_contracts import (
-    AgentClosedError,
     AgentEvent,
     Decisions,
     Duration,
     InvalidArgumentError,
     Json,
-    Message,
-    Page,
     Prompt,
     ResumeOptions,
-    RunInfo,
     RunNotFoundError,
     RunOptions,
     RunResult,
-    RunStatus,
-    Session,
-    SessionHistory,
-    SessionInfo,
-    StepInfo,
     SubmitOptions,
     to_seconds,
 )
@@ -41,18 +31,15 @@ from agentdock_models import Model, ToolSchema
 
 from .children import agent_tool
 from .definition import AgentDefinition, ContextFor, ForRun, hooks_of, is_function_of_run
-from .errors import storage_errors
 from .handoffs import handoff_tool
-from .importing import imported_messages
 from .middleware import Middleware
 from .options import (
     ID,
-    METADATA,
-    TITLE,
     check_branching,
     check_names,
     checked,
     checked_decisions,
+    optional,
     prompt_parts,
     settle,
     timestamp_of,
@@ -64,8 +51,7 @@ from .runs.lifecycle import Admit, complete, launch
 from .runs.run import ActiveRuns, Run, new_run_id
 from .runs.stopping import cancel_call, stop
 from .screening import Screen
-from .sessions import copying, deletion, details, lists, paging, transcripts
-from .sessions.catalog import Address
+from .session_methods import SessionMethods
 from .sessions.finding import look_up
 from .sessions.lines import signal_key
 from .sessions.signals import payload_of, send_signal
@@ -78,17 +64,13 @@ from .work.worker import Worker
 
 logger = logging.getLogger("agentdock")
 
-_T = TypeVar("_T")
-
 _RUN_OPTIONS = RunOptions.__optional_keys__
 _RESUME_OPTIONS = ResumeOptions.__optional_keys__
-_LIMIT: TypeAdapter[int] = TypeAdapter(Annotated[int, Field(ge=1, le=1000, strict=True)])
 _AFTER: TypeAdapter[int] = TypeAdapter(Annotated[int, Field(ge=0, strict=True)])
-_STATUS: TypeAdapter[RunStatus | None] = TypeAdapter(RunStatus | None)
 _MODEL_EXAMPLE = 'AgentDockModel.openai("gpt-5.4-mini"), .openrouter(...), .ollama(...) or the like'
 
 
-class AgentDock:
+class AgentDock(SessionMethods):
     """An agent: a model, its tools and its sessions. One instance serves any number of tenants and runs.
 
     `model`, `tools` and the system prompt may each be a function of the run. The first of `middleware` is the
@@ -163,11 +145,6 @@ class AgentDock:
         """Whether it has a `context_for`, and so continues its own runs and needs no context from a host."""
         return self._worker is not None
 
-    @property
-    def session_namespace(self) -> str | None:
-        """The namespace of a call that names none, from `defaults`."""
-        return self._namespace
-
     async def run(
         self, prompt: Prompt, context: Any = None, *, session_id: str, **options: Unpack[RunOptions]
     ) -> RunResult:
@@ -230,7 +207,7 @@ class AgentDock:
             self._address(session_id, session_namespace),
         )
         with self._in_use():
-            work = cancel_call(self._runs, address, call_id, _principal(principal))
+            work = cancel_call(self._runs, address, call_id, optional("principal", ID, principal))
             return await self._runs.storage.shielded(work)
 
     async def resume(
@@ -279,187 +256,6 @@ class AgentDock:
         with self._in_use():
             run_key = self._run_key(run_id, session_namespace)
             return await self._runs.storage.shielded(stop(self._runs, run_key))
-
-    async def get_run(self, run_id: str, *, session_namespace: str | None = None) -> RunInfo | None:
-        """A run's status, principal, usage and pending requests."""
-        with self._in_use():
-            _, found = await look_up(self._checkpoint.store, self._run_key(run_id, session_namespace))
-            return found and await lists.run_info(self._checkpoint.store, found)
-
-    async def get_run_steps(self, run_id: str, *, session_namespace: str | None = None) -> list[StepInfo]:
-        """The model, the system prompt and the tools' names that each step of a run used."""
-        with self._in_use():
-            _, found = await look_up(self._checkpoint.store, self._run_key(run_id, session_namespace))
-            if found is None:
-                raise RunNotFoundError(f"There is no run {run_id!r}.")
-            return await transcripts.read_steps(self._checkpoint.store, found)
-
-    async def list_runs(
-        self,
-        *,
-        status: RunStatus | None = None,
-        principal: str | None = None,
-        limit: int = 50,
-        cursor: str | None = None,
-        session_namespace: str | None = None,
-        all_namespaces: bool = False,
-    ) -> Page[RunInfo]:
-        """Runs, newest first. `status="waiting_for_approval"` is the approvals inbox."""
-        if all_namespaces and session_namespace is not None:
-            raise InvalidArgumentError("Give session_namespace or all_namespaces, not both.")
-        with self._in_use():
-            namespace, status = self._namespace_or(session_namespace), checked("status", _STATUS, status)
-            return await lists.list_runs(
-                self._runs.storage,
-                namespace,
-                _principal(principal),
-                status,
-                _limit(limit),
-                cursor,
-                everywhere=all_namespaces,
-            )
-
-    async def get_session(
-        self,
-        session_id: str,
-        *,
-        run_id: str | None = None,
-        principal: str | None = None,
-        session_namespace: str | None = None,
-    ) -> Session | None:
-        """The session's current branch, or the one that ends with `run_id`, and what it waits for.
-
-        With `principal`, a session that has another owner raises `SessionNotFoundError`. So it does in
-        every method that names a session which exists.
-        """
-        with self._in_use():
-            return await transcripts.read_session(
-                self._checkpoint.store,
-                self._address(session_id, session_namespace),
-                _principal(principal),
-                _optional("run_id", ID, run_id),
-            )
-
-    async def get_messages(
-        self,
-        session_id: str,
-        *,
-        limit: int = 50,
-        cursor: str | None = None,
-        principal: str | None = None,
-        session_namespace: str | None = None,
-    ) -> Page[Message]:
-        """The messages of the session's current branch, newest first."""
-        with self._in_use():
-            store, address = self._checkpoint.store, self._address(session_id, session_namespace)
-            session = await transcripts.session_document(store, address, _principal(principal))
-            return await paging.read_messages(store, session, _limit(limit), cursor)
-
-    async def get_session_history(
-        self,
-        session_id: str,
-        *,
-        principal: str | None = None,
-        limit: int = 50,
-        cursor: str | None = None,
-        session_namespace: str | None = None,
-    ) -> SessionHistory:
-        """The session as it stood at each pause and at each end of a run, newest first."""
-        with self._in_use():
-            address = self._address(session_id, session_namespace)
-            return await transcripts.read_history(
-                self._checkpoint.store, address, _principal(principal), _limit(limit), cursor
-            )
-
-    async def list_sessions(
-        self,
-        *,
-        principal: str | None = None,
-        limit: int = 50,
-        cursor: str | None = None,
-        session_namespace: str | None = None,
-    ) -> Page[SessionInfo]:
-        """Sessions, most recently active first. With `principal`, those that it owns."""
-        with self._in_use():
-            namespace = self._namespace_or(session_namespace)
-            return await lists.list_sessions(
-                self._runs.storage, namespace, _principal(principal), _limit(limit), cursor
-            )
-
-    async def update_session(
-        self,
-        session_id: str,
-        *,
-        title: str | None = None,
-        metadata: Mapping[str, Any] | None = None,
-        principal: str | None = None,
-        session_namespace: str | None = None,
-    ) -> SessionInfo:
-        """Set a session's title or replace its metadata, also during a run. An empty title is the default."""
-        changes = _optional("title", TITLE, title), _optional("metadata", METADATA, metadata)
-        with self._in_use():
-            address = self._address(session_id, session_namespace)
-            return await details.update_details(
-                self._checkpoint.store, address, _principal(principal), *changes
-            )
-
-    async def fork_session(
-        self,
-        session_id: str,
-        new_session_id: str,
-        *,
-        before: str | None = None,
-        principal: str | None = None,
-        session_namespace: str | None = None,
-    ) -> SessionInfo:
-        """Start a session with a copy of the conversation, or of all that is `before` a user's message."""
-
-        def is_harmless(name: str) -> bool:
-            return (tool := self.get_tool(name)) is not None and tool.read_only
-
-        source, target = (self._address(each, session_namespace) for each in (session_id, new_session_id))
-        with self._in_use():
-            storage, cut = self._runs.storage, _optional("before", ID, before)
-            return await storage.shielded(
-                copying.fork_session(storage, source, target, cut, _principal(principal), is_harmless)
-            )
-
-    async def import_session(
-        self,
-        session_id: str,
-        messages: Iterable[Message | Mapping[str, Any]],
-        *,
-        principal: str | None = None,
-        session_namespace: str | None = None,
-    ) -> SessionInfo:
-        """Start a session that `principal` owns, from `Message`s or Chat Completions messages."""
-        address, owner = self._address(session_id, session_namespace), _principal(principal)
-        with self._in_use():
-            storage, tidy = self._runs.storage, await in_thread(imported_messages, messages)
-            return await storage.shielded(copying.import_session(storage, address, tidy, owner))
-
-    async def delete_session(
-        self, session_id: str, *, principal: str | None = None, session_namespace: str | None = None
-    ) -> bool:
-        """Delete a session with its runs, and return whether it existed. One that is running is refused."""
-        with self._in_use():
-            work = deletion.delete_session(
-                self._runs.storage, self._address(session_id, session_namespace), _principal(principal)
-            )
-            return await self._runs.storage.shielded(work)
-
-    async def delete_idle_sessions(
-        self, idle_for: Duration, *, session_namespace: str | None = None, all_namespaces: bool = False
-    ) -> int:
-        """Delete sessions whose last run ended more than `idle_for` ago, and return how many there were."""
-        if all_namespaces and session_namespace is not None:
-            raise InvalidArgumentError("Give session_namespace or all_namespaces, not both.")
-        with self._in_use():
-            seconds = to_seconds("idle_for", idle_for, zero=True, most=1e12)
-            namespace = self._namespace_or(session_namespace)
-            return await deletion.delete_idle_sessions(
-                self._runs.storage, seconds, namespace, everywhere=all_namespaces
-            )
 
     def register_tool(self, tool: Tool) -> None:
         """Add a tool. A name that is taken is an error."""
@@ -624,23 +420,6 @@ class AgentDock:
         async for events in follow_found(self._runs, found, after):
             yield events
 
-    def _in_use(self) -> AbstractContextManager[None]:
-        if self._runs.closing:
-            raise AgentClosedError("The agent is closed.")
-        return storage_errors()
-
-    def _namespace_or(self, namespace: str | None) -> str | None:
-        return self._namespace if namespace is None else checked("session_namespace", ID, namespace)
-
-    def _address(self, session_id: str, namespace: str | None) -> Address:
-        return Address(
-            namespace=self._namespace_or(namespace), session_id=checked("session_id", ID, session_id)
-        )
-
-    def _run_key(self, run_id: str, namespace: str | None) -> str:
-        address = Address(namespace=self._namespace_or(namespace), session_id="")
-        return address.key_of(checked("run_id", ID, run_id))
-
 
 async def _release(resource: Model | CheckpointAdapter) -> None:
     try:
@@ -662,18 +441,6 @@ def _check_worker(name: str | None, context_for: ContextFor | None, queue: WorkQ
         raise InvalidArgumentError("context_for needs a name, by which the agent knows its own runs.")
     if queue is not None and not (context_for and hasattr(queue, "channel")):
         raise InvalidArgumentError("queue takes a ProcrastinateQueue, and needs a name and a context_for.")
-
-
-def _principal(principal: str | None) -> str | None:
-    return _optional("principal", ID, principal)
-
-
-def _optional(name: str, kind: TypeAdapter[_T], value: object) -> _T | None:
-    return None if value is None else checked(name, kind, value)
-
-
-def _limit(limit: int) -> int:
-    return checked("limit", _LIMIT, limit)
 
 
 def _expect(name: str, value: object, kind: Any, example: str) -> None:

@@ -15,6 +15,7 @@ from .output import OutputTypes
 from .screening import AskAgain, PromptScreen, ReplyScreen, Screen
 from .tools.definition import Tool
 from .tools.registry import ToolRegistry
+from .tools.signature import signature_of
 
 _T = TypeVar("_T")
 
@@ -54,7 +55,7 @@ def is_function_of_run(value: object) -> TypeGuard[Callable[[RunContext], Any]]:
     if isinstance(value, type | Tool) or not callable(value):
         return False
     try:
-        signature = inspect.signature(value)
+        signature = signature_of(value)
         (name,) = signature.bind(None).arguments
     except (TypeError, ValueError):
         return False

@@ -133,6 +133,10 @@ def checked(name: str, kind: TypeAdapter[_T], value: object) -> _T:
         raise InvalidArgumentError(f"Invalid {name}. {describe(error)}") from None
 
 
+def optional(name: str, kind: TypeAdapter[_T], value: object) -> _T | None:
+    return None if value is None else checked(name, kind, value)
+
+
 def timestamp_of(name: str, moment: object) -> float:
     if not isinstance(moment, datetime) or moment.utcoffset() is None:
         raise InvalidArgumentError(f"{name} must be a datetime with a time zone, such as datetime.now(UTC).")

@@ -94,7 +94,7 @@ class CallRequest:
         client = await connection.client()
         with connection.questions.in_flight(self):
             try:
-                result = await self._call(client)
+                result: types.CallToolResult | types.InputRequiredResult = await self._call(client)
             except mcp.MCPError as error:
                 if error.code != types.HEADER_MISMATCH:
                     raise

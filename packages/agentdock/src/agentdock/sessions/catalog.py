@@ -77,6 +77,7 @@ class RunRecord:
         tags = [belongs_tag(owner or self.incarnation) if self.incarnation else line_tag(self.address)]
         if not (owner or self.joins):
             tags += [list_tag(namespace), *principal_tags("by", namespace, self.principal)]
+            tags += dict.fromkeys([all_runs_tag(), all_runs_tag(self.status)])
             if self.status != "running":
                 tags.append(list_tag(namespace, self.status))
         # Its session may never exist, and so never be deleted.
@@ -150,6 +151,11 @@ _RECORD = TypeAdapter(RunRecord)
 
 def list_tag(namespace: str | None, status: str = "") -> str:
     return make_key(status[:4], namespace or "")
+
+
+def all_runs_tag(status: str = "") -> str:
+    """Lists the runs of every namespace. Most have completed, so only the rarer ends have their own list."""
+    return f"all-{status}" if status in ("queued", "failed", "cancelled") else "all"
 
 
 def principal_tags(role: Literal["owner", "by"], namespace: str | None, principal: str | None) -> list[str]:

@@ -30,6 +30,7 @@ from .catalog import (
     RUNS,
     SESSIONS,
     FoundRun,
+    all_runs_tag,
     head_of,
     list_tag,
     open_run_of,
@@ -94,15 +95,12 @@ async def list_runs(
         await index_old_sessions(storage, namespace)
     state = "running" if status == "orphaned" else status or ""
     tags = [*principal_tags("by", namespace, principal), list_tag(namespace, state)]
-    if everywhere and state not in ("running", "waiting_for_approval"):
-        raise InvalidArgumentError(
-            'all_namespaces needs the status "running", "orphaned" or "waiting_for_approval".'
-        )
     if state in ("running", "waiting_for_approval"):
         found, end = await _page(
             store, SESSIONS, [ALL_OPEN] if everywhere else tags, limit, cursor, from_heads
         )
     else:
+        tags = [all_runs_tag(state)] if everywhere else tags
         found, end = await _page(store, RUNS, tags, limit, cursor, from_records)
     return await _described(store, found, end)
 

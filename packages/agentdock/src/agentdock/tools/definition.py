@@ -1,6 +1,5 @@
 """Tools, from a function's signature or from a schema."""
 
-import inspect
 import math
 import re
 from collections.abc import Awaitable, Callable, Mapping
@@ -17,7 +16,7 @@ from agentdock_models import ToolSchema
 from ..options import check_names
 from ..schemas import Shape, shape_of
 from .context import ToolContext
-from .signature import name_of, read_signature
+from .signature import name_of, read_signature, signature_of
 
 _P = ParamSpec("_P", default=...)
 _R = TypeVar("_R", default=Any)
@@ -183,6 +182,6 @@ def _timeout(name: str, given: Duration | None) -> float:
 
 def _check_arity(name: str, option: str, function: Callable[..., object], parameters: str) -> None:
     try:
-        inspect.signature(function).bind(None, None)
+        signature_of(function).bind(None, None)
     except TypeError:
         raise InvalidArgumentError(f"{option} of tool {name!r} must be a function of {parameters}.") from None

@@ -3,7 +3,7 @@
 import inspect
 import re
 import sys
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace, UnionType
@@ -83,17 +83,17 @@ def _free_parameters(function: Callable[..., object]) -> list[inspect.Parameter]
     bound: set[str] = set()
     for layer in _layers(function):
         if isinstance(layer, partial):
-            bound |= {*layer.keywords, *list(_parameters(layer.func))[: len(layer.args)]}
-    return [each for each in _parameters(function).values() if each.name not in bound]
+            bound |= {*layer.keywords, *list(signature_of(layer.func).parameters)[: len(layer.args)]}
+    return [each for each in signature_of(function).parameters.values() if each.name not in bound]
 
 
-def _parameters(function: Callable[..., object]) -> Mapping[str, inspect.Parameter]:
-    """With their types unread, since some may exist only for a type checker."""
+def signature_of(function: Callable[..., object]) -> inspect.Signature:
+    """With its types unread, since some may exist only for a type checker."""
     if sys.version_info >= (3, 14):
         from annotationlib import Format  # deptry: ignore[DEP001]
 
-        return inspect.signature(function, annotation_format=Format.FORWARDREF).parameters
-    return inspect.signature(function).parameters
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
 
 
 def _type_of(parameter: inspect.Parameter, function: Callable[..., object], name: str) -> Any:
