@@ -177,6 +177,18 @@ async def test_a_reviewer_sees_only_the_namespaces_that_the_host_names(desk, sta
     ] * 2
 
 
+async def test_the_timeline_shows_steered_and_edited_prompts_as_the_users(desk, start):
+    reviewer = (await start(agents=desk.agents)).reviewer()
+    where = {"session_id": "s1", "session_namespace": "acme", "principal": "user-1"}
+    run = await desk.agent.stream("wait", **where)
+    await desk.agent.stream("steered", on_busy="steer", **where)
+    desk.gate.set()
+    await desk.ask("refund A", replacing=(await run.result()).messages[0].message_id)
+    timeline = await reviewer.timeline(await reviewer.sees("waiting"))
+    assert [each["text"] for each in timeline if each["kind"] == "prompt"] == ["wait", "steered", "refund A"]
+    assert {each["text"] for each in timeline if each["kind"] == "text"} == {"All done."}
+
+
 async def test_the_timeline_has_every_run_and_follows_the_next_until_it_is_stopped(desk, start):
     reviewer = (await start(agents=desk.agents)).reviewer()
     await desk.ask("fail")

@@ -14,7 +14,8 @@ from support.serving import serving, until
 
 SITE = TOOLS / "browser/site"
 
-pytestmark = [pytest.mark.timeout(400), pytest.mark.parametrize("hook", ["classic", "newer"])]
+pytestmark = pytest.mark.timeout(400)
+both_hooks = pytest.mark.parametrize("hook", ["classic", "newer"])
 
 
 class Chat:
@@ -55,6 +56,7 @@ async def open_chat(sqlite, launch, hook):
     assert faults == []
 
 
+@both_hooks
 async def test_a_graph_streams_pauses_and_resumes_across_reloads(open_chat, gates):
     chat, lines = await open_chat("chat"), ["human: Refund me.", "ai: Let me refund that."]
     await chat.send("Refund me.")
@@ -74,6 +76,36 @@ async def test_a_graph_streams_pauses_and_resumes_across_reloads(open_chat, gate
     await expect(chat.approve).to_be_hidden(timeout=PATIENCE)
 
 
+@pytest.mark.parametrize("hook", ["classic"])
+async def test_an_agent_is_edited_regenerated_and_continued_on_another_branch(open_chat, gates):
+    def turn(order):
+        gates.open(order)
+        return [f"human: notify {order}", "ai: Let me refund that.", "tool: told", "ai: Done: told"]
+
+    chat, first, edited, later = await open_chat("agent"), turn("A1"), turn("B2"), turn("C3")
+
+    def button(name):
+        return chat.page.get_by_role("button", name=name)
+
+    await chat.send("notify A1")
+    await chat.shows("idle", *first)
+    await chat.page.get_by_role("textbox").fill("notify B2")
+    await button("Edit").click()
+    await chat.shows("idle", *edited)
+    await button("Branch 1").click()
+    await chat.shows("idle", *first)
+    await button("Regenerate").click()
+    await button("Branch 3").wait_for()
+    await chat.shows("idle", *first)
+    assert len(gates.entries("A1")) == 1
+
+    await button("Branch 2").click()
+    await chat.shows("idle", *edited)
+    await chat.send("notify C3")
+    await chat.shows("idle", *edited, *later)
+
+
+@both_hooks
 async def test_an_agent_is_approved_rejoined_and_stopped(open_chat, gates):
     chat, lines = await open_chat("agent"), ["human: pay A17", "ai: Let me refund that."]
     await chat.send("pay A17")

@@ -217,6 +217,14 @@ async def test_regenerating_after_a_refund_does_not_refund_again(chat, desk):
     assert desk.effects == [("refund", "A17", 25)]
 
 
+async def test_an_edit_cancels_a_waiting_approval(chat, desk):
+    talk = await chat([REFUND, "As you wish."])
+    await talk.wait("Refund A17.")
+    edited = await talk.wait("Never mind.", checkpoint=(await talk.state())["parent_checkpoint"])
+    assert texts(edited) == [("human", "Never mind."), ("ai", "As you wish.")]
+    assert (desk.effects, (await talk.state())["interrupts"]) == ([], [])
+
+
 async def test_an_edit_that_is_running_hangs_on_its_own_branch(chat, desk):
     talk = await chat(["One.", "Two.", call("slow"), "Three."])
     await talk.wait("A")

@@ -87,3 +87,22 @@ async def test_a_steered_prompt_joins_the_run_and_stays_the_users(dock, desk):
         (roles[each["messageId"]], each["delta"]) for each in events if each["type"] == "TEXT_MESSAGE_CONTENT"
     ]
     assert told == [("user", "Also."), ("assistant", "Done.")]
+
+
+async def test_a_submitted_prompt_edits_and_one_that_steers_queues_behind_an_approval(dock, desk):
+    refund = call("refund", {"order_id": "A17", "amount": 25})
+    async with hosted(dock(["One.", refund], *desk.tools, name="desk", context_for=context_for)) as http:
+        first = (await ask(http, "Hi.")).json()["messages"][0]["messageId"]
+        await ask(http, "Refund.", "/runs/submit", runId="r2", replacing=first)
+        assert frames((await http.get("/runs/r2/events")).text)[-1]["type"] == "interrupt.required"
+        assert await said(http) == ["Refund."]
+        assert (await ask(http, "Also.", "/runs/submit", onBusy="steer")).json()["status"] == "queued"
+
+
+async def test_ag_ui_tells_of_a_hand_off(dock):
+    handoff = dock(["Billing here."]).as_handoff(name="billing", description="Bills.")
+    body = {"threadId": "s1", "runId": "r1", "messages": [{"id": "m", "role": "user", "content": "Go."}]}
+    async with hosted(dock([call("billing")], handoff)) as http:
+        events = frames((await http.post("/ag-ui", json=body)).text)
+    told = [(each["name"], each["value"]) for each in events if each["type"] == "CUSTOM"]
+    assert told == [("agent.changed", {"agent": "billing"})]

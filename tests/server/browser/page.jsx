@@ -19,7 +19,31 @@ function useOptions() {
 
 function Classic() {
   const stream = useClassic({ ...useOptions(), reconnectOnMount: true, fetchStateHistory: true });
-  return <Chat stream={stream} approve={() => stream.submit(undefined, { command: { resume: approval } })} />;
+  return (
+    <>
+      <Chat stream={stream} approve={() => stream.submit(undefined, { command: { resume: approval } })} />
+      {stream.messages.length > 0 && <Branches stream={stream} />}
+    </>
+  );
+}
+
+// Edits the last prompt to the text in the box, regenerates the last reply, or shows another branch.
+function Branches({ stream }) {
+  const prompt = stream.messages.findLast((each) => each.type === "human");
+  const from = (message) => ({ checkpoint: stream.getMessagesMetadata(message).firstSeenState.parent_checkpoint });
+  const edit = () => {
+    const content = document.querySelector("input").value;
+    stream.submit({ messages: [{ type: "human", content }] }, from(prompt));
+  };
+  return (
+    <nav>
+      <button onClick={edit}>Edit</button>
+      <button onClick={() => stream.submit(undefined, from(stream.messages.at(-1)))}>Regenerate</button>
+      {stream.getMessagesMetadata(prompt)?.branchOptions?.map((branch, at) => (
+        <button key={branch} onClick={() => stream.setBranch(branch)}>Branch {at + 1}</button>
+      ))}
+    </nav>
+  );
 }
 
 function Newer() {

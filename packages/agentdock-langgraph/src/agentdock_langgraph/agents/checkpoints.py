@@ -74,8 +74,8 @@ async def plan_run(agent: Agent, link: Link, address: Json, asked: Asked | None)
 
 
 def _regenerating(mark: SessionCheckpoint | None) -> tuple[Asked, Json]:
-    message = mark and _first_prompt([each for each in mark.messages if each.run_id == mark.run_id])
-    if message is None:
+    own = [each for each in mark.messages if each.run_id == mark.run_id] if mark else []
+    if (message := _first_prompt(own)) is None:
         raise ApiError(422, "input: No message of the user follows that checkpoint, so send one.")
     return Asked([part.model_dump() for part in message.content], None), {"replacing": message.message_id}
 
