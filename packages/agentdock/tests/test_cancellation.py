@@ -1,6 +1,7 @@
 import asyncio
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import anyio
 import pytest
@@ -334,6 +335,7 @@ async def test_a_double_submit_after_a_crash_joins(dock, desk, sqlite, monkeypat
     await crashing.stream("Go.", session_id="s", run_id="lost")
     await desk.entered.wait()
     monkeypatch.setattr(broken, "renew", lambda *_: 1 / 0)
+    monkeypatch.setattr(broken, "connect_separately", nullcontext)
     first, second = (dock(["Hello."], checkpoint=sqlite.open()) for _ in range(2))
 
     async def orphaned():
