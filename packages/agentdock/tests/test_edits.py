@@ -5,6 +5,7 @@ import pytest
 from agentdock import InvalidArgumentError, RunConflictError, SessionExistsError, ToolContext, tool
 from agentdock_models import ScriptedModel
 from support.agents import approve, call, codes, ended, said, until, worker_options
+from support.provider import Reply
 
 
 def script(request):
@@ -249,3 +250,62 @@ async def test_a_fork_keeps_the_summary_and_leaves_a_waiting_run_behind(dock):
     await agent.run("Edited.", session_id="copy", replacing=runs[1].messages[0].message_id)
     assert len(seen(model)) == 3
     assert (await agent.get_session("s")).pending_approvals
+
+
+async def test_an_edit_that_cancels_a_childs_pause_keeps_what_the_child_did(chat, dock):
+    bank, gate = Bank(), tool(lambda: "Sent.", name="notify", requires_approval=True)
+    steps = {1: call("refund", {"amount": 5}), 3: call("notify")}
+    child = dock(lambda request: steps.get(len(request.messages), "Done."), bank.refund, gate)
+    billing, result = child.as_tool(name="billing", description=""), None
+    for task in ("one way", "another way", "a third way"):
+        replacing = result and result.messages[0].message_id
+        result = await chat(script, billing).run(f"billing {task}", session_id="s", replacing=replacing)
+        assert (result.status, bank.effects) == ("waiting_for_approval", [5])
+
+
+async def test_a_cancelled_call_isnt_said_to_go_on_after_an_edit(dock):
+    @tool
+    async def order(amount: int, ctx: ToolContext) -> None:
+        await ctx.wait_for("paid")
+
+    agent = dock(script, order, **worker_options())
+    first = await agent.run("order 1", session_id="s")
+    await agent.cancel_call(first.tool_calls[0].tool_call_id, session_id="s")
+    await until(lambda: said(agent, role="system"))
+    edit = {"session_id": "s", "replacing": first.messages[0].message_id, "on_busy": "wait"}
+    assert codes(await agent.run("order 1", **edit)) == ["tool_cancelled"]
+
+
+async def test_a_cursor_that_names_no_run_is_refused(dock):
+    agent = dock(script, Bank().refund)
+    await agent.run("refund 1", session_id="s")
+    with pytest.raises(InvalidArgumentError, match="cursor"):
+        await agent.get_messages("s", cursor="1.1")
+
+
+async def test_a_cancelled_call_stays_on_record_through_edits(dock):
+    effects = []
+
+    @tool
+    async def order(amount: int, ctx: ToolContext) -> None:
+        await ctx.step("charge", lambda: effects.append("charge"))
+        await ctx.wait_for("paid")
+
+    agent = dock(script, order, **worker_options())
+    first = await agent.run("order 1", session_id="s")
+    second = await agent.run("Hi.", session_id="s", replacing=first.messages[0].message_id)
+    await agent.cancel_call(first.tool_calls[0].tool_call_id, session_id="s")
+    await until(lambda: said(agent, role="system"))
+    await agent.run("order 1", session_id="s", replacing=second.messages[0].message_id, on_busy="wait")
+    assert effects == ["charge"]
+
+
+@pytest.mark.parametrize("begun", [[], ["I was about to"]])
+async def test_an_early_branch_of_a_fork_leaves_out_what_a_provider_refused(dock, provider, begun):
+    provider.queue(Reply(*begun, finish="content_filter"), *["Yes."] * 4)
+    agent = dock(provider.model())
+    runs = [await agent.run(text, session_id="s") for text in ("Forbidden.", "One.", "Two.")]
+    for source, copy in (("s", "copy"), ("copy", "again")):
+        await agent.fork_session(source, copy)
+        await agent.run("Three.", session_id=copy, after_run=runs[1].run_id)
+        assert [each["content"] for each in provider.requests[-1]["messages"]] == ["One.", "Yes.", "Three."]

@@ -146,3 +146,15 @@ async def test_a_search_never_finds_a_tool_that_the_run_wasnt_given():
     )
     with pytest.raises(InvalidArgumentError, match="search_tools"):
         AgentDock(model, tools=[*tools, tool(lambda: 1, name="search_tools")])
+
+
+async def test_an_edit_in_a_fork_has_the_agent_of_its_point(team):
+    agent, answers = team(), []
+    runs = [await agent.run(text, session_id="s") for text in ("to_billing", "Hi.", "back", "Hi.")]
+    await agent.fork_session("s", "copy")
+    await agent.fork_session("copy", "again")
+    for session_id in ("copy", "again"):
+        answers.append(
+            await team().run("Hi.", session_id=session_id, replacing=runs[1].messages[0].message_id)
+        )
+    assert [each.text for each in answers] == ["billing: Bills."] * 2

@@ -1,6 +1,7 @@
 import pytest
 
 from agentdock import InvalidArgumentError, SessionExistsError, SessionNotFoundError
+from agentdock_models import ScriptedModel
 from support.agents import call, said
 
 
@@ -135,3 +136,13 @@ async def test_pages_of_messages_give_the_current_branch_from_its_end(dock, desk
     assert all(each.created_at and each.run_id for each in found)
     with pytest.raises(InvalidArgumentError, match="cursor"):
         await agent.get_messages("s", cursor="1000000.1")
+
+
+async def test_a_reply_that_has_only_reasoning_is_kept_and_not_sent(dock):
+    agent = dock(model := ScriptedModel(["Hello."]))
+    await agent.import_session(
+        "s", [USER, {"role": "assistant", "content": [{"type": "reasoning", "text": "Hm."}]}]
+    )
+    await agent.run("Hi.", session_id="s")
+    assert [each.role for each in model.requests[0].messages] == ["user", "user"]
+    assert len((await agent.get_session("s")).messages) == 4

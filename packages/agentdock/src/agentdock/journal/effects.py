@@ -67,11 +67,9 @@ def _effects_of_call(state: CallState) -> Iterator[Effect]:
             result = made.result or _unknown(call)
             yield Effect(key=made.key, name=call.name, fingerprints=made.fingerprints, result=result)
     started, answer, call = state.started, state.answer, state.call
-    if (
-        started
-        and not started.read_only
-        and not (answer and answer.result.error_code and not answer.uncertain)
-    ):
+    # The failure of a call that was in the background takes the place of its earlier result.
+    did_nothing = answer and answer.result.error_code and not (answer.uncertain or state.woken)
+    if started and not started.read_only and not did_nothing:
         result = answer.result if answer else _unknown(call)
         outcome = f"failed with {result.error_code}" if result.error_code else "returned"
         summary = (

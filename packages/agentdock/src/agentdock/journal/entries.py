@@ -232,6 +232,8 @@ class Woken(Timed):
     call: ToolCall
     message_id: str
     cancelled: bool | None = None
+    started: CallStarted | None = None
+    """Its earlier start, so that this run has its outcome on record even if it isn't entered again."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -317,6 +319,10 @@ class Copied(Timed):
     kind: Literal["copied"] = "copied"
     messages: list[Message]
     effects: list[Effect] | None = None
+    refused: Literal["request", "reply"] | None = None
+    """What a provider refused at the end of the original run."""
+    switched: Switched | None = None
+    """The agent at the end of the original run, if it had a hand-off."""
     carried: Carried | None = None
 
 

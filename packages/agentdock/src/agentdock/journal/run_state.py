@@ -185,7 +185,9 @@ class RunState:
             case "background":
                 self.turn[entry.call_id].backgrounded = entry
             case "woken":
-                state = CallState(call=entry.call, message_id=entry.message_id, woken=entry)
+                state = CallState(
+                    call=entry.call, message_id=entry.message_id, woken=entry, started=entry.started
+                )
                 self.turn, self.unanswered = {entry.call.tool_call_id: state}, 1
                 self.timeline.append(state)
             case "reused":
@@ -243,7 +245,7 @@ class RunState:
             for each in entry.messages
         ]
         self.copied_effects = [*(entry.effects or ()), *(entry.carried.replaced if entry.carried else ())]
-        self.switched = bool(entry.carried and entry.carried.route)
+        self.switched = entry.switched is not None
 
     def _count(self, usage: Usage, *, finished: bool) -> None:
         self.usage = usage if self.usage is _NO_USAGE else self.usage + usage

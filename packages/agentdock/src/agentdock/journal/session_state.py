@@ -180,7 +180,7 @@ class SessionState(ModelView):
 
     def _woken(self, state: CallState) -> None:
         if was := self.background.pop(state.call.tool_call_id, None):
-            state.started, state.elapsed, state.notes = was.started, was.elapsed, dict(was.notes)
+            state.elapsed, state.notes = was.elapsed, dict(was.notes)
             state.all_decisions, state.delegated = list(was.decisions), dict(was.delegated)
             self.turn_route = was.route
 
@@ -193,6 +193,10 @@ class SessionState(ModelView):
 
     def _copied(self, run: RunState, entry: Copied, *, whole: bool) -> None:
         self.show_copied(entry.messages, run.position)
+        if entry.refused and whole:
+            self.leave_out_refused(entry.messages[-1] if entry.refused == "reply" else None)
+        if entry.switched and whole:
+            self.route, self.agent = entry.switched.route, entry.switched.agent
         if (carried := entry.carried) and whole:
             if carried.view is not None:
                 self.show_only(carried.view)

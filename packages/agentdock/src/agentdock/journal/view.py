@@ -45,7 +45,9 @@ class ModelView:
                 content = [as_shown(result, _MAX_COPIED_RESULT_CHARS) for result in results]
                 same = [same[-1].model_copy(update={"content": content})]
             for message in same:
-                self.show(message, origin)
+                # Providers refuse an assistant message that has only reasoning.
+                if any(part.type != "reasoning" for part in message.content):
+                    self.show(message, origin)
 
     def show_edit_notice(self, notice: tuple[str, str] | None, uid: str, origin: int) -> None:
         if notice:

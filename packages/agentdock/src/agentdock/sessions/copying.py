@@ -10,7 +10,7 @@ from agentdock_contracts import Message, SessionExistsError, SessionInfo, Sessio
 from ..journal.branches import Node, find_target, messages_before, path_to, read_runs, state_at
 from ..journal.codec import encode_commit
 from ..journal.effects import effects_of, left_behind, notice_of, result_in
-from ..journal.entries import Carried, Copied, Effect, Ended, Entry, RunOpened
+from ..journal.entries import Carried, Copied, Effect, Ended, Entry, RunOpened, Switched
 from ..journal.session_state import SessionState
 from .catalog import SESSIONS, Address, Head, belongs_tag, check_owner, head_of, title_of, with_owner
 from .deletion import remind
@@ -67,7 +67,16 @@ def _copy_of(node: Node, before: str | None, nodes: list[Node]) -> Copied:
     messages = messages_before(node.run.messages(), before)
     ids = {message.message_id for message in messages}
     effects = [_with_result(each, nodes) for each in effects_of(node.run) if each.shown_in in ids]
-    return Copied(messages=messages, effects=effects or None)
+    copied = Copied(messages=messages, effects=effects or None)
+    if node.run.switched:
+        state = state_at(path_to(node, before))
+        copied.switched = Switched(route=state.route, agent=state.agent)
+    for entry in node.entries if before is None else ():
+        if entry.kind == "copied":
+            copied.refused = entry.refused
+        elif entry.kind == "ended" and entry.refused:
+            copied.refused = "reply" if node.run.answered else "request"
+    return copied
 
 
 def _carried(

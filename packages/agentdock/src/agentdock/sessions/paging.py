@@ -7,7 +7,7 @@ from agentdock_checkpoint import Document, Store
 from agentdock_contracts import Message, Page
 
 from ..journal.branches import messages_before, read_run
-from ..journal.codec import Commit, read_commits_backward
+from ..journal.codec import Commit, read_commits, read_commits_backward
 from ..journal.run_state import RunState
 from .catalog import head_of
 from .lists import PAGE_BYTES, bad_cursor
@@ -23,6 +23,8 @@ async def read_messages(
     items: list[Message] = []
     if session is None or head_of(session) is None:
         return Page(items=items)
+    if place and (await anext(read_commits(store, session, int(place[1])))).entries[0].kind != "run":
+        raise bad_cursor()
     size = 0
     async for run, messages in _runs_backward(store, session, place and int(place[1])):
         left = min(int(place[2]), len(messages)) if place and run.position == int(place[1]) else len(messages)

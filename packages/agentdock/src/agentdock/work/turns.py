@@ -158,7 +158,12 @@ class Turn:
             outcome="done" if payload else "timed_out",
             value=json.loads(payload) if payload else None,
         )
-        woken = Woken(call=waiting.call, message_id=waiting.message_id, cancelled=item.cancelled or None)
+        woken = Woken(
+            call=waiting.call,
+            message_id=waiting.message_id,
+            cancelled=item.cancelled or None,
+            started=waiting.started,
+        )
         admit = partial(open_follow_up, lease=lease, waiting=waiting, woken=woken, note=note)
         await self._launch(new_run_id(), {}, admit)
 
