@@ -67,3 +67,29 @@ async def test_deleting_sessions_removes_their_children_kept_values_and_graph_ch
     if stored.database:
         left = stored.database.dump()
         assert not [text for text in (b"A17", b'"tea"', b"delegating") if text in left]
+
+
+async def test_sessions_have_pages_and_titles_and_can_be_forked(stored, facts):
+    async with desk(stored.open(), lambda request: "Hello.") as agent:
+        listed = (await agent.list_sessions(session_namespace="acme")).items
+        assert {each.session_id: each.title for each in listed}["basket"] == "Tea, please."
+        for name in [each.session_id for each in listed]:
+            session = await agent.get_session(**at(name))
+            assert (await agent.get_messages(**at(name))).items == session.messages[::-1]
+            await agent.update_session(**at(name), title="Renamed")
+            copy = await agent.fork_session(name, f"{name}+", session_namespace="acme")
+            result = await agent.run("Hi.", **at(copy.session_id))
+            ended = [each for each in session.messages if each.run_id != session.open_run_id]
+            assert (await agent.get_session(**at(copy.session_id))).messages == ended + result.messages
+            assert (copy.title, copy.owner, result.text) == ("Renamed", session.owner, "Hello.")
+
+
+async def test_an_edit_repeats_no_call_that_a_release_made(stored, facts):
+    replies, effects, results = [call("add_to_basket", {"item": "tea"}), "Ok.", call("charge"), "Ok."], [], []
+    async with desk(stored.open(), replies, effects=effects) as agent:
+        for name in ("basket", "payment"):
+            first = (await agent.get_session(**at(name))).messages[0]
+            results.append(await agent.run(first.text, replacing=first.message_id, **at(name)))
+
+    assert results[0].tool_results[0].output == ["tea"]
+    assert (codes(results[1]), effects) == (["tool_outcome_unknown"], [])

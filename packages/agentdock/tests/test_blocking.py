@@ -93,3 +93,14 @@ def test_it_has_every_awaitable_method_of_the_agent():
         name for name, _ in inspect.getmembers(AgentDock, inspect.iscoroutinefunction) if name[0] != "_"
     }
     assert awaitable <= set(dir(BlockingAgentDock))
+
+
+def test_a_conversation_is_imported_edited_forked_named_and_paged(desk):
+    replies = [call("lookup", {"order_id": "A17"}), "Found."] * 2
+    with BlockingAgentDock(AgentDock(ScriptedModel(replies), tools=desk.tools)) as agent:
+        agent.import_session("s", [{"role": "user", "content": "Hello."}])
+        asked = agent.run("Find it.", session_id="s", on_busy="steer").messages[0]
+        assert agent.update_session("s", title="An order").title == agent.fork_session("s", "copy").title
+        edited = agent.stream("Find A17.", session_id="copy", replacing=asked.message_id).result()
+        assert agent.get_messages("copy", limit=4).items == edited.messages[::-1]
+    assert desk.effects == [("lookup", "A17")]
