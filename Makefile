@@ -2,7 +2,7 @@
 UV := $(shell command -v uv || echo .tools/uv/bin/uv)
 BIN := .venv/bin
 
-.PHONY: install demo demo-hub test test-install test-versions test-live lint format docs build bench bench-runtime bench-toolkit bench-hub bench-sdk bench-threads chaos peers compare
+.PHONY: install demo demo-hub test test-install test-versions test-live lint format docs build bench bench-runtime bench-toolkit bench-hub bench-sdk bench-threads bench-conversations chaos peers compare
 
 .tools/uv/bin/uv:
 	python3 -m venv .tools/uv
@@ -61,9 +61,9 @@ peers: $(UV)
 compare: install peers
 	cd tests && ../$(BIN)/python -m server.comparison
 
-bench: bench-runtime bench-toolkit bench-hub bench-sdk bench-threads
+bench: bench-runtime bench-toolkit bench-hub bench-sdk bench-threads bench-conversations
 
-bench-toolkit bench-hub bench-sdk bench-threads: bench-%: install
+bench-toolkit bench-hub bench-sdk bench-threads bench-conversations: bench-%: install
 	cd tests && ../$(BIN)/python -m benchmarks.$*
 
 bench-runtime: install peers
