@@ -42,7 +42,7 @@ async def test_a_sweep_reads_no_thread_whose_run_is_due_tomorrow(serve, monkeypa
 async def test_a_context_for_that_raises_stop_iteration_fails_the_run(serve):
     agent = AgentDock(ScriptedModel(["Hello"]))
     client = await serve({"agent": agentdock_graph(agent, context_for=lambda *_: next(iter(())))})
-    with pytest.raises(Exception, match="StopIteration"):
+    with pytest.raises(Exception, match="function for the run's context raised"):
         await asyncio.wait_for(client.runs.wait(None, "agent", input={"messages": ["Hi"]}), 10)
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from agentdock import InvalidArgumentError, SessionExistsError, SessionNotFoundError
+from agentdock import AgentDock, InvalidArgumentError, SessionExistsError, SessionNotFoundError
 from agentdock_models import ScriptedModel
 from support.agents import call, said
 
@@ -53,7 +53,7 @@ async def test_an_untidy_history_gives_a_session_that_works(dock, desk, provider
     assert ((await agent.run("Hi.", session_id="s")).text, desk.effects) == ("Hello.", [])
 
 
-async def test_an_imported_session_is_owned_can_be_edited_and_approves_nothing(dock, desk, checkpoint):
+async def test_an_imported_session_is_owned_and_approves_nothing(dock, desk, checkpoint):
     agent = dock([call("refund", {"order_id": "A17", "amount": 25})], *desk.tools, checkpoint=checkpoint)
     info = await agent.import_session("s", UNTIDY["tidy"], principal="ann")
     messages = (await agent.get_session("s")).messages
@@ -66,8 +66,25 @@ async def test_an_imported_session_is_owned_can_be_edited_and_approves_nothing(d
         ]
     with pytest.raises(SessionExistsError):
         await agent.import_session("s", [USER])
-    edited = await agent.run("Refund it.", session_id="s", replacing=messages[0].message_id)
-    assert (edited.status, await said(agent)) == ("waiting_for_approval", ["Refund it."])
+    assert (await agent.run("Again.", session_id="s")).status == "waiting_for_approval"
+
+
+@pytest.mark.parametrize("known", [True, False], ids=["registered", "a function of the run"])
+async def test_regenerating_an_imported_turn_repeats_no_call(desk, checkpoint, known):
+    same, other = ({"amount": amount, "order_id": "A17"} for amount in (25.0, 30))
+    model = ScriptedModel([call("refund", same), "Done again.", call("refund", other)])
+    async with AgentDock(
+        model, tools=desk.tools if known else lambda _: desk.tools, checkpoint=checkpoint
+    ) as agent:
+        await agent.import_session("s", UNTIDY["tidy"])
+        first = (await agent.get_session("s")).messages[0]
+
+        again = await agent.run("Refund it.", session_id="s", replacing=first.message_id)
+        assert [each.output for each in again.tool_results] == ["Refunded."]
+        assert (await said(agent), again.text, desk.effects) == (["Refund it."], "Done again.", [])
+
+        edited = await agent.run("Refund 30.", session_id="s", replacing=again.messages[0].message_id)
+        assert "Refunded." in edited.approval_requests[0].warning
 
 
 @pytest.mark.parametrize(

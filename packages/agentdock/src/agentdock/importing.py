@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from secrets import token_hex, token_urlsafe
 from typing import Any
 
@@ -19,6 +20,10 @@ from agentdock_contracts import (
     text_of,
 )
 
+from .journal.effects import summary_of
+from .journal.entries import Effect
+from .runs.repeats import fingerprint, fingerprint_as_written
+from .tools.registry import ToolRegistry
 from .values import MEDIA, as_text, describe, normalize
 
 _MAX_MESSAGES = 100_000
@@ -49,6 +54,34 @@ def imported_messages(given: Iterable[Message | Mapping[str, Any]]) -> list[Mess
     except InvalidValueError as error:
         raise InvalidArgumentError(f"Invalid messages: {error}.") from None
     return tidy
+
+
+def imported_effects(messages: list[Message], tools: ToolRegistry) -> list[Effect]:
+    """What the calls in `imported_messages` did, or may have done, so that an edit doesn't repeat it."""
+    calls = {
+        part.tool_call_id: part for each in messages for part in each.content if part.type == "tool-call"
+    }
+    return [
+        Effect(
+            key=token_hex(16),
+            name=result.name,
+            fingerprints=_fingerprints(calls[result.tool_call_id], tools),
+            result=result,
+            summary=summary_of(calls[result.tool_call_id], result),
+            shown_in=message.message_id,
+        )
+        for message in messages
+        for result in message.content
+        if result.type == "tool-result"
+        and result.error_code in (None, "tool_timeout", "tool_outcome_unknown")
+    ]
+
+
+def _fingerprints(call: ToolCall, tools: ToolRegistry) -> list[str]:
+    if tool := tools.get_tool(call.name):
+        with suppress(InvalidValueError):
+            return [fingerprint(tool, tool.shape.parse(call.input)), fingerprint_as_written(call)]
+    return [fingerprint_as_written(call)]
 
 
 def _read(index: int, given: object) -> Message:

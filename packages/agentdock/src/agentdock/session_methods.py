@@ -26,7 +26,7 @@ from agentdock_contracts import (
 
 from .definition import AgentDefinition
 from .errors import storage_errors
-from .importing import imported_messages
+from .importing import imported_effects, imported_messages
 from .options import (
     ID,
     METADATA,
@@ -212,7 +212,8 @@ class SessionMethods:
         address, owner = self._address(session_id, session_namespace), _principal(principal)
         with self._in_use():
             storage, tidy = self._runs.storage, await in_thread(imported_messages, messages)
-            return await storage.shielded(copying.import_session(storage, address, tidy, owner))
+            effects = await in_thread(imported_effects, tidy, self._definition.registry)
+            return await storage.shielded(copying.import_session(storage, address, tidy, effects, owner))
 
     async def delete_session(
         self, session_id: str, *, principal: str | None = None, session_namespace: str | None = None

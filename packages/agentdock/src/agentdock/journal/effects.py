@@ -60,6 +60,11 @@ def notice_of(effects: Iterable[Effect]) -> tuple[str, str] | None:
     return (_HEADER, "\n".join([*lines[-_MAX_LISTED:], *more])) if lines else None
 
 
+def summary_of(call: ToolCall, result: ToolResult, shown: int | None = None) -> str:
+    outcome = f"failed with {result.error_code}" if result.error_code else "returned"
+    return f"{call.name} {_brief(call.input)} {outcome}: {_brief(result.output, shown)}"
+
+
 def _effects_of_call(state: CallState) -> Iterator[Effect]:
     for made in state.delegated.values():
         if not made.harmless:
@@ -71,10 +76,7 @@ def _effects_of_call(state: CallState) -> Iterator[Effect]:
     did_nothing = answer and answer.result.error_code and not (answer.uncertain or state.woken)
     if started and not started.read_only and not did_nothing:
         result = answer.result if answer else _unknown(call)
-        outcome = f"failed with {result.error_code}" if result.error_code else "returned"
-        summary = (
-            f"{call.name} {_brief(call.input)} {outcome}: {_brief(result.output, answer and answer.shown)}"
-        )
+        summary = summary_of(call, result, answer.shown if answer else None)
         yield Effect(
             key=started.key, name=call.name, fingerprints=started.fingerprints, result=result, summary=summary
         )
@@ -87,6 +89,6 @@ def _unknown(call: ToolCall) -> ToolResult:
     )
 
 
-def _brief(value: object, limit: object = None) -> str:
-    text, most = as_text(value), min(limit, _MAX_SHOWN) if isinstance(limit, int) else _MAX_SHOWN
+def _brief(value: object, limit: int | None = None) -> str:
+    text, most = as_text(value), min(limit or _MAX_SHOWN, _MAX_SHOWN)
     return text if len(text) <= most else f"{text[:most]}…"

@@ -13,6 +13,7 @@ from ..journal.run_state import CallState
 from ..journal.session_state import SessionState
 from ..sessions.catalog import SESSIONS
 from ..sessions.lease import SessionLease
+from .repeats import fingerprint_as_written
 from .run import Run
 
 
@@ -53,7 +54,8 @@ async def reuse(run: Run, state: CallState, fingerprint: str) -> bool:
     top = run.ancestors[-1] if run.ancestors else run
     if not top.writer.session.replaced:
         return False
-    same = [each for each in top.writer.session.replaced.values() if fingerprint in each.fingerprints]
+    own = {fingerprint, fingerprint_as_written(state.call)}
+    same = [each for each in top.writer.session.replaced.values() if own.intersection(each.fingerprints)]
     if not same:
         return False
     effect = next((each for each in same if each.key not in top.state.reused), same[-1])

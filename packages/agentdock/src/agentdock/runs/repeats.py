@@ -13,7 +13,7 @@ from secrets import token_hex
 from pydantic import Secret, SecretBytes, SecretStr
 from pydantic_core import to_jsonable_python
 
-from agentdock_contracts import Json, ToolResult
+from agentdock_contracts import Json, ToolCall, ToolResult
 
 from ..journal.entries import CallStarted, Delegated
 from ..journal.run_state import CallState
@@ -23,8 +23,12 @@ from .run import Run, StoppedError
 
 def fingerprint(tool: Tool, parsed: object) -> str:
     """Equal for inputs that mean the same, whatever their keys' order or their numbers' spelling."""
-    canonical = json.dumps([tool.name, _canonical(tool.shape.dump(parsed, minimal=True))], sort_keys=True)
-    return sha256(canonical.encode()).hexdigest()[:16]
+    return _digest(tool.name, tool.shape.dump(parsed, minimal=True))
+
+
+def fingerprint_as_written(call: ToolCall) -> str:
+    """For an imported call, whose tool may not be known yet."""
+    return _digest("as written", call.name, call.input)
 
 
 def earlier_keys(run: Run, fingerprint: str) -> list[str]:
@@ -76,6 +80,10 @@ def _note(caller: Run, call: CallState, started: CallStarted, result: ToolResult
 
 def _callers(run: Run) -> Iterator[tuple[Run, CallState]]:
     return (member.parent for member in [run, *run.ancestors] if member.parent)
+
+
+def _digest(*values: object) -> str:
+    return sha256(json.dumps(_canonical(values), sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _canonical(value: object) -> Json:

@@ -23,7 +23,11 @@ _NOT_COMING = "\nCalls that are in the background go on in the session that this
 
 
 async def import_session(
-    storage: SessionStorage, address: Address, messages: list[Message], owner: str | None
+    storage: SessionStorage,
+    address: Address,
+    messages: list[Message],
+    effects: list[Effect],
+    owner: str | None,
 ) -> SessionInfo:
     """Each message of the user begins a run, so that a page of messages reads no more than it needs."""
     turns: list[list[Message]] = []
@@ -32,7 +36,11 @@ async def import_session(
             turns.append([])
         turns[-1].append(message)
     stem = f"import_{token_hex(8)}"
-    runs = [(f"{stem}_{number}", Copied(messages=turn)) for number, turn in enumerate(turns)]
+    runs: list[tuple[str, Copied]] = []
+    by_message = {effect.shown_in: effect for effect in effects}
+    for number, turn in enumerate(turns):
+        made = [by_message[each.message_id] for each in turn if each.message_id in by_message]
+        runs.append((f"{stem}_{number}", Copied(messages=turn, effects=made or None)))
     title = title_of(next((message.content for message in messages if message.role == "user"), []))
     return await _create(storage, address, runs, owner or "", title, None)
 
