@@ -232,3 +232,26 @@ async def test_tags_that_seldom_meet_are_paged_and_counted_in_an_order(database)
     assert await store.count("c", ["odd", "even"]) == 5
     assert await store.count("c", ["odd", "even"], order="overdue") == 4
     assert await store.count("c", ["odd", "even"], order="due", start="0350", stop="0850") == 2
+
+
+async def test_a_cancellation_is_never_lost_wherever_it_lands(redis):
+    store = redis.open().store
+    await store.now()
+    for turns in range(12):
+        reading = asyncio.create_task(store.get("c", "k"))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        was_running = reading.cancel()
+        await asyncio.wait([reading])
+        assert reading.cancelled() == was_running, turns
+
+
+async def test_an_adapter_closes_at_any_point_of_subscribing(redis):
+    for turns in range(60):
+        store = redis.open().store
+        await store.now()
+        with store.watch("c", "k", lambda: None):
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            async with asyncio.timeout(10):
+                await store.close()

@@ -30,7 +30,7 @@ from . import scripts, subscriptions
 from .clients import copy_client
 from .indexes import Indexes, stored_labels
 from .keys import Keys, to_document
-from .server import TRANSIENT, Command, Server
+from .server import TRANSIENT, Command, Server, cancellable
 
 _SCHEMA_VERSION = 2
 _SCHEMES = ("redis", "rediss", "redis+cluster", "rediss+cluster")
@@ -77,7 +77,8 @@ class RedisCheckpoint(CheckpointAdapter):
         self._server = Server(self._source, durable=self._durable)
         self._indexes = Indexes(self._server, self._keys)
         try:
-            await self._server.check()
+            with cancellable():
+                await self._server.check()
             found = await self._server.send(
                 ("EVAL", scripts.MIGRATE, 1, f"{self.prefix}:schema", _SCHEMA_VERSION)
             )

@@ -2,7 +2,8 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from redis import exceptions
@@ -25,6 +26,17 @@ TRANSIENT = (
     OSError,
 )
 _CONNECTIONS = 16
+
+
+@contextmanager
+def cancellable() -> Iterator[None]:
+    """redis-py sends with `asyncio.wait_for`, which on Python 3.11 can lose a cancellation."""
+    task = asyncio.current_task()
+    assert task is not None
+    before = task.cancelling()
+    yield
+    if task.cancelling() > before:
+        raise asyncio.CancelledError
 
 
 class Server:
@@ -56,7 +68,8 @@ class Server:
     async def send(self, command: Command) -> Any:
         async with self._connections:
             try:
-                return await self.client.execute_command(*command, **{NEVER_DECODE: True})
+                with cancellable():
+                    return await self.client.execute_command(*command, **{NEVER_DECODE: True})
             except exceptions.ResponseError as error:
                 await self._heed(error)
                 raise
@@ -67,7 +80,8 @@ class Server:
         async with self._connections, self.client.pipeline(transaction=False) as pipeline:
             for command in commands:
                 pipeline.execute_command(*command, **{NEVER_DECODE: True})
-            replies: list[Any] = await pipeline.execute(raise_on_error=False)
+            with cancellable():
+                replies: list[Any] = await pipeline.execute(raise_on_error=False)
         # The pipeline's own error would quote the command, with its data.
         for reply in replies:
             if isinstance(reply, Exception):

@@ -8,6 +8,8 @@ from redis.asyncio import RedisCluster
 
 from agentdock_checkpoint import Watched
 
+from .server import cancellable
+
 
 async def listen(client: Any, prefix: str, watched: Watched) -> None:
     """A script sees only its own node's subscribers, so in a cluster this subscribes on every primary."""
@@ -16,7 +18,8 @@ async def listen(client: Any, prefix: str, watched: Watched) -> None:
         links = [client.pubsub(node=node) for node in primaries] or [client.pubsub()]
         for link in links:
             await stack.enter_async_context(link)
-            await link.connect()
+            with cancellable():
+                await link.connect()
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
         for link in links:
             tasks.create_task(_read(link, watched))
@@ -27,10 +30,11 @@ async def listen(client: Any, prefix: str, watched: Watched) -> None:
             # A document's channel has the name of its hash, and its collection's is that up to the space.
             wanted = {f"{prefix}:{{{name}" + ("" if key is None else f" {key}}}") for name, key in names}
             for link in links:
-                if wanted - held:
-                    await link.subscribe(*(wanted - held))
-                if held - wanted:
-                    await link.unsubscribe(*(held - wanted))
+                with cancellable():
+                    if wanted - held:
+                        await link.subscribe(*(wanted - held))
+                    if held - wanted:
+                        await link.unsubscribe(*(held - wanted))
             held = wanted
 
 
@@ -40,5 +44,7 @@ def _primaries(client: Any) -> list[Any]:
 
 async def _read(link: Any, watched: Watched) -> None:
     while True:
-        if message := await link.get_message(ignore_subscribe_messages=True, timeout=5):
+        with cancellable():
+            message = await link.get_message(ignore_subscribe_messages=True, timeout=5)
+        if message:
             watched.wake(*link.encoder.decode(message["data"], force=True).partition("{")[2][:-1].split(" "))
