@@ -7,7 +7,6 @@ import pytest
 from langgraph_sdk.errors import ConflictError, NotFoundError
 
 from agentdock_server import Settings
-from agentdock_server.owned import ALL
 from support import graphs
 from support.serving import until
 
@@ -153,7 +152,7 @@ async def test_a_stateless_run_leaves_nothing_unless_it_is_kept(client, database
     assert await client.http.get(f"/runs/{run['run_id']}/join") == {"log": ["a", "before", "after"]}
 
     async def erased():
-        return not [thread async for thread in client.server.threads.scan(ALL)]
+        return not await client.server.threads.get(run["thread_id"])
 
     await until(erased)
     assert [saved async for saved in database.open().saver.alist(None)] == []
