@@ -34,7 +34,7 @@ async def ask(agent):
 @pytest.mark.parametrize("name", ["openai", "openrouter"])
 def test_no_key(name, monkeypatch):
     monkeypatch.delenv(variable := f"{name.upper()}_API_KEY", raising=False)
-    with pytest.raises(InvalidArgumentError, match=f"Pass api_key, or set {variable}"):
+    with pytest.raises(InvalidArgumentError, match=f"Pass one as api_key, or .* set {variable}"):
         AgentDockModel.create(provider=name, model_id="some-model")
 
 

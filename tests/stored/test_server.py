@@ -29,7 +29,17 @@ async def finished_log(client, name):
 
 async def test_records_open_whole_and_what_waited_for_an_answer_takes_it(stored, facts, user):
     async with served(stored, user) as client:
-        assert_whole(await read(client), facts["shown"])
+        shown = await read(client)
+        # An agent's checkpoint ids are now padded, and its first state has a parent. The old id still works.
+        agent, recorded = shown["threads"]["agent"], facts["shown"]["threads"]["agent"]
+        by_old_id = await client.threads.get_state(
+            THREADS["agent"], checkpoint_id=recorded["state"]["checkpoint_id"]
+        )
+        assert by_old_id == agent["state"]
+        for state in (agent["state"], *agent["history"]):
+            state["checkpoint_id"] = state["checkpoint"]["checkpoint_id"] = state["checkpoint_id"].lstrip("0")
+            state["parent_checkpoint"] = state["parent_checkpoint_id"] = None
+        assert_whole(shown, facts["shown"])
 
         answered = await client.runs.wait(THREADS["asking"], "nested", command={"resume": "yes"})
         assert answered["log"][-2:] == ["one", "yes"]
