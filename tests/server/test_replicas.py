@@ -115,6 +115,19 @@ async def test_a_worker_that_wakes_after_its_run_has_moved_on_changes_nothing(no
     assert (await replica.client.threads.get_state(thread_id))["values"]["log"] == ledger("first", "second")
 
 
+async def test_a_cancel_after_a_crash_comes_before_the_agent_goes_on(postgres, launch, gates):
+    options = {"AGENTDOCK_DATABASE_URL": postgres.url, "AGENT_LEASE_TTL": 3}
+    doomed = await launch("start", "--lease-ttl", 9, **options)
+    thread = await new_thread(doomed)
+    run = await doomed.client.runs.create(thread, "agent", input=say("notify cancelled"))
+    await gates.reached("cancelled")
+    other = await launch("start", "--lease-ttl", 9, **options)
+    await asyncio.to_thread(doomed.kill)
+
+    await other.client.runs.cancel(thread, run["run_id"], wait=True)
+    assert (await other.client.threads.get_state(thread))["metadata"]["status"] == "cancelled"
+
+
 @pytest.mark.parametrize("ending", ["kill", "stop"])
 async def test_an_agents_tool_is_not_repeated_when_its_worker_ends(node, gates, ending):
     replica, worker = await asyncio.gather(node("start"), node("worker", "--grace", 0))

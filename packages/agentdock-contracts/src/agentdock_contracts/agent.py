@@ -37,7 +37,9 @@ class Agent(Protocol):
     def continues_runs(self) -> bool:
         """Whether it has a `context_for`, and so continues its own runs and needs no context from a host."""
 
-    def hosted(self, name: str, context_for: Callable[[Any, Any], Any] | None) -> "Agent":
+    def hosted(
+        self, name: str, context_for: Callable[[Any, Any], Any] | None, *, takes_work: bool = True
+    ) -> "Agent":
         """The agent for a host to start and resume runs with, so that they go on unattended."""
 
     async def initialize(self) -> None:

@@ -76,6 +76,8 @@ class Storage:
     """All the graphs that are offered this storage."""
     graph_id: str = ""
     """The one that it is being offered to."""
+    takes_work: bool = True
+    """False in a replica that leaves its queue's work to other processes."""
 
 
 class AgentGraph(Protocol):

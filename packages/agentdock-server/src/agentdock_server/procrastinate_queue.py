@@ -45,7 +45,7 @@ class ProcrastinateQueue:
             raise ValueError("concurrency can't be negative.")
         # Its own schema, so that it never meets an application's Procrastinate, and can be dropped.
         self.schema = f"{schema or 'agentdock'}_queue"
-        self._concurrency = concurrency
+        self.concurrency = concurrency
         self._channel = _NAME
         try:
             given = conninfo_to_dict(self._url).get("options") or ""
@@ -62,7 +62,7 @@ class ProcrastinateQueue:
             raise ValueError("concurrency can't be negative.")
         channel = copy.copy(self)
         channel._channel = _digest(self._channel, name)
-        channel._concurrency = min(concurrency, self._concurrency)
+        channel.concurrency = min(concurrency, self.concurrency)
         return channel
 
     async def submit(self, key: str) -> None:
@@ -89,7 +89,7 @@ class ProcrastinateQueue:
         except psycopg.Error as error:
             raise CheckpointUnavailableError(f"The queue's database can't be used: {error}") from None
         async with app.open_async():
-            if self._concurrency:
+            if self.concurrency:
                 # A worker ends when it loses the database.
                 tasks.repeat("queue worker", partial(self._work, app), seconds=1)
                 tasks.repeat("stalled jobs", partial(_drop_stalled_jobs, app), seconds=_STALLED_SECONDS)
@@ -101,7 +101,7 @@ class ProcrastinateQueue:
     async def _work(self, app: procrastinate.App) -> None:
         await app.run_worker_async(
             queues=[self._channel],
-            concurrency=self._concurrency,
+            concurrency=self.concurrency,
             install_signal_handlers=False,
             delete_jobs="always",
             fetch_job_polling_interval=1,

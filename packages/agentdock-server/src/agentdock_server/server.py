@@ -105,6 +105,7 @@ class Server(Services):
                 checkpointer=self.checkpointer,
                 store=self.store,
                 graph_ids=self.graphs.ids,
+                takes_work=getattr(self.engine.queue, "concurrency", None) != 0,
             )
             await self.graphs.open(storage, stack)
             await self.assistants.create_defaults()

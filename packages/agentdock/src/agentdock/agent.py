@@ -298,11 +298,12 @@ class AgentDock(SessionMethods):
             self._store_in(checkpoint)
         return self._checkpoint is checkpoint
 
-    def hosted(self, name: str, context_for: ContextFor | None) -> "AgentDock":
+    def hosted(self, name: str, context_for: ContextFor | None, *, takes_work: bool = True) -> "AgentDock":
         """For a host: this agent if it continues its own runs, or else a copy of it that does.
 
         The copy has the same tools and database, takes `name` unless the agent has one, and closes with the
-        agent. Runs that the application makes on the agent itself stay as they are.
+        agent. Runs that the application makes on the agent itself stay as they are. Without
+        `takes_work`, the copy leaves its runs for other processes to continue.
         """
         if self.continues_runs:
             if context_for not in (None, self._definition.context_for):
@@ -319,6 +320,7 @@ class AgentDock(SessionMethods):
         hosted._definition = replace(self._definition, name=name, context_for=context_for)
         hosted._hosted, hosted._owns_checkpoint, hosted._owns_models = [], False, False
         hosted._checkpoint_is_fixed = True
+        hosted._concurrency = self._concurrency if takes_work else 0
         hosted._store_in(self._checkpoint)
         self._hosted.append(hosted)
         return hosted

@@ -72,7 +72,9 @@ class ServedAgent:
         use_default = getattr(self._agent, "use_default_checkpoint", None)
         if use_default and use_default(storage.checkpoint):
             attached._neighbours = storage.graph_ids
-        attached._agent = self._agent.hosted(f"server:{storage.graph_id}", self._context_for)
+        attached._agent = self._agent.hosted(
+            f"server:{storage.graph_id}", self._context_for, takes_work=storage.takes_work
+        )
         return attached
 
     async def __aenter__(self) -> Self:

@@ -14,6 +14,9 @@ from .log import EVENTS
 from .run import Run
 from .services import Services
 
+_CANCEL_PATIENCE = 1
+"""Seconds in which a live process ends a cancelled run itself."""
+
 
 class Engine:
     """This process's part in doing runs."""
@@ -36,9 +39,12 @@ class Engine:
         if thread.deleted and not thread.line and not thread.held:
             spawn(erase_thread(self._services, thread))
         for open_run in thread.line:
-            if self._has(open_run.run_id) or (open_run.turn and not orphaned):
+            if self._has(open_run.run_id):
                 continue
-            if open_run.cancel or (open_run is current and open_run.attached):
+            if open_run.turn and not orphaned:
+                if open_run.cancel:
+                    self._stop_in_its_place(thread.thread_id, open_run.run_id)
+            elif open_run.cancel or (open_run is current and open_run.attached):
                 spawn(self._try_run(thread, open_run))
             elif open_run is current:
                 await self._submit(thread.thread_id)
@@ -157,6 +163,19 @@ class Engine:
             execution.buffer.close()
         if thread:
             await self.dispatch(thread)
+
+    def _stop_in_its_place(self, thread_id: str, run_id: str) -> None:
+        """The run's process may be dead, and an agent might go on before this run's lease has lapsed."""
+        services = self._services
+
+        async def unless_it_ends() -> None:
+            await asyncio.sleep(_CANCEL_PATIENCE)
+            run = await services.runs.get(run_id)
+            stop = services.graphs.offers(run.graph_id, "stop") if run else None
+            if run and stop and (thread := await services.threads.get(thread_id)) and thread.open_run(run_id):
+                await stop(run.graph_run())
+
+        services.tasks.once(f"stopping run {run_id}", unless_it_ends)
 
     def _look_again(self, thread_id: str, run_id: str, wait: float) -> None:
         async def later() -> None:
