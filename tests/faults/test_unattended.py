@@ -16,6 +16,7 @@ from .replicas import DiedError
 from .shop import answer
 from .worker import Trap
 
+pytestmark = pytest.mark.timeout(400)
 TENANTS = (None, "acme", "globex")
 on_postgres = pytest.mark.parametrize("database", ["postgres"], indirect=True)
 
@@ -211,14 +212,18 @@ async def sweep(site, sequel, number):
             error.add_note(f"The signal came before write {trial.trap.write}.")
             raise
 
+    heirs = set()
     async with asyncio.TaskGroup() as group:
         for first in count(1, 4):
+            # They all poll in this process, so on a slow machine too many would never finish.
+            while len(heirs) > 4:
+                _, heirs = await asyncio.wait(heirs, return_when=asyncio.FIRST_COMPLETED)
             traps = [Trap(write=write, when="before", number=number) for write in range(first, first + 4)]
             trials = [Trial(site, trap) for trap in traps]
             sprang = await asyncio.gather(*(trial.strike() for trial in trials))
             for trial, struck in zip(trials, sprang, strict=True):
                 if struck:
-                    group.create_task(follow_up(trial))
+                    heirs.add(group.create_task(follow_up(trial)))
             if not any(sprang):
                 break
     assert first > 40

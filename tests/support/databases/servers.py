@@ -180,7 +180,9 @@ class PostgresServer(Server):
             self.binary.chmod(0o755)
 
     def _arguments(self):
-        return ["-D", "data", "-h", HOST, "-p", self.port, "-k", "", "-N", 200]
+        # A shutdown waits for a client that has connected and said nothing, as a blocked test's may have.
+        patience = "--authentication_timeout=20"
+        return ["-D", "data", "-h", HOST, "-p", self.port, "-k", "", "-N", 200, patience]
 
     def _is_ready(self):
         return "ready" in (self.folder / "data" / "postmaster.pid").read_text().split()
