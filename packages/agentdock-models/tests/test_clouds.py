@@ -54,7 +54,6 @@ async def test_failures_have_the_same_codes_and_one_layer_of_retries(provider, w
     [("azure", "langchain_openai"), ("gemini", "langchain_google_genai"), ("bedrock", "langchain_aws")],
 )
 def test_a_missing_extra_names_its_install_command(provider, monkeypatch, wire, module):
-    pytest.importorskip(module)
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=rf"pip install 'agentdock-models\[{wire}\]'"):
         provider.model(wire=wire)

@@ -87,6 +87,7 @@ async def test_an_effort_takes_openai_to_the_api_that_allows_it_beside_tools(
     ("wire", "profiles"), [("responses", GPTS), ("anthropic", CLAUDES)], ids=["openai", "claude"]
 )
 async def test_no_model_is_sent_a_level_that_it_lacks(provider, sent, wire, profiles):
+    pytest.importorskip("langchain_openai", minversion="1.8.11", reason="Older ones list wrong levels.")
     for name, levels in [(name, each.get("reasoning_effort_levels")) for name, each in profiles.items()]:
         for effort in EFFORTS if levels else ():
             body = await sent(provider.model(name, wire=wire, reasoning_effort=effort))

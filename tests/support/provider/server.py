@@ -7,7 +7,6 @@ import threading
 from collections import deque
 from functools import partial
 
-import pytest
 from aiohttp import web
 
 from agentdock_models import AgentDockModel
@@ -83,8 +82,6 @@ class Provider:
                     name or "claude-test", **where | {"base_url": self.url} | options
                 )
             case "azure" | "gemini" | "bedrock":
-                if wire == "gemini":
-                    pytest.importorskip("langchain_google_genai")
                 where |= {"base_url": self.url, **({"region": "us-east-1"} if wire == "bedrock" else {})}
                 return AgentDockModel.create(f"{wire}:{name or CLOUDS[wire]}", **where | options)
             case "ollama":
