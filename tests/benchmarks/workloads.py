@@ -185,6 +185,7 @@ WORKLOADS = [
         name="anthropic",
         title="Anthropic's API",
         measure=_sequence(10, {"api": "anthropic"}),
+        baseline=False,
         targets=_cpu(3),
     ),
     Workload(
